@@ -1,0 +1,25 @@
+"""Attention that is really faster.
+
+The public API is what this module exports, and `heedful.nn`, `heedful.compat` and `heedful.hf`.
+"""
+
+from heedful._ops.attention import attention, attention_weights, explain, varlen_attention
+from heedful._ops.cosine import cosine_attention
+from heedful._ops.dispatch import Explanation
+from heedful._ops.merge import merge_attention
+from heedful._ops.threads import get_num_threads, set_num_threads
+from heedful._spec.fallback import FallbackWarning
+
+__version__ = "0.1.0"
+__all__ = [
+    "Explanation",
+    "FallbackWarning",
+    "attention",
+    "attention_weights",
+    "cosine_attention",
+    "explain",
+    "get_num_threads",
+    "merge_attention",
+    "set_num_threads",
+    "varlen_attention",
+]

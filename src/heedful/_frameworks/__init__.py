@@ -1,0 +1,44 @@
+"""The front ends: one module for each kind of array, imported when the first such array arrives."""
+
+import sys
+from typing import Protocol
+
+import numpy as np
+
+from heedful._spec.arrays import Array, Arrays
+from heedful._spec.call import AttentionCall
+from heedful._spec.checks import type_name
+
+
+class Framework(Arrays, Protocol):
+    def is_compiling(self) -> bool: ...
+
+    def device_type(self, array: Array) -> str: ...
+
+    def random_seed(self, like: Array) -> Array:
+        """A scalar integer array from the framework's global generator."""
+
+    def contiguous(self, array: Array) -> Array: ...
+
+    def attend_on_cpu(self, call: AttentionCall, with_lse: bool) -> tuple[Array, Array]:
+        """The output, and if it is wanted, `lse` of shape (*batch, H, Lq, 1)."""
+
+    def native_refusal(self, call: AttentionCall, with_lse: bool) -> str | None:
+        """Why the framework's own fused kernel cannot serve this call, or None if it can."""
+
+    def attend_natively(self, call: AttentionCall, warn: bool) -> Array: ...
+
+
+def framework_of(array: object, name: str = "q") -> Framework:
+    if "torch" in sys.modules:
+        import torch
+
+        if isinstance(array, torch.Tensor):
+            import heedful._frameworks.torch as torch_front
+
+            return torch_front
+    if isinstance(array, np.ndarray):
+        import heedful._frameworks.numpy as numpy_front
+
+        return numpy_front
+    raise TypeError(f"{name} must be a PyTorch tensor or a NumPy array, got {type_name(array)}; convert it first")

@@ -1,0 +1,119 @@
+"""The NumPy front end. It has no gradients."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from heedful._kernels.cpu.attention import plan
+from heedful._kernels.cpu.jobs import ABSENT, DTYPE_CODES, Operand, operand
+from heedful._kernels.cpu.threads import process_threads, thread_count
+from heedful._spec.arrays import Array
+from heedful._spec.call import AttentionCall
+
+KIND = "a NumPy array"
+xp: Any = np
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # takes microseconds
+
+
+def dtype_name(array: Array) -> str:
+    return _name_of(array.dtype)
+
+
+def adopt(name: str, array: Array) -> Array:
+    if type(array) is not np.ndarray:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{name} must be a plain array, got a masked one; pass its mask as key_mask or mask")
+        array = np.asarray(array)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def autocast(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+    return q, k, v
+
+
+def has_values(array: Array) -> bool:
+    return True
+
+
+def requires_gradient(array: Array) -> bool:
+    return False
+
+
+def stop_gradient(array: Array) -> Array:
+    return array
+
+
+def exact_arithmetic(like: Array) -> AbstractContextManager[Any]:
+    return np.errstate(all="ignore")
+
+
+def is_compiling() -> bool:
+    return False
+
+
+def device_type(array: Array) -> str:
+    return "cpu"
+
+
+def random_seed(like: Array) -> Array:
+    return np.asarray(np.random.randint(2**32, dtype=np.int64))  # the global generator, so that np.random.seed works
+
+
+def contiguous(array: Array) -> Array:
+    return np.ascontiguousarray(array)
+
+
+class _Memory:
+    def empty(self, shape: Sequence[int], dtype: str, heads_last: bool = False, make: Any = np.empty) -> Array:
+        if heads_last:
+            return make((*shape[:-3], shape[-2], shape[-3], shape[-1]), dtype).swapaxes(-2, -3)
+        return make(shape, dtype)
+
+    def zeros(self, shape: Sequence[int], dtype: str, heads_last: bool = False) -> Array:
+        return self.empty(shape, dtype, heads_last, np.zeros)
+
+    def describe(self, array: Array) -> Operand:
+        if array is None:
+            return ABSENT
+        address = array.__array_interface__["data"][0]
+        return operand(DTYPE_CODES[dtype_name(array)], address, array.shape, array.strides, 1)
+
+    def dtype_name(self, array: Array) -> str:
+        return dtype_name(array)
+
+    def threads(self) -> int:
+        return thread_count(process_threads)
+
+    def openmp_parallel(self) -> None:
+        return None
+
+
+MEMORY = _Memory()
+
+
+def attend_on_cpu(call: AttentionCall, with_lse: bool) -> tuple[Array, Array]:
+    return plan.forward(call, MEMORY, with_lse, with_stats=False)[:2]
+
+
+def native_refusal(call: AttentionCall, with_lse: bool) -> str:
+    return "NumPy has no attention kernel of its own"
+
+
+def attend_natively(call: AttentionCall, warn: bool) -> Array:
+    raise ValueError(native_refusal(call, with_lse=False))

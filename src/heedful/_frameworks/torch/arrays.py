@@ -1,0 +1,105 @@
+"""Tensors as the specification sees them, and what PyTorch is doing to them right now."""
+
+import contextlib
+import numbers
+from typing import Any
+
+import array_api_compat.torch
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+KIND = "a PyTorch tensor"
+xp: Any = array_api_compat.torch
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, Tensor)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
+
+
+def dtype_name(array: Tensor) -> str:
+    return DTYPE_NAMES[array.dtype]
+
+
+def adopt(name: str, array: Tensor) -> Tensor:
+    if array.layout is not torch.strided or array.is_nested:
+        cure = "pack it for varlen_attention" if array.is_nested else "call to_dense() first"
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if array.is_nested else 'sparse'} one; {cure}")
+    return array
+
+
+def device_type(array: Tensor) -> str:
+    return "cpu" if array.is_cpu else array.device.type
+
+
+def _is_autocasting(like: Tensor) -> bool:
+    kind = device_type(like)
+    return (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if _is_autocasting(q):
+        dtype = torch.get_autocast_dtype(device_type(q))
+        q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
+    return q, k, v
+
+
+def exact_arithmetic(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device_type(like), enabled=False) if _is_autocasting(like) else contextlib.nullcontext()
+
+
+def is_compiling() -> bool:
+    return torch.compiler.is_compiling()
+
+
+def under_transform() -> bool:
+    """Inside torch.func's vmap, grad or the like."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def under_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def _is_intercepted() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+
+
+def is_plain_eager() -> bool:
+    """Nothing is tracing, transforming or watching operators."""
+    return not (is_compiling() or _is_intercepted() or under_transform() or torch.autograd._profiler_enabled())
+
+
+def holds_its_values(array: Tensor) -> bool:
+    """Its memory is its values: it is no subclass, wrapper or lazily negated view."""
+    return type(array) is Tensor and torch._C._has_storage(array) and not array.is_neg()
+
+
+def has_values(array: Tensor) -> bool:
+    if is_compiling() or type(array) is not Tensor or not array.is_cpu:
+        return False
+    functorch = torch._C._functorch
+    while functorch.is_gradtrackingtensor(array):
+        array = functorch.get_unwrapped(array)
+    return not (functorch.is_functorch_wrapped_tensor(array) or _is_intercepted())
+
+
+def requires_gradient(array: Tensor) -> bool:
+    return array.requires_grad and torch.is_grad_enabled()
+
+
+def stop_gradient(array: Tensor) -> Tensor:
+    return array.detach()
+
+
+def random_seed(like: Tensor) -> Tensor:
+    return torch.randint(2**32, (), dtype=torch.int64, device=like.device)
+
+
+def contiguous(array: Tensor) -> Tensor:
+    return array.contiguous()

@@ -1,0 +1,118 @@
+"""Derivatives of the CPU kernels, and the cheapest way into them that is right for what PyTorch is doing.
+
+First derivatives in reverse mode are fused. Forward mode and higher orders come from the reference.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.memory import MEMORY
+from heedful._frameworks.torch.operators import FIELDS, LIBRARY, backward_operator, forward_operator
+from heedful._kernels.cpu.attention import plan
+from heedful._kernels.reference import attention as reference
+from heedful._spec.call import ARRAYS, DIFFERENTIABLE, AttentionCall
+from heedful._spec.fallback import warn_once
+
+
+def _warn_of_reference(derivative: str) -> None:
+    if not arrays.is_compiling():
+        warn_once("the reference", f"the fused kernels have no {derivative}")
+
+
+def _reference_gradients(call: AttentionCall) -> tuple[list[int], Callable[..., tuple[Tensor, ...]]]:
+    """The differentiable fields that are given, and their gradients as a function of (d_out, d_lse, *fields)."""
+    given = [index for index in range(DIFFERENTIABLE) if call[index] is not None]
+
+    def attend(*values: Tensor) -> tuple[Tensor, Tensor]:
+        return reference.attend(arrays, call._replace(**{call._fields[i]: x for i, x in zip(given, values, strict=True)}))
+
+    return given, lambda d_out, d_lse, *values: torch.func.vjp(attend, *values)[1]((d_out, d_lse))
+
+
+def _saved_call(ctx: Any) -> tuple[AttentionCall, Sequence[Any]]:
+    saved = ctx.saved_tensors
+    return AttentionCall(*saved[:ARRAYS], *ctx.scalars), saved[ARRAYS:]
+
+
+def _or_zeros(d_lse: Tensor | None, d_out: Tensor) -> Tensor:
+    return torch.zeros_like(d_out[..., :1], dtype=torch.float32) if d_lse is None else d_lse
+
+
+class _Gradients(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return backward_operator(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:ARRAYS], *inputs[FIELDS + 2 : FIELDS + 4])
+        ctx.scalars, ctx.wanted = inputs[ARRAYS:FIELDS], (True, True, True, *inputs[-3:])
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        _warn_of_reference("second derivative")
+        call, (d_out, d_lse) = _saved_call(ctx)
+        given, gradients = _reference_gradients(call)
+        _, pull_back, *_ = torch.func.vjp(gradients, d_out, _or_zeros(d_lse, d_out), *(call[i] for i in given))
+        second = pull_back(tuple(incoming[i] if ctx.wanted[i] else torch.zeros_like(call[i]) for i in given))
+        by_field = dict(zip(given, second[2:], strict=True))
+        # `out` and `stats` get nothing: the reference has already followed the inputs through them.
+        upstream = None, None, second[0], None if d_lse is None else second[1]
+        return *(by_field.get(index) for index in range(FIELDS)), *upstream, None, None, None
+
+
+class _Attention(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return forward_operator(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        out, _, stats = output
+        ctx.save_for_backward(*inputs[:ARRAYS], out, stats)
+        ctx.scalars = inputs[ARRAYS:FIELDS]
+        ctx.mark_non_differentiable(stats)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+        call, (out, stats) = _saved_call(ctx)
+        needed = [index < len(ctx.needs_input_grad) and ctx.needs_input_grad[index] for index in range(FIELDS + 1)]
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        if arrays.under_forward_mode():
+            _warn_of_reference("forward-mode derivative")
+            given, gradients = _reference_gradients(call)
+            found = dict(zip(given, gradients(d_out, _or_zeros(d_lse, d_out), *(call[i] for i in given)), strict=True))
+        else:
+            run = _Gradients.apply if arrays.under_transform() else backward_operator
+            found = dict(enumerate(run(*call, out.detach(), stats, d_out, d_lse, *needed[3:DIFFERENTIABLE])))
+        return tuple(found[index] if wanted else None for index, wanted in enumerate(needed))
+
+
+# An operator's own rule serves autograd and torch.compile; torch.func accepts only a Function.
+for _name, _function in ("attention", _Attention), ("attention_backward", _Gradients):
+    torch.library.register_autograd(
+        f"heedful::{_name}", _function.backward, setup_context=_function.setup_context, lib=LIBRARY
+    )
+
+
+def attend_on_cpu(call: AttentionCall, with_lse: bool) -> tuple[Tensor, Tensor]:
+    if arrays.under_forward_mode():  # the operator would silently give tangents of zero
+        _warn_of_reference("forward-mode derivative")
+        return reference.attend(arrays, call)
+    if arrays.under_transform():
+        return _Attention.apply(*call, torch.is_grad_enabled())[:2]
+
+    tensors = [tensor for tensor in call[:ARRAYS] if tensor is not None]
+    with_stats = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
+    if not with_stats and arrays.is_plain_eager() and all(map(arrays.holds_its_values, tensors)):
+        return plan.forward(call, MEMORY, with_lse, with_stats=False)[:2]  # the dispatcher would double a tiny call
+    return forward_operator(*call, with_stats)[:2]

@@ -1,0 +1,84 @@
+"""The "native" backend: PyTorch's own fused attention, corrected to our rules for padding and empty rows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from heedful._frameworks.torch import arrays
+from heedful._spec.call import AttentionCall
+from heedful._spec.fallback import warn_once
+from heedful._spec.visibility import in_reach, intersect, places, without_unreachable
+
+# Taken now, so that a program that puts heedful in SDPA's place does not recurse.
+_sdpa = torch._C._nn.scaled_dot_product_attention
+
+
+def native_refusal(call: AttentionCall, with_lse: bool) -> str | None:
+    lacking = {
+        "return_lse": with_lse,
+        "softcap": call.softcap is not None,
+        "alibi": call.alibi is not None,
+        "sinks": call.sinks is not None,
+        "seed": call.seeds is not None,
+        "packed sequences": call.q_bounds is not None,
+        "float64": call.q.dtype == torch.float64,
+        "forward-mode derivatives": arrays.under_forward_mode(),
+        "empty inputs": call.q.numel() == 0 or call.k.numel() == 0,
+    }
+    names = [name for name, asked in lacking.items() if asked]
+    return f"PyTorch's fused attention cannot serve {' or '.join(names)}" if names else None
+
+
+def _one_batch_axis(array: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """SDPA fuses four axes only."""
+    array = array[(None,) * (len(batch) + 3 - array.ndim)]
+    if all(size == 1 for size in array.shape[:-3]):
+        return array.reshape(1, *array.shape[-3:])
+    return array.expand(*batch, *array.shape[-3:]).flatten(0, -4)
+
+
+def _without_idle_window(call: AttentionCall) -> AttentionCall:
+    """Drop a right bound that hides nothing, as causality does for one new token."""
+    offset = call.k.shape[-2] - call.q.shape[-2] if call.q_offset is None else call.q_offset
+    idle = call.offsets is None and call.right is not None and offset + call.right >= call.k.shape[-2] - 1
+    return call._replace(right=None) if idle else call
+
+
+def attend_natively(call: AttentionCall, warn: bool) -> Tensor:
+    call = _without_idle_window(call)
+    q, k, v, scale = call.q, call.k, call.v, call.scalar_scale
+    if call.scales is not None or scale <= 0:  # SDPA's causal kernel gives NaN for such a scale
+        q, scale = (q * (scale if call.scales is None else call.scales)).to(q.dtype), 1.0
+
+    top_left = call.offsets is None and (q.shape[-2] == k.shape[-2] if call.q_offset is None else call.q_offset == 0)
+    only_causal = call.right == 0 and all(x is None for x in (call.left, call.mask, call.key_mask, call.bias))
+    is_causal, mask, sees_keys = bool(top_left and only_causal), None, None
+    if is_causal:
+        k, v = k[..., : q.shape[-2], :], v[..., : q.shape[-2], :]
+    else:
+        if warn and (call.left is not None or call.right is not None):
+            warn_once("a dense mask", "PyTorch's fused attention takes this window or causal rule in no other form")
+        reach = in_reach(call, places(arrays, call))
+        k, v = without_unreachable(arrays, reach, k), without_unreachable(arrays, reach, v)
+        mask = intersect(reach, call.mask, None if call.bias is None else call.bias != -math.inf)
+    if mask is not None:
+        sees_keys = mask.any(-1, keepdim=True)
+        q = torch.where(sees_keys, q, 0.0)
+        if call.bias is None:
+            mask = mask | ~sees_keys  # what SDPA makes of an empty row differs between its kernels
+        else:
+            bias = call.bias.clamp(min=torch.finfo(q.dtype).min) if call.bias.dtype != q.dtype else call.bias
+            mask = torch.where(sees_keys, torch.where(mask, bias.to(q.dtype), -math.inf), 0.0)
+        mask = mask.expand(*mask.shape[:-1], k.shape[-2])
+
+    batch = tuple(q.shape[:-3])
+    out = _sdpa(
+        *(_one_batch_axis(array, batch) for array in (q, k, v)),
+        attn_mask=None if mask is None else _one_batch_axis(mask, batch),
+        dropout_p=call.dropout,
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=bool(q.shape[-3] != k.shape[-3]),
+    ).reshape(*q.shape[:-1], v.shape[-1])
+    return out if sees_keys is None else torch.where(sees_keys, out, 0.0)

@@ -1,0 +1,1 @@
+"""The computations, one folder per backend. Nothing here knows a framework."""

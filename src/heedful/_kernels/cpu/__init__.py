@@ -1,0 +1,1 @@
+"""Fused CPU kernels, and the runtime that compiles, caches and launches them."""

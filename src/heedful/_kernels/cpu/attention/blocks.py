@@ -1,0 +1,91 @@
+"""Blocks of keys: leaving out the padding, finding what a tile can see, and staging keys and values.
+
+Causality, windows, padding and packing all end here as one range of slots per tile. Keys outside the range are
+never multiplied, so they cost nothing and may hold NaN.
+"""
+
+from heedful._kernels.cpu.attention.dropout import hash_keys
+from heedful._kernels.cpu.attention.job import AttentionJob
+from heedful._kernels.cpu.attention.tiles import read_rows
+from heedful._kernels.cpu.attention.workspace import Tile, Workspace, sample_address
+from heedful._kernels.cpu.jobs import Operand
+from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.memory import Bytes, Floats
+from heedful._kernels.cpu.simd.rows import read_row, transpose
+from heedful._kernels.cpu.simd.vectors import larger, load, smaller, splat, store_sums, whole_vectors
+from heedful._kernels.cpu.target import LANES, PANEL
+
+
+@helper
+def select_block(job: AttentionJob, work: Workspace, start: int, end: int) -> None:
+    """Give a slot to each key from `start` to `end` that is not padding."""
+    has_padding, stride = job.key_mask.given, job.key_mask.column_stride
+    key_mask = Bytes(sample_address(job, work, job.key_mask) if has_padding else 0)
+    slot_keys, slots_before, count = work.slot_keys, work.slots_before, 0
+    for key in range(start, end):
+        slots_before[key - start], slot_keys[count] = count, key
+        if not has_padding or key_mask[key * stride]:
+            count += 1
+    slots_before[end - start] = count
+    work.block_start, work.block_span, work.slot_count, work.staged = start, end - start, count, False
+    if job.seeds.given:
+        hash_keys(work)
+
+
+@inline
+def keys_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
+    """Where the current problem starts in an operand that has a row for each key."""
+    return sample_address(job, work, operand) + work.kv_head * operand.head_stride + work.k_start * operand.row_stride
+
+
+@helper
+def stage(job: AttentionJob, work: Workspace, target: Floats, operand: Operand, count: int) -> None:
+    """Copy the block's keys or values into dense float32 rows, one per slot."""
+    address, stride = keys_address(job, work, operand), whole_vectors(count)
+    for slot in range(work.slot_count):
+        read_row(target + slot * stride, operand, address + work.slot_keys[slot] * operand.row_stride, count, 1.0)
+
+
+@inline
+def stage_block(job: AttentionJob, work: Workspace) -> None:
+    """Stage the keys and values, once some tile needs them."""
+    if not work.staged:
+        stage(job, work, work.keys, job.k, job.dim)
+        stage(job, work, work.values, job.v, job.value_dim)
+        work.staged = True
+
+
+@inline
+def seen_span(work: Workspace) -> tuple[int, int]:
+    """The first key that the tile can see in this block, and the length of the range up to its last."""
+    first = work.slot_keys[work.first_slot]
+    return first, work.slot_keys[work.first_slot + work.seen - 1] + 1 - first
+
+
+@helper
+def _read_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
+    """Tell whether `mask` lets anything through. If it also hides something, leave it in `work.pairs`."""
+    first, span = seen_span(work)
+    read_rows(job, work, tile, work.rows, job.mask, first, span, work.ones)
+    rows, counts = work.rows, splat(0.0)
+    for index in range(0, tile.count * whole_vectors(span), LANES):
+        counts = counts + load(rows, index)
+    store_sums(work.keep, 0, counts, counts, counts, counts)
+    allowed = work.keep[0]
+    work.partly_masked = 0 < allowed < tile.count * span
+    if work.partly_masked:
+        transpose(work.pairs, PANEL, rows, whole_vectors(span), tile.count, span)
+    return allowed > 0
+
+
+@helper
+def select_slots(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
+    """Find the block's slots that the tile can see, and tell whether there are any."""
+    first = tile.queries[0] + work.lowest - work.block_start
+    end = tile.queries[tile.count - 1] + work.highest + 1 - work.block_start
+    work.first_slot = work.slots_before[smaller(larger(first, 0), work.block_span)]
+    work.seen = work.slots_before[smaller(larger(end, 0), work.block_span)] - work.first_slot
+    work.partly_masked = False
+    if work.seen > 0 and job.mask.given:
+        return _read_mask(job, work, tile)
+    return work.seen > 0

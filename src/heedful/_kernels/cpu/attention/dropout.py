@@ -1,0 +1,52 @@
+"""The mask of `_spec/dropout.py`, on vectors."""
+
+from heedful._kernels.cpu.attention.job import AttentionJob
+from heedful._kernels.cpu.attention.workspace import Tile, Workspace
+from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.memory import Floats
+from heedful._kernels.cpu.simd.vectors import (
+    Words,
+    load,
+    load_words,
+    select,
+    splat,
+    splat_word,
+    store,
+    store_words,
+)
+from heedful._kernels.cpu.target import LANES, PANEL
+from heedful._spec.dropout import FIRST_FACTOR, QUERY_STEP, SECOND_FACTOR
+
+
+@inline
+def _mix(x: Words) -> Words:
+    x = (x ^ (x >> 16)) * splat_word(FIRST_FACTOR)
+    x = (x ^ (x >> 13)) * splat_word(SECOND_FACTOR)
+    return x ^ (x >> 16)
+
+
+@helper
+def hash_queries(tile: Tile) -> None:
+    """Turn the seeds in `tile.hashes` into each row's hash."""
+    for lane in range(0, tile.width, LANES):
+        steps = load_words(tile.queries, lane) * splat_word(QUERY_STEP)
+        store_words(tile.hashes, lane, _mix(_mix(load_words(tile.hashes, lane)) + steps))
+
+
+@helper
+def hash_keys(work: Workspace) -> None:
+    for slot in range(0, work.slot_count, LANES):
+        store_words(work.slot_hashes, slot, _mix(load_words(work.slot_keys, slot) + splat_word(1)))
+
+
+@helper
+def drop(job: AttentionJob, work: Workspace, tile: Tile, target: Floats, weights: Floats) -> None:
+    """Copy a panel of weights, with zeros for the dropped ones. Callers apply `keep_scale` where it is cheapest."""
+    threshold, key_hashes = splat_word(job.drop_below), work.slot_hashes + work.first_slot
+    for lane in range(0, tile.width, LANES):
+        query_hashes = load_words(tile.hashes, lane)
+        for slot in range(work.seen):
+            x = (query_hashes ^ splat_word(key_hashes[slot])) * splat_word(FIRST_FACTOR)
+            dropped = (x ^ (x >> 15)) * splat_word(SECOND_FACTOR) < threshold
+            index = slot * PANEL + lane
+            store(target, index, select(dropped, splat(0.0), load(weights, index)))

@@ -1,0 +1,113 @@
+"""Tiles of queries: which rows they hold, and moving those rows in and out of operands."""
+
+from heedful._kernels.cpu.attention.dropout import hash_queries
+from heedful._kernels.cpu.attention.job import AttentionJob
+from heedful._kernels.cpu.attention.workspace import Tile, Workspace, sample_address, tile_at
+from heedful._kernels.cpu.jobs import Operand
+from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.memory import Floats, Longs
+from heedful._kernels.cpu.simd.rows import fill, read_row, write_row
+from heedful._kernels.cpu.simd.vectors import larger, smaller, whole_vectors
+from heedful._kernels.cpu.target import PANEL
+
+
+@inline
+def row_offset(operand: Operand, tile: Tile, lane: int) -> int:
+    return tile.heads[lane] * operand.head_stride + tile.queries[lane] * operand.row_stride
+
+
+@inline
+def rows_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
+    """Where the current sequence starts in an operand that has a row for each query."""
+    return sample_address(job, work, operand) + work.q_start * operand.row_stride
+
+
+@helper
+def read_rows(
+    job: AttentionJob,
+    work: Workspace,
+    tile: Tile,
+    target: Floats,
+    operand: Operand,
+    first: int,
+    count: int,
+    factors: Floats,
+) -> None:
+    """Copy `count` columns of the tile's rows, each row times its factor and padded to whole vectors."""
+    address, stride = rows_address(job, work, operand) + first * operand.column_stride, whole_vectors(count)
+    for lane in range(tile.count):
+        read_row(target + lane * stride, operand, address + row_offset(operand, tile, lane), count, factors[lane])
+
+
+@helper
+def write_rows(
+    job: AttentionJob,
+    work: Workspace,
+    tile: Tile,
+    operand: Operand,
+    first: int,
+    count: int,
+    source: Floats,
+    factors: Floats,
+    add: bool,
+) -> None:
+    """The reverse of `read_rows`."""
+    address, stride = rows_address(job, work, operand) + first * operand.column_stride, whole_vectors(count)
+    for lane in range(tile.count):
+        place = address + row_offset(operand, tile, lane)
+        write_row(operand, place, source + lane * stride, count, factors[lane], add)
+
+
+@helper
+def read_lanes(job: AttentionJob, work: Workspace, tile: Tile, target: Floats, operand: Operand, column: int) -> None:
+    """One float32 for each of the tile's rows."""
+    address = rows_address(job, work, operand) + column * operand.column_stride
+    for lane in range(tile.count):
+        target[lane] = Floats(address + row_offset(operand, tile, lane))[0]
+
+
+@helper
+def write_lanes(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand, column: int, source: Floats) -> None:
+    address = rows_address(job, work, operand) + column * operand.column_stride
+    for lane in range(tile.count):
+        Floats(address + row_offset(operand, tile, lane))[0] = source[lane]
+
+
+@helper
+def _read_head_options(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    if job.scales.given:
+        read_lanes(job, work, tile, tile.scales, job.scales, 0)
+    else:
+        fill(tile.scales, tile.width, job.scale)
+    if job.alibi.given:
+        address = sample_address(job, work, job.alibi) + work.sequence * job.alibi.row_stride
+        for lane in range(tile.count):
+            tile.slopes[lane] = Floats(address + tile.heads[lane] * job.alibi.head_stride)[0]
+    if job.seeds.given:
+        address = sample_address(job, work, job.seeds) + work.sequence * job.seeds.row_stride
+        for lane in range(tile.count):
+            tile.hashes[lane] = Longs(address + tile.heads[lane] * job.seeds.head_stride)[0]
+        hash_queries(tile)
+
+
+@helper
+def select_chunk(job: AttentionJob, work: Workspace, chunk: int) -> None:
+    """Deal the chunk's rows out to tiles, and find the range of keys that any of them can see."""
+    group, first_head = job.group, work.kv_head * job.group
+    first_row = chunk * job.chunk_tiles * PANEL
+    rows = larger(smaller(work.row_count - first_row, job.chunk_tiles * PANEL), 0)
+    query, member = first_row // group, first_row % group
+    work.tile_count = (rows + PANEL - 1) // PANEL
+    work.first_key = larger(query + work.lowest, 0)
+    work.end_key = smaller((first_row + rows - 1) // group + work.highest + 1, work.k_length) if rows else 0
+    for index in range(work.tile_count):
+        tile = tile_at(work, index)
+        tile.count = smaller(rows - index * PANEL, PANEL)
+        tile.width = whole_vectors(tile.count)
+        queries, heads = tile.queries, tile.heads
+        for lane in range(tile.count):
+            queries[lane], heads[lane] = query, first_head + member
+            member += 1
+            if member == group:
+                query, member = query + 1, 0
+        _read_head_options(job, work, tile)

@@ -1,0 +1,195 @@
+"""One thread's scratch memory, and the problem that it is working on.
+
+A *panel* holds one tile's rows along its PANEL columns: panel[x, lane]. With queries in the vector lanes,
+the softmax needs no horizontal operation and keys and values are only ever broadcast.
+"""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
+from heedful._kernels.cpu.jobs import Operand, Queue
+from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.memory import (
+    CACHE_LINE,
+    Floats,
+    Ints,
+    Longs,
+    Record,
+    batch_strides,
+    free,
+    malloc,
+    record,
+    size_of,
+    take_item,
+)
+from heedful._kernels.cpu.simd.rows import fill
+from heedful._kernels.cpu.simd.vectors import larger, smaller, whole_vectors
+from heedful._kernels.cpu.target import PANEL
+from heedful._spec.call import FARTHEST
+
+record(AttentionJob)
+
+
+@record
+class Tile(Record):
+    count: int  # rows; the lanes past them hold junk that is never read back
+    width: int  # count, rounded up to whole vectors
+    queries: Annotated[Ints, PANEL]  # each lane's query, counted from the start of its sequence
+    heads: Annotated[Ints, PANEL]
+    scales: Annotated[Floats, PANEL]
+    slopes: Annotated[Floats, PANEL]
+    hashes: Annotated[Ints, PANEL]
+    peaks: Annotated[Floats, PANEL]  # the largest score so far
+    totals: Annotated[Floats, PANEL]  # the sum of exp(score - peak); in the backward pass, its inverse
+    deltas: Annotated[Floats, PANEL]
+    q: Floats  # scaled queries
+    sums: Floats  # weighted values; in the backward pass, the queries' gradients
+    q_rows: Floats  # the rest only in the backward pass
+    d_out: Floats
+    d_out_rows: Floats
+
+
+@record
+class Workspace(Record):
+    tiles: int
+    tile_bytes: int
+    dim: int  # job.dim, rounded up to whole vectors: the row stride in scratch
+    value_dim: int
+
+    # The problem. Query i sees key j if lowest <= j - i <= highest.
+    sample: int
+    sequence: int
+    kv_head: int
+    q_start: int
+    k_start: int
+    k_length: int
+    row_count: int
+    offset: int
+    lowest: int
+    highest: int
+
+    # The chunk
+    tile_count: int
+    first_key: int
+    end_key: int
+
+    # The block. Its keys that are not padding fill consecutive slots.
+    block_start: int
+    block_span: int
+    slot_count: int
+    staged: bool
+    slot_keys: Annotated[Ints, BLOCK_KEYS]
+    slot_hashes: Annotated[Ints, BLOCK_KEYS]
+    slots_before: Annotated[Ints, BLOCK_KEYS + 1]  # for each key of the span
+    keys: Floats
+    values: Floats
+    d_keys: Floats
+    d_values: Floats
+
+    # The slots that the current tile can see; panels of scores start at the first
+    first_slot: int
+    seen: int
+    partly_masked: bool
+    scores: Annotated[Floats, BLOCK_KEYS * PANEL]
+    d_scores: Annotated[Floats, BLOCK_KEYS * PANEL]
+    cap_slopes: Annotated[Floats, BLOCK_KEYS * PANEL]  # the softcap's derivative
+    pairs: Annotated[Floats, BLOCK_KEYS * PANEL]  # a mask or bias over the span of the seen slots
+
+    keep: Annotated[Floats, PANEL]
+    ones: Annotated[Floats, PANEL]
+    rows: Floats  # PANEL rows on their way into or out of a panel
+
+
+_TILE_BYTES, _WORKSPACE_BYTES = size_of(Tile), size_of(Workspace)
+
+
+@inline
+def tile_at(work: Workspace, index: int) -> Tile:
+    return Tile(work.tiles + index * work.tile_bytes)
+
+
+@helper
+def _allocate(job: AttentionJob) -> tuple[Workspace, int]:
+    """A workspace and the address to free. That is 0 if there was no room."""
+    dim, value_dim = whole_vectors(job.dim), whole_vectors(job.value_dim)
+    backward, widest = job.d_out.given, larger(larger(dim, value_dim), BLOCK_KEYS)
+    tile_bytes = _TILE_BYTES + 4 * PANEL * (3 * dim + 2 * value_dim if backward else dim + value_dim)
+    block_floats = BLOCK_KEYS * (dim + value_dim)
+    tiles = _WORKSPACE_BYTES + 4 * (PANEL * widest + (2 * block_floats if backward else block_floats))
+    allocation = malloc(CACHE_LINE + tiles + job.chunk_tiles * tile_bytes)
+    if allocation == 0:
+        return Workspace(0), 0
+
+    start = (allocation + CACHE_LINE) & -CACHE_LINE
+    work = Workspace(start)
+    work.tiles, work.tile_bytes = start + tiles, tile_bytes
+    work.dim, work.value_dim = dim, value_dim
+    work.rows = Floats(start + _WORKSPACE_BYTES)
+    work.keys = work.rows + PANEL * widest
+    work.values = work.keys + BLOCK_KEYS * dim
+    work.d_keys = work.keys + block_floats
+    work.d_values = work.values + block_floats
+    fill(work.ones, PANEL, 1.0)
+    for index in range(job.chunk_tiles):
+        tile = tile_at(work, index)
+        tile.q = Floats(work.tiles + index * tile_bytes + _TILE_BYTES)
+        tile.sums = tile.q + PANEL * dim
+        tile.q_rows = tile.sums + PANEL * dim
+        tile.d_out = tile.q_rows + PANEL * dim
+        tile.d_out_rows = tile.d_out + PANEL * value_dim
+    return work, allocation
+
+
+def kernel_over(run_item: Callable[[AttentionJob, Workspace, int], None]) -> Callable[[Queue, AttentionJob], None]:
+    """The kernel that gives each thread a workspace and calls `run_item` until the queue is empty."""
+
+    def kernel(queue: Queue, job: AttentionJob) -> None:
+        work, allocation = _allocate(job)
+        if allocation == 0:
+            queue.out_of_memory = True
+            return
+        item = take_item(queue)
+        while item >= 0:
+            run_item(job, work, item)
+            item = take_item(queue)
+        free(allocation)
+
+    return kernel
+
+
+@helper
+def sample_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
+    """Where the current sample starts in an operand."""
+    address, index = operand.address, work.sample
+    for axis in range(job.batch_axes):
+        address += index % job.batch_shape[axis] * batch_strides(operand)[axis]
+        index //= job.batch_shape[axis]
+    return address
+
+
+@helper
+def _packed_rows(job: AttentionJob, work: Workspace, bounds: Operand, total: int) -> tuple[int, int]:
+    """The current sequence's first row and length, inside the array whatever `bounds` holds."""
+    if not bounds.given:
+        return 0, total
+    address = sample_address(job, work, bounds) + work.sequence * bounds.column_stride
+    start = smaller(larger(Longs(address)[0], 0), total)
+    return start, smaller(larger(Longs(address + bounds.column_stride)[0], start), total) - start
+
+
+@helper
+def select_problem(job: AttentionJob, work: Workspace, problem: int) -> None:
+    work.kv_head = problem % job.kv_heads
+    work.sequence = problem // job.kv_heads % job.sequences
+    work.sample = problem // (job.kv_heads * job.sequences)
+    work.q_start, q_length = _packed_rows(job, work, job.q_bounds, job.q_length)
+    work.k_start, k_length = _packed_rows(job, work, job.k_bounds, job.k_length)
+    work.k_length, work.row_count = k_length, q_length * job.group
+
+    offset = k_length - q_length if job.align_ends else job.q_offset
+    if job.offsets.given:
+        offset = smaller(larger(Longs(sample_address(job, work, job.offsets))[0], -FARTHEST), FARTHEST)
+    work.offset = offset
+    work.lowest = smaller(larger(offset - job.left, -q_length), k_length)
+    work.highest = smaller(larger(offset + job.right, -q_length), k_length)

@@ -1,0 +1,67 @@
+"""Moving rows between operands of any dtype and strides, and float32 scratch padded to whole vectors.
+
+No byte outside an operand's row is touched: a ragged end is covered by a last vector that overlaps the one before.
+"""
+
+from heedful._kernels.cpu.jobs import Operand
+from heedful._kernels.cpu.simd.dtypes import element_bytes, read_element, read_vector, write_element, write_vector
+from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.memory import Floats
+from heedful._kernels.cpu.simd.vectors import first_lane, load, splat, store, transpose_square, whole_vectors
+from heedful._kernels.cpu.target import LANES
+
+
+@inline
+def _fills_vectors(operand: Operand, count: int) -> bool:
+    return count >= LANES and operand.column_stride == element_bytes(operand.dtype)
+
+
+@helper
+def read_row(target: Floats, operand: Operand, address: int, count: int, factor: float) -> None:
+    """Copy `count` elements, times `factor`, and pad with zeros to a whole number of vectors."""
+    dtype, stride, factors = operand.dtype, operand.column_stride, splat(factor)
+    if count % LANES:
+        store(target, whole_vectors(count) - LANES, splat(0.0))
+    if _fills_vectors(operand, count):
+        last = count - LANES
+        for column in range(0, last, LANES):
+            store(target, column, read_vector(address + column * stride, dtype) * factors)
+        store(target, last, read_vector(address + last * stride, dtype) * factors)
+    else:
+        for column in range(count):
+            target[column] = first_lane(read_element(address + column * stride, dtype) * factors)
+
+
+@helper
+def write_row(operand: Operand, address: int, source: Floats, count: int, factor: float, add: bool) -> None:
+    """Write `count` elements, times `factor`, or with `add`, add them to what is there."""
+    dtype, stride, factors = operand.dtype, operand.column_stride, splat(factor)
+    if _fills_vectors(operand, count):
+        last = count - LANES
+        ending = load(source, last) * factors
+        if add:  # read before the loop changes the part that overlaps
+            ending = ending + read_vector(address + last * stride, dtype)
+        for column in range(0, last, LANES):
+            value, place = load(source, column) * factors, address + column * stride
+            write_vector(place, dtype, value + read_vector(place, dtype) if add else value)
+        write_vector(address + last * stride, dtype, ending)
+    else:
+        for column in range(count):
+            value, place = splat(source[column]) * factors, address + column * stride
+            write_element(place, dtype, value + read_element(place, dtype) if add else value)
+
+
+@helper
+def fill(target: Floats, count: int, value: float) -> None:
+    """Set `count` floats, rounded up to whole vectors."""
+    for index in range(0, count, LANES):
+        store(target, index, splat(value))
+
+
+@helper
+def transpose(target: Floats, target_stride: int, source: Floats, source_stride: int, rows: int, columns: int) -> None:
+    """Transpose a `rows` x `columns` source, both rounded up to whole vectors."""
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            square = source + (row * source_stride + column)
+            transpose_square(target + (column * target_stride + row), target_stride, square, source_stride)

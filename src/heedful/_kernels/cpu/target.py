@@ -1,0 +1,63 @@
+"""The processor that kernels are compiled for, and the tile shape that suits its registers."""
+
+import os
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class TileShape(NamedTuple):
+    """A matrix product keeps `rows` x `vectors` accumulators of `lanes` floats in registers."""
+
+    name: str
+    lanes: int
+    vectors: int
+    rows: int
+
+
+TILE_SHAPES = {
+    shape.name: shape
+    for shape in (
+        TileShape("avx512", lanes=16, vectors=4, rows=6),
+        TileShape("avx2", lanes=8, vectors=2, rows=6),
+        TileShape("neon", lanes=4, vectors=4, rows=5),
+    )
+}
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    shape: TileShape
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
+
+def _host_features() -> frozenset[str]:
+    try:
+        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
+        return frozenset()
+
+
+def _detect() -> Target:
+    triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), _host_features()
+    best = "avx512" if "avx512dq" in features else "avx2" if triple.startswith("x86_64") else "neon"
+    name = os.environ.get("HEEDFUL_ISA") or best
+    if name not in TILE_SHAPES:
+        raise ValueError(f"HEEDFUL_ISA must be one of {', '.join(TILE_SHAPES)}, got {name!r}; unset it to use {best}")
+    if name != "avx512":
+        features = frozenset(feature for feature in features if not feature.startswith(("avx512", "avx10", "amx")))
+    return Target(triple, cpu, features, TILE_SHAPES[name])
+
+
+TARGET = _detect()
+LANES = TARGET.shape.lanes
+PANEL = LANES * TARGET.shape.vectors  # floats across a register tile

@@ -1,0 +1,1 @@
+"""Dense formulas in the array API: slow, quadratic in memory, and differentiable to any order."""

@@ -1,0 +1,91 @@
+"""Exact attention as its formula."""
+
+import math
+
+from heedful._spec import dropout
+from heedful._spec.arrays import Array, Arrays
+from heedful._spec.call import AttentionCall
+from heedful._spec.visibility import Places, in_reach, intersect, places, without_unreachable
+
+
+def widen(arrays: Arrays, array: Array) -> Array:
+    """Half precision as float32; wider types as they are."""
+    return array if arrays.dtype_name(array) == "float64" else arrays.xp.astype(array, arrays.xp.float32, copy=False)
+
+
+def _grouped_product(left: Array, right: Array) -> Array:
+    """(*batch, H, L, n) times (*batch, Hkv, n, m), without repeating the shared heads."""
+    *batch, heads, length, size = left.shape
+    kv_heads = right.shape[-3]
+    product = left.reshape((*batch, kv_heads, heads // kv_heads * length, size)) @ right
+    return product.reshape((*batch, heads, length, right.shape[-1]))
+
+
+def _per_query(arrays: Arrays, per_sequence: Array, at: Places) -> Array:
+    if at.sequence is None or per_sequence.shape[-2] == 1:
+        return per_sequence
+    if per_sequence.shape[-2] == 0:
+        return arrays.xp.sum(per_sequence, axis=-2, keepdims=True)
+    return arrays.xp.take_along_axis(per_sequence, at.sequence, axis=-2)
+
+
+def _scores(arrays: Arrays, call: AttentionCall, at: Places, reach: Array, visible: Array) -> Array:
+    # Hidden entries are replaced before each step, not only at the end: a gradient of 0 times NaN is NaN.
+    xp, q = arrays.xp, widen(arrays, call.q)
+    if visible is not None:
+        q = xp.where(xp.any(visible, axis=-1, keepdims=True), q, 0.0)
+    k = without_unreachable(arrays, reach, widen(arrays, call.k))
+    scores = _grouped_product(q * (call.scalar_scale if call.scales is None else call.scales), k.mT)
+    if call.softcap is not None:
+        scores = call.softcap * xp.tanh((scores if visible is None else xp.where(visible, scores, 0.0)) / call.softcap)
+    if call.alibi is not None:
+        distance = xp.astype(xp.abs(at.query + at.offset - at.key), scores.dtype)
+        scores = scores - _per_query(arrays, call.alibi, at) * distance
+    if call.bias is not None:
+        scores = scores + widen(arrays, call.bias)
+    return scores if visible is None else xp.where(visible, scores, -math.inf)
+
+
+def softmax(arrays: Arrays, logits: Array) -> tuple[Array, Array]:
+    """Weights and `lse` along the last axis; zeros and -inf, with zero gradients, where all logits are -inf."""
+    xp = arrays.xp
+    peak = arrays.stop_gradient(xp.max(logits, axis=-1, keepdims=True))
+    empty = peak == -math.inf
+    weights = xp.exp(xp.where(empty, -math.inf, logits - xp.where(empty, 0.0, peak)))
+    total = xp.where(empty, 1.0, xp.sum(weights, axis=-1, keepdims=True))
+    return weights / total, peak + xp.log(total)
+
+
+def _weights(arrays: Arrays, call: AttentionCall, at: Places, reach: Array) -> tuple[Array, Array]:
+    xp = arrays.xp
+    visible = intersect(reach, call.mask, None if call.bias is None else call.bias != -math.inf)
+    scores = _scores(arrays, call, at, reach, visible)
+    sink = xp.full((*scores.shape[:-1], 1), -math.inf, dtype=scores.dtype, device=scores.device)
+    if call.sinks is not None:
+        sinks = xp.broadcast_to(call.sinks, sink.shape)
+        sink = sinks if at.is_packed_row is None else xp.where(at.is_packed_row, sinks, sink)
+    weights, lse = softmax(arrays, xp.concat([scores, sink], axis=-1))
+    weights = weights[..., :-1] if visible is None else xp.where(visible, weights[..., :-1], 0.0)
+    if call.dropout:
+        kept = dropout.is_kept(_per_query(arrays, call.seeds, at), at.query, at.key, call.dropout)
+        weights = weights * xp.astype(kept, weights.dtype) * dropout.keep_scale(call.dropout)
+    return weights, lse
+
+
+def weights(arrays: Arrays, call: AttentionCall) -> tuple[Array, Array]:
+    """The (*batch, H, Lq, Lk) weights, and `lse` of shape (*batch, H, Lq, 1)."""
+    with arrays.exact_arithmetic(call.q):
+        at = places(arrays, call)
+        result, lse = _weights(arrays, call, at, in_reach(call, at))
+        return arrays.xp.astype(result, call.q.dtype, copy=False), lse
+
+
+def attend(arrays: Arrays, call: AttentionCall) -> tuple[Array, Array]:
+    """The output, and `lse` of shape (*batch, H, Lq, 1)."""
+    with arrays.exact_arithmetic(call.q):
+        at = places(arrays, call)
+        reach = in_reach(call, at)
+        probabilities, lse = _weights(arrays, call, at, reach)
+        out = _grouped_product(probabilities, without_unreachable(arrays, reach, widen(arrays, call.v)))
+        out = arrays.xp.where(lse == -math.inf, 0.0, out)
+        return arrays.xp.astype(out, call.q.dtype, copy=False), lse

@@ -1,0 +1,95 @@
+"""Choosing a backend: each gives its reason for refusing a call, and the first without one serves it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from heedful._frameworks import Framework
+from heedful._kernels.reference import attention as reference
+from heedful._spec.arrays import Array
+from heedful._spec.call import AttentionCall
+from heedful._spec.checks import check_flag
+from heedful._spec.fallback import warn_once
+from heedful._spec.options import seeds_for
+
+BACKENDS = {  # in order of preference
+    "cpu": "heedful's fused CPU kernels",
+    "triton": "heedful's fused GPU kernels",
+    "xla": "blockwise attention in JAX",
+    "native": "the framework's own fused kernel",
+    "reference": "the dense formula, whose memory grows with Lq x Lk",
+}
+MISSING_BACKENDS = {
+    "triton": "this version has no Triton kernels",
+    "xla": "this version has no JAX front end",
+}
+
+
+def _refusal(backend: str, framework: Framework, call: AttentionCall, with_lse: bool) -> str | None:
+    if backend == "cpu":
+        if framework.device_type(call.q) != "cpu":
+            return f"the inputs are on {framework.device_type(call.q)}, not the CPU"
+        return "the CPU kernels do not compute in float64" if framework.dtype_name(call.q) == "float64" else None
+    if backend == "native":
+        return framework.native_refusal(call, with_lse)
+    return MISSING_BACKENDS.get(backend)
+
+
+def _choose(framework: Framework, call: AttentionCall, with_lse: bool, forced: Any) -> str:
+    if forced is None:
+        for backend in BACKENDS:
+            if _refusal(backend, framework, call, with_lse) is None:
+                return backend
+    if not isinstance(forced, str) or forced not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, got {forced!r}")
+    reason = _refusal(forced, framework, call, with_lse)
+    if reason is not None:
+        raise ValueError(f"backend={forced!r} cannot serve this call: {reason}; pass backend=None to have one picked")
+    return forced
+
+
+def with_seeds(framework: Framework, call: AttentionCall) -> AttentionCall:
+    """Draw a seed if dropout needs one and the caller gave none."""
+    if call.dropout and call.seeds is None:
+        return call._replace(seeds=seeds_for(framework, framework.random_seed(call.q), call))
+    return call
+
+
+def run(framework: Framework, call: AttentionCall, return_lse: Any, forced: Any) -> Array | tuple[Array, Array]:
+    """Attend, and return the results in the caller's layout."""
+    with_lse = check_flag("return_lse", return_lse)
+    backend = _choose(framework, call, with_lse, forced)
+    if backend == "cpu":
+        out, lse = framework.attend_on_cpu(with_seeds(framework, call), with_lse)
+    elif backend == "native":
+        out, lse = framework.attend_natively(call, warn=forced is None and not framework.is_compiling()), None
+    else:
+        if forced is None and not framework.is_compiling():
+            reasons = [_refusal(name, framework, call, with_lse) for name in ("cpu", "native")]
+            warn_once("the reference", f"{reasons[0]}, and {reasons[1]}")
+        out, lse = reference.attend(framework, with_seeds(framework, call))
+    if call.heads_last:
+        out = framework.contiguous(out.swapaxes(-2, -3))
+    return (out, lse[..., 0]) if with_lse else out
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which backend serves a call. `reasons` tells why it won, and why each of the others lost."""
+
+    backend: str
+    reasons: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = [f"backend {self.backend!r} ({BACKENDS[self.backend]}): {self.reasons[self.backend]}"]
+        lines += [f"  not {name!r}: {reason}" for name, reason in self.reasons.items() if name != self.backend]
+        return "\n".join(lines)
+
+
+def explain_call(framework: Framework, call: AttentionCall, return_lse: Any, forced: Any) -> Explanation:
+    with_lse = check_flag("return_lse", return_lse)
+    winner = _choose(framework, call, with_lse, forced)
+    passed_over = f"it could serve, but {winner!r} {'is preferred' if forced is None else 'was asked for'}"
+    reasons = {name: _refusal(name, framework, call, with_lse) or passed_over for name in BACKENDS}
+    inputs = f"{framework.dtype_name(call.q)} on {framework.device_type(call.q)}"
+    reasons[winner] = f"the first choice that serves these options in {inputs}" if forced is None else "it was asked for"
+    return Explanation(winner, reasons)
