@@ -91,5 +91,7 @@ def explain_call(framework: Framework, call: AttentionCall, return_lse: Any, for
     passed_over = f"it could serve, but {winner!r} {'is preferred' if forced is None else 'was asked for'}"
     reasons = {name: _refusal(name, framework, call, with_lse) or passed_over for name in BACKENDS}
     inputs = f"{framework.dtype_name(call.q)} on {framework.device_type(call.q)}"
-    reasons[winner] = f"the first choice that serves these options in {inputs}" if forced is None else "it was asked for"
+    reasons[winner] = (
+        f"the first choice that serves these options in {inputs}" if forced is None else "it was asked for"
+    )
     return Explanation(winner, reasons)

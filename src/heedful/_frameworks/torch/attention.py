@@ -28,7 +28,9 @@ def _reference_gradients(call: AttentionCall) -> tuple[list[int], Callable[..., 
     given = [index for index in range(DIFFERENTIABLE) if call[index] is not None]
 
     def attend(*values: Tensor) -> tuple[Tensor, Tensor]:
-        return reference.attend(arrays, call._replace(**{call._fields[i]: x for i, x in zip(given, values, strict=True)}))
+        return reference.attend(
+            arrays, call._replace(**{call._fields[i]: x for i, x in zip(given, values, strict=True)})
+        )
 
     return given, lambda d_out, d_lse, *values: torch.func.vjp(attend, *values)[1]((d_out, d_lse))
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import mmap
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from heedful._kernels.cpu.threads import thread_count
 _DTYPES = {name: getattr(torch, name) for name in DTYPE_CODES}
 _CODES = {_DTYPES[name]: (code, _DTYPES[name].itemsize) for name, code in DTYPE_CODES.items()}
 _CPU = torch.device("cpu")
+_WORTH_HUGE_PAGES = 4 << 20
+_MADV_HUGEPAGE = 14
 
 
 def strides_for(shape: Sequence[int], heads_last: bool) -> list[int]:
@@ -39,9 +43,24 @@ def _openmp_parallel() -> Any:
     return function
 
 
+def _ask_for_huge_pages(array: Tensor) -> None:
+    """As NumPy does for its arrays: faulting a fresh result in 4 KB at a time can cost a tenth of the call."""
+    skipped = -array.data_ptr() % mmap.PAGESIZE
+    start, length = array.data_ptr() + skipped, (array.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 class _Memory:
     def empty(self, shape: Sequence[int], dtype: str, heads_last: bool = False) -> Tensor:
-        return torch.empty_strided(shape, strides_for(shape, heads_last), dtype=_DTYPES[dtype], device=_CPU)
+        array = torch.empty_strided(shape, strides_for(shape, heads_last), dtype=_DTYPES[dtype], device=_CPU)
+        if array.nbytes >= _WORTH_HUGE_PAGES and sys.platform == "linux":
+            _ask_for_huge_pages(array)
+        return array
 
     def zeros(self, shape: Sequence[int], dtype: str, heads_last: bool = False) -> Tensor:
         return self.empty(shape, dtype, heads_last).zero_()

@@ -88,6 +88,7 @@ class Queue:
 
     next_item: int
     end_item: int
+    threads: int
     out_of_memory: bool
 
 

@@ -20,7 +20,7 @@ from heedful._kernels.cpu.threads import run_on_threads
 FLOPS_PER_LAUNCH = 1e10  # per thread, about 0.2 s: then the kernel returns, so that Python can act on Ctrl-C
 FLOPS_WORTH_A_THREAD = 5e5
 
-_NEXT_ITEM, _END_ITEM, _OUT_OF_MEMORY = range(len(Queue.__annotations__))
+_NEXT_ITEM, _END_ITEM, _THREADS, _OUT_OF_MEMORY = range(len(Queue.__annotations__))
 _EMPTY_QUEUE = bytes(QUEUE_BYTES)
 _loading = threading.Lock()
 
@@ -82,6 +82,7 @@ class Kernel:
         address = words.buffer_info()[0]
         if items == 1 or items * item_flops < FLOPS_WORTH_A_THREAD:
             threads = 1
+        words[_THREADS] = threads
         openmp_parallel = memory.openmp_parallel() if threads > 1 else None
         items_per_launch = threads * (1 + int(FLOPS_PER_LAUNCH / (item_flops + 1)))
         for first in range(0, items, items_per_launch):

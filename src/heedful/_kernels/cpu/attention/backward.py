@@ -8,11 +8,27 @@ locks or partial copies, and in a fixed order:
   item p takes the chunks of hand p and the blocks of hand p + w. No two items of a wave meet, and each wave is a launch.
 """
 
-from heedful._kernels.cpu.attention.blocks import keys_address, seen_span, select_block, select_slots, stage_block
+from heedful._kernels.cpu.attention.blocks import (
+    keys_address,
+    seen_span,
+    select_block,
+    select_slots,
+    stage_block,
+    wish_for_keys,
+)
 from heedful._kernels.cpu.attention.dropout import drop
 from heedful._kernels.cpu.attention.forward import score_tile
 from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
-from heedful._kernels.cpu.attention.tiles import read_lanes, read_rows, select_chunk, write_lanes, write_rows
+from heedful._kernels.cpu.attention.tiles import (
+    deal_tiles,
+    read_lanes,
+    read_rows,
+    select_chunk,
+    wish_for_chunk,
+    wish_for_pairs,
+    write_lanes,
+    write_rows,
+)
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, kernel_over, select_problem, tile_at
 from heedful._kernels.cpu.jobs import Operand
 from heedful._kernels.cpu.simd.functions import exp
@@ -112,20 +128,25 @@ def _add_bias_gradient(job: AttentionJob, work: Workspace, tile: Tile) -> None:
 
 
 @helper
-def _differentiate_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    dim, value_dim, seen, ones, d_scores = work.dim, work.value_dim, work.seen, work.ones, work.d_scores
-    keys, d_keys = work.keys + work.first_slot * dim, work.d_keys + work.first_slot * dim
-    values, d_values = work.values + work.first_slot * value_dim, work.d_values + work.first_slot * value_dim
+def _add_to_slots(work: Workspace, tile: Tile, slots: Floats, panel: Floats, rows: Floats, width: int) -> None:
+    """slots[key] += the sum over the tile's lanes of panel[key, lane] * rows[lane]."""
+    seen = slots + work.first_slot * width
+    matmul(seen, width, work.ones, panel, PANEL, 1, rows, width, work.seen, width, tile.count, work.ahead)
 
+
+@helper
+def _differentiate_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    seen, d_scores, ahead = work.seen, work.d_scores, work.ahead
     score_tile(job, work, tile)
     _recompute_weights(work, tile)
-    kept = work.scores
     if job.seeds.given:
-        kept = d_scores
-        drop(job, work, tile, kept, work.scores)
-    matmul(d_values, value_dim, ones, kept, PANEL, 1, tile.d_out_rows, value_dim, seen, value_dim, tile.count)
+        drop(job, work, tile, d_scores, work.scores)
+    _add_to_slots(
+        work, tile, work.d_values, d_scores if job.seeds.given else work.scores, tile.d_out_rows, work.value_dim
+    )
 
-    matmul(d_scores, PANEL, Floats(0), values, value_dim, 1, tile.d_out, PANEL, seen, tile.width, job.value_dim)
+    values, stride = work.values + work.first_slot * work.value_stride, work.value_stride
+    matmul(d_scores, PANEL, Floats(0), values, stride, 1, tile.d_out, PANEL, seen, tile.width, job.value_dim, ahead)
     if job.seeds.given:
         drop(job, work, tile, d_scores, d_scores)
     _differentiate_softmax(job, work, tile)
@@ -133,12 +154,16 @@ def _differentiate_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
         _add_bias_gradient(job, work, tile)
     if job.softcap:
         _differentiate_cap(work, tile)
-    matmul(d_keys, dim, ones, d_scores, PANEL, 1, tile.q_rows, dim, seen, dim, tile.count)
-    matmul(tile.sums, PANEL, ones, keys, 1, dim, d_scores, PANEL, job.dim, tile.width, seen)
+
+    _add_to_slots(work, tile, work.d_keys, d_scores, tile.q_rows, work.dim)
+    keys, stride = work.keys + work.first_slot * work.key_stride, work.key_stride
+    matmul(tile.sums, PANEL, work.ones, keys, 1, stride, d_scores, PANEL, job.dim, tile.width, seen, ahead)
 
 
 @helper
-def _add_slots(job: AttentionJob, work: Workspace, operand: Operand, source: Floats, count: int, factor: float) -> None:
+def _write_slots(
+    job: AttentionJob, work: Workspace, operand: Operand, source: Floats, count: int, factor: float
+) -> None:
     address, stride = keys_address(job, work, operand), whole_vectors(count)
     for slot in range(work.slot_count):
         place = address + work.slot_keys[slot] * operand.row_stride
@@ -146,7 +171,9 @@ def _add_slots(job: AttentionJob, work: Workspace, operand: Operand, source: Flo
 
 
 @helper
-def _differentiate_block(job: AttentionJob, work: Workspace) -> None:
+def _differentiate_block(job: AttentionJob, work: Workspace, next_start: int) -> None:
+    wish_for_keys(job, work, job.k, job.v, next_start, smaller(next_start + BLOCK_KEYS, work.end_key))
+    wish_for_keys(job, work, job.d_k, job.d_v, work.block_start, work.block_start + work.block_span)
     for index in range(work.tile_count):
         tile = tile_at(work, index)
         if select_slots(job, work, tile):
@@ -154,10 +181,14 @@ def _differentiate_block(job: AttentionJob, work: Workspace) -> None:
                 fill(work.d_keys, work.slot_count * work.dim, 0.0)
                 fill(work.d_values, work.slot_count * work.value_dim, 0.0)
             stage_block(job, work)
+            if job.bias.given:
+                wish_for_pairs(job, work, job.bias, index, next_start)
+            if job.d_bias.given:
+                wish_for_pairs(job, work, job.d_bias, index, next_start)
             _differentiate_tile(job, work, tile)
     if work.staged:
-        _add_slots(job, work, job.d_k, work.d_keys, job.dim, 1.0)
-        _add_slots(job, work, job.d_v, work.d_values, job.value_dim, job.keep_scale)
+        _write_slots(job, work, job.d_k, work.d_keys, job.dim, 1.0)
+        _write_slots(job, work, job.d_v, work.d_values, job.value_dim, job.keep_scale)
 
 
 @helper
@@ -190,12 +221,25 @@ def _clear_key_gradients(job: AttentionJob, work: Workspace, hand: int) -> None:
 
 
 @helper
+def _wish_for_inputs(job: AttentionJob, work: Workspace, chunk: int) -> None:
+    select_chunk(job, work, chunk)
+    wish_for_keys(job, work, job.k, job.v, work.first_key, smaller(work.first_key + BLOCK_KEYS, work.end_key))
+    wish_for_chunk(job, work, job.out, job.value_dim)
+    wish_for_chunk(job, work, job.d_out, job.value_dim)
+    wish_for_chunk(job, work, job.q, job.dim)
+
+
+@helper
 def _differentiate_problem(job: AttentionJob, work: Workspace, part: int) -> None:
     hand = (part + job.wave) % job.parts
     if job.wave == 0 and job.first_chunk == 0:
         _clear_key_gradients(job, work, hand)
     for chunk in range(job.first_chunk + part, job.end_chunk, job.parts):
+        if chunk + job.parts < job.end_chunk:
+            _wish_for_inputs(job, work, chunk + job.parts)
         select_chunk(job, work, chunk)
+        wish_for_chunk(job, work, job.d_q, job.dim)
+        deal_tiles(job, work)
         for index in range(work.tile_count):
             _start_tile(job, work, tile_at(work, index))
         first_block = work.first_key // BLOCK_KEYS
@@ -204,13 +248,17 @@ def _differentiate_problem(job: AttentionJob, work: Workspace, part: int) -> Non
             first, end = larger(start, work.first_key), smaller(start + BLOCK_KEYS, work.end_key)
             if first < end:
                 select_block(job, work, first, end)
-                _differentiate_block(job, work)
+                _differentiate_block(job, work, start + job.parts * BLOCK_KEYS)
         for index in range(work.tile_count):
             _finish_tile(job, work, tile_at(work, index))
 
 
 @helper
 def _differentiate_item(job: AttentionJob, work: Workspace, item: int) -> None:
+    if work.next_item >= 0 and job.chunks == 1 and job.team_size == 1:  # short items, where the start matters
+        select_problem(job, work, work.next_item)
+        wish_for_keys(job, work, job.d_k, job.d_v, 0, smaller(work.k_length, 4 * BLOCK_KEYS))
+        _wish_for_inputs(job, work, 0)
     first = item // job.parts * job.team_size
     for member in range(first, first + job.team_size):
         select_problem(job, work, job.problem_order[member] if job.team_size > 1 else member)

@@ -8,8 +8,9 @@ from heedful._kernels.cpu.attention.dropout import hash_keys
 from heedful._kernels.cpu.attention.job import AttentionJob
 from heedful._kernels.cpu.attention.tiles import read_rows
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, sample_address
-from heedful._kernels.cpu.jobs import Operand
+from heedful._kernels.cpu.jobs import FLOAT32, Operand
 from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.lookahead import wish_for
 from heedful._kernels.cpu.simd.memory import Bytes, Floats
 from heedful._kernels.cpu.simd.rows import read_row, transpose
 from heedful._kernels.cpu.simd.vectors import larger, load, smaller, splat, store_sums, whole_vectors
@@ -38,21 +39,45 @@ def keys_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
     return sample_address(job, work, operand) + work.kv_head * operand.head_stride + work.k_start * operand.row_stride
 
 
+@inline
+def has_holes(work: Workspace) -> bool:
+    return work.slot_keys[work.slot_count - 1] - work.slot_keys[0] >= work.slot_count
+
+
 @helper
-def stage(job: AttentionJob, work: Workspace, target: Floats, operand: Operand, count: int) -> None:
-    """Copy the block's keys or values into dense float32 rows, one per slot."""
-    address, stride = keys_address(job, work, operand), whole_vectors(count)
+def copy_slots(job: AttentionJob, work: Workspace, target: Floats, operand: Operand, count: int) -> None:
+    """Copy the block's keys or values to float32 rows of whole vectors, one per slot."""
+    address, keys = keys_address(job, work, operand), work.slot_keys
     for slot in range(work.slot_count):
-        read_row(target + slot * stride, operand, address + work.slot_keys[slot] * operand.row_stride, count, 1.0)
+        read_row(target + slot * whole_vectors(count), operand, address + keys[slot] * operand.row_stride, count, 1.0)
+
+
+@helper
+def _dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int, spare: Floats) -> tuple[Floats, int]:
+    # Tiles read these rows many times over, and rows that lie far apart would evict each other from the cache.
+    dense = operand.dtype == FLOAT32 and operand.column_stride == 4 and operand.row_stride == 4 * count
+    if dense and not has_holes(work):
+        return Floats(keys_address(job, work, operand)) + work.slot_keys[0] * count, count
+    copy_slots(job, work, spare, operand, count)
+    return spare, whole_vectors(count)
 
 
 @inline
 def stage_block(job: AttentionJob, work: Workspace) -> None:
-    """Stage the keys and values, once some tile needs them."""
+    """Have the keys and values as dense float32 rows, once some tile needs them."""
     if not work.staged:
-        stage(job, work, work.keys, job.k, job.dim)
-        stage(job, work, work.values, job.v, job.value_dim)
+        work.keys, work.key_stride = _dense_rows(job, work, job.k, job.dim, work.spare_keys)
+        work.values, work.value_stride = _dense_rows(job, work, job.v, job.value_dim, work.spare_values)
         work.staged = True
+
+
+@helper
+def wish_for_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Operand, first: int, end: int) -> None:
+    """Prefetch these rows of k and v, or of their gradients."""
+    wish_for(
+        work.ahead, values, keys_address(job, work, values) + first * values.row_stride, end - first, job.value_dim
+    )
+    wish_for(work.ahead, keys, keys_address(job, work, keys) + first * keys.row_stride, end - first, job.dim)
 
 
 @inline
@@ -70,7 +95,7 @@ def _read_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
     rows, counts = work.rows, splat(0.0)
     for index in range(0, tile.count * whole_vectors(span), LANES):
         counts = counts + load(rows, index)
-    store_sums(work.keep, 0, counts, counts, counts, counts)
+    store_sums(work.keep, counts, counts, counts, counts)
     allowed = work.keep[0]
     work.partly_masked = 0 < allowed < tile.count * span
     if work.partly_masked:

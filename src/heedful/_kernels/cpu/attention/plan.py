@@ -39,7 +39,9 @@ def _longest(bounds: Array, total: int) -> tuple[int, bool]:
     """The longest packed sequence, and whether the sequences fail to cover the rows exactly once."""
     values = np.clip(np.asarray(bounds), 0, total)
     lengths = np.diff(values)
-    return int(lengths.max(initial=0)), bool(values[..., 0].any() or (lengths < 0).any() or (values[..., -1] < total).any())
+    return int(lengths.max(initial=0)), bool(
+        values[..., 0].any() or (lengths < 0).any() or (values[..., -1] < total).any()
+    )
 
 
 def _measure(call: AttentionCall) -> _Work:
@@ -98,9 +100,7 @@ def _cut_rows(rows: int, row_floats: int, least_chunks: int) -> tuple[int, int]:
     return chunk_tiles, _ceil_div(tiles, chunk_tiles)
 
 
-def forward(
-    call: AttentionCall, memory: Memory, with_lse: bool, with_stats: bool
-) -> tuple[Array, Array, Array]:
+def forward(call: AttentionCall, memory: Memory, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
     """The output, `lse` of shape (*batch, H, Lq, 1), and the `stats` that `backward` needs. Unwanted ones are None."""
     work, row_shape, value_dim = _measure(call), call.q.shape[:-1], call.v.shape[-1]
     allocate = memory.zeros if work.has_gaps else memory.empty
@@ -192,9 +192,15 @@ def backward(
     if teams == 0:
         return gradients
 
-    arrays = zip(("d_out", "d_lse", "d_q", "d_k", "d_v", "d_bias", "d_scales", "d_sinks"), (d_out, d_lse, *gradients), strict=True)
+    arrays = zip(
+        ("d_out", "d_lse", "d_q", "d_k", "d_v", "d_bias", "d_scales", "d_sinks"),
+        (d_out, d_lse, *gradients),
+        strict=True,
+    )
     operands = {name: memory.describe(array) for name, array in arrays}
-    job = _job(call, memory, out, stats, chunk_tiles, chunks, problem_order=order, team_size=team_size, parts=parts, **operands)
+    job = _job(
+        call, memory, out, stats, chunk_tiles, chunks, problem_order=order, team_size=team_size, parts=parts, **operands
+    )
     chunk_flops = 2.5 * team_size * padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / parts + 1
     chunks_per_item = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), _ceil_div(chunks, parts))
     for wave in range(parts):

@@ -2,7 +2,7 @@
 
 from heedful._kernels.cpu.attention.dropout import drop
 from heedful._kernels.cpu.attention.job import AttentionJob
-from heedful._kernels.cpu.attention.tiles import read_lanes, select_chunk, write_lanes, write_rows
+from heedful._kernels.cpu.attention.tiles import deal_tiles, read_lanes, select_chunk, write_lanes, write_rows
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, select_problem, tile_at
 from heedful._kernels.cpu.simd.functions import INFINITY, LOWEST, exp, log
 from heedful._kernels.cpu.simd.language import helper
@@ -13,18 +13,25 @@ from heedful._kernels.cpu.target import LANES, PANEL
 
 
 @helper
-def start_item(job: AttentionJob, work: Workspace, item: int) -> None:
-    """Select an item's problem, chunk and split of the keys, and start each tile's softmax."""
+def select_item(job: AttentionJob, work: Workspace, item: int) -> None:
+    """Select an item's problem, chunk and split of the keys."""
     split, chunk = item % job.splits, item // job.splits % job.chunks
     select_problem(job, work, item // (job.splits * job.chunks))
     select_chunk(job, work, job.chunks - 1 - chunk)  # the last queries see most keys: start with them
     if job.splits > 1:
         work.first_key += split * job.split_keys
         work.end_key = smaller(work.end_key, work.first_key + job.split_keys)
+
+
+@helper
+def start_item(job: AttentionJob, work: Workspace, item: int) -> None:
+    """Select an item, and start each of its tiles' softmax."""
+    select_item(job, work, item)
+    deal_tiles(job, work)
     for index in range(work.tile_count):
         tile = tile_at(work, index)
         fill(tile.sums, PANEL * work.value_dim, 0.0)
-        if job.sinks.given and split == 0:
+        if job.sinks.given and item % job.splits == 0:
             read_lanes(job, work, tile, tile.peaks, job.sinks, 0)
         else:
             fill(tile.peaks, tile.width, -INFINITY)

@@ -1,10 +1,11 @@
 """Tiles of queries: which rows they hold, and moving those rows in and out of operands."""
 
 from heedful._kernels.cpu.attention.dropout import hash_queries
-from heedful._kernels.cpu.attention.job import AttentionJob
+from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, sample_address, tile_at
 from heedful._kernels.cpu.jobs import Operand
 from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.lookahead import wish_for
 from heedful._kernels.cpu.simd.memory import Floats, Longs
 from heedful._kernels.cpu.simd.rows import fill, read_row, write_row
 from heedful._kernels.cpu.simd.vectors import larger, smaller, whole_vectors
@@ -92,18 +93,25 @@ def _read_head_options(job: AttentionJob, work: Workspace, tile: Tile) -> None:
 
 @helper
 def select_chunk(job: AttentionJob, work: Workspace, chunk: int) -> None:
-    """Deal the chunk's rows out to tiles, and find the range of keys that any of them can see."""
-    group, first_head = job.group, work.kv_head * job.group
-    first_row = chunk * job.chunk_tiles * PANEL
-    rows = larger(smaller(work.row_count - first_row, job.chunk_tiles * PANEL), 0)
-    query, member = first_row // group, first_row % group
+    """Find the chunk's rows, and the range of keys that any of them can see."""
+    first = chunk * job.chunk_tiles * PANEL
+    rows = larger(smaller(work.row_count - first, job.chunk_tiles * PANEL), 0)
+    work.first_row, work.chunk_rows = first, rows
+    work.first_key = larger(first // job.group + work.lowest, 0)
+    work.end_key = smaller((first + rows - 1) // job.group + work.highest + 1, work.k_length) if rows else 0
+
+
+@helper
+def deal_tiles(job: AttentionJob, work: Workspace) -> None:
+    """Deal the chunk's rows out evenly, by whole vectors: 257 rows would else end in a tile too narrow to be fast."""
+    group, first_head, rows = job.group, work.kv_head * job.group, work.chunk_rows
+    query, member = work.first_row // group, work.first_row % group
     work.tile_count = (rows + PANEL - 1) // PANEL
-    work.first_key = larger(query + work.lowest, 0)
-    work.end_key = smaller((first_row + rows - 1) // group + work.highest + 1, work.k_length) if rows else 0
     for index in range(work.tile_count):
-        tile = tile_at(work, index)
-        tile.count = smaller(rows - index * PANEL, PANEL)
-        tile.width = whole_vectors(tile.count)
+        tile, tiles_left = tile_at(work, index), work.tile_count - index
+        tile.width = whole_vectors((rows + tiles_left - 1) // tiles_left)
+        tile.count = smaller(rows, tile.width)
+        rows -= tile.count
         queries, heads = tile.queries, tile.heads
         for lane in range(tile.count):
             queries[lane], heads[lane] = query, first_head + member
@@ -111,3 +119,27 @@ def select_chunk(job: AttentionJob, work: Workspace, chunk: int) -> None:
             if member == group:
                 query, member = query + 1, 0
         _read_head_options(job, work, tile)
+
+
+@helper
+def wish_for_rows(
+    job: AttentionJob, work: Workspace, operand: Operand, first_row: int, rows: int, first: int, count: int
+) -> None:
+    """Prefetch `count` columns of these rows of the problem."""
+    query, queries = first_row // job.group, (rows + job.group - 1) // job.group
+    address = rows_address(job, work, operand) + query * operand.row_stride + first * operand.column_stride
+    for head in range(work.kv_head * job.group, (work.kv_head + 1) * job.group):
+        wish_for(work.ahead, operand, address + head * operand.head_stride, queries, count)
+
+
+@inline
+def wish_for_chunk(job: AttentionJob, work: Workspace, operand: Operand, count: int) -> None:
+    wish_for_rows(job, work, operand, work.first_row, work.chunk_rows, 0, count)
+
+
+@helper
+def wish_for_pairs(job: AttentionJob, work: Workspace, operand: Operand, index: int, next_start: int) -> None:
+    """Prefetch the piece of a bias that the tile after this one needs, in this block or in the next."""
+    following = (index + 1) % work.tile_count
+    tile, start = tile_at(work, following), work.block_start if following else next_start
+    wish_for_rows(job, work, operand, tile.queries[0] * job.group, tile.count, start, BLOCK_KEYS)

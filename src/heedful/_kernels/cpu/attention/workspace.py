@@ -10,6 +10,7 @@ from typing import Annotated
 from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
 from heedful._kernels.cpu.jobs import Operand, Queue
 from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.lookahead import Lookahead
 from heedful._kernels.cpu.simd.memory import (
     CACHE_LINE,
     Floats,
@@ -52,6 +53,8 @@ class Tile(Record):
 
 @record
 class Workspace(Record):
+    ahead: Lookahead
+    next_item: int  # -1 if it is not known yet
     tiles: int
     tile_bytes: int
     dim: int  # job.dim, rounded up to whole vectors: the row stride in scratch
@@ -70,6 +73,8 @@ class Workspace(Record):
     highest: int
 
     # The chunk
+    first_row: int
+    chunk_rows: int
     tile_count: int
     first_key: int
     end_key: int
@@ -82,8 +87,12 @@ class Workspace(Record):
     slot_keys: Annotated[Ints, BLOCK_KEYS]
     slot_hashes: Annotated[Ints, BLOCK_KEYS]
     slots_before: Annotated[Ints, BLOCK_KEYS + 1]  # for each key of the span
-    keys: Floats
+    keys: Floats  # float32 rows, in the operand itself or in the spare room
+    key_stride: int
     values: Floats
+    value_stride: int
+    spare_keys: Floats
+    spare_values: Floats
     d_keys: Floats
     d_values: Floats
 
@@ -101,7 +110,7 @@ class Workspace(Record):
     rows: Floats  # PANEL rows on their way into or out of a panel
 
 
-_TILE_BYTES, _WORKSPACE_BYTES = size_of(Tile), size_of(Workspace)
+_TILE_BYTES, _WORKSPACE_BYTES, _LOOKAHEAD_BYTES = size_of(Tile), size_of(Workspace), size_of(Lookahead)
 
 
 @inline
@@ -116,7 +125,9 @@ def _allocate(job: AttentionJob) -> tuple[Workspace, int]:
     backward, widest = job.d_out.given, larger(larger(dim, value_dim), BLOCK_KEYS)
     tile_bytes = _TILE_BYTES + 4 * PANEL * (3 * dim + 2 * value_dim if backward else dim + value_dim)
     block_floats = BLOCK_KEYS * (dim + value_dim)
-    tiles = _WORKSPACE_BYTES + 4 * (PANEL * widest + (2 * block_floats if backward else block_floats))
+    tiles = (
+        _WORKSPACE_BYTES + _LOOKAHEAD_BYTES + 4 * (PANEL * widest + (2 * block_floats if backward else block_floats))
+    )
     allocation = malloc(CACHE_LINE + tiles + job.chunk_tiles * tile_bytes)
     if allocation == 0:
         return Workspace(0), 0
@@ -125,11 +136,12 @@ def _allocate(job: AttentionJob) -> tuple[Workspace, int]:
     work = Workspace(start)
     work.tiles, work.tile_bytes = start + tiles, tile_bytes
     work.dim, work.value_dim = dim, value_dim
-    work.rows = Floats(start + _WORKSPACE_BYTES)
-    work.keys = work.rows + PANEL * widest
-    work.values = work.keys + BLOCK_KEYS * dim
-    work.d_keys = work.keys + block_floats
-    work.d_values = work.values + block_floats
+    work.ahead = Lookahead(start + _WORKSPACE_BYTES)
+    work.rows = Floats(start + _WORKSPACE_BYTES + _LOOKAHEAD_BYTES)
+    work.spare_keys = work.rows + PANEL * widest
+    work.spare_values = work.spare_keys + BLOCK_KEYS * dim
+    work.d_keys = work.spare_keys + block_floats
+    work.d_values = work.spare_values + block_floats
     fill(work.ones, PANEL, 1.0)
     for index in range(job.chunk_tiles):
         tile = tile_at(work, index)
@@ -151,8 +163,11 @@ def kernel_over(run_item: Callable[[AttentionJob, Workspace, int], None]) -> Cal
             return
         item = take_item(queue)
         while item >= 0:
+            # Knowing the next item lets this one prefetch for it. Near the end, an idle thread should get it instead.
+            early = item + 2 * queue.threads < queue.end_item
+            work.next_item, work.ahead.count = take_item(queue) if early else -1, 0
             run_item(job, work, item)
-            item = take_item(queue)
+            item = work.next_item if early else take_item(queue)
         free(allocation)
 
     return kernel

@@ -39,6 +39,7 @@ def _entry_module(body: Translation, symbol: str, target: Target) -> ir.Module:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     # The CPU's name sets the tuning. It also implies features that a hypervisor may hide, so list those exactly.
     features = ["-sse3", "-prefer-256-bit"] if target.is_x86 and target.features else []
     features += [f"+{feature}" for feature in sorted(target.features)]

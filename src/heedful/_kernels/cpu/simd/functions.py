@@ -83,5 +83,9 @@ def tanh(x: Vec) -> Vec:
     far = copy_sign((splat(1.0) - decay) / (splat(1.0) + decay), x)
     # Near zero that subtraction cancels, and a large softcap would magnify the loss: use a minimax polynomial.
     square = x * x
-    p = fma(fma(fma(splat(0.0172414879), square, splat(-0.0530454928)), square, splat(0.133258789)), square, splat(-0.333331439))
+    p = fma(
+        fma(fma(splat(0.0172414879), square, splat(-0.0530454928)), square, splat(0.133258789)),
+        square,
+        splat(-0.333331439),
+    )
     return select(size < splat(0.5), fma(p * square, x, x), far)

@@ -125,7 +125,6 @@ class Translation(CodeLibrary):  # type: ignore[misc]
 def translate(function: Callable[..., Any], attribute: str | None = None) -> Translation:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
-    flags.enable_ssa = False  # a variable keeps one type, and LLVM builds the same form far faster
     flags.error_model = "numpy"
     call_signature, translation = _signature_of(function), Translation(function.__name__)
     with global_compiler_lock:

@@ -1,57 +1,93 @@
 """The matrix product under every kernel: register tiles that broadcast one operand and stream the other."""
 
+from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any
 
 from llvmlite import ir
 
 from heedful._kernels.cpu.simd.language import I64, Builder, helper, primitive
-from heedful._kernels.cpu.simd.memory import Floats
+from heedful._kernels.cpu.simd.lookahead import PIECE_BYTES, PIECE_STEPS, Lookahead, take_pieces
+from heedful._kernels.cpu.simd.memory import CACHE_LINE, Floats, address_of, emit_prefetch
 from heedful._kernels.cpu.simd.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store, smaller
 from heedful._kernels.cpu.target import LANES, TARGET
 
 TILE_ROWS, TILE_VECTORS = TARGET.shape.rows, TARGET.shape.vectors
 
 
-def _emit_sums(b: Builder, rows: int, vectors: int, left: Any, right: Any, steps: Any) -> list[list[Any]]:
-    """The loop over the shared axis, with rows x vectors accumulators. It runs at least once."""
-    (a, a_row, a_step), (panel, panel_step) = left, right
-    starts = [b.gep(a, [b.mul(a_row, I64(row))]) for row in range(rows)]
-    before, loop, after = b.block, b.append_basic_block("steps"), b.append_basic_block("summed")
-    b.branch(loop)
+State = list[Any]  # the values that a loop carries in registers
+
+
+def _emit_repeat(b: Builder, count: Any, state: State, body: Callable[[State], State]) -> State:
+    """`for _ in range(count): state = body(state)`."""
+
+    def connect(phis: State, values: State, block: ir.Block) -> None:
+        for phi, value in zip(phis, values, strict=True):
+            phi.add_incoming(value, block)
+
+    before, loop, after = b.block, b.append_basic_block("loop"), b.append_basic_block("after")
+    b.cbranch(b.icmp_signed(">", count, I64(0)), loop, after)
     b.position_at_end(loop)
-    step = b.phi(I64)
-    previous = [[b.phi(FLOATS) for _ in range(vectors)] for _ in range(rows)]
-    a_offset, panel_row = b.mul(step, a_step), b.gep(panel, [b.mul(step, panel_step)])
-    columns = [emit_load(b, panel_row, I64(vector * LANES)) for vector in range(vectors)]
-    sums = []
-    for start, row in zip(starts, previous, strict=True):
-        element = emit_splat(b, b.load(b.gep(start, [a_offset]), align=1))
-        sums.append([emit_fma(b, element, column, total) for column, total in zip(columns, row, strict=True)])
-        for phi, total in zip(row, sums[-1], strict=True):
-            phi.add_incoming(FLOATS(None), before)
-            phi.add_incoming(total, loop)
-    following = b.add(step, I64(1))
-    step.add_incoming(I64(0), before)
-    step.add_incoming(following, loop)
-    b.cbranch(b.icmp_signed("!=", following, steps), loop, after)
+    left, *carried = phis = [b.phi(value.type) for value in (count, *state)]
+    updated, left = body(carried), b.sub(left, I64(1))
+    connect(phis, [count, *state], before)
+    connect(phis, [left, *updated], loop)
+    b.cbranch(b.icmp_signed("!=", left, I64(0)), loop, after)
     b.position_at_end(after)
-    return sums
+    results = [b.phi(value.type) for value in state]
+    connect(results, state, before)
+    connect(results, updated, loop)
+    return results
 
 
-def _emit_results(b: Builder, sums: list[list[Any]], c: Any, c_row: Any, keep: Any) -> None:
+def _opaque(b: Builder, value: Any) -> Any:
+    """The same value, with its origin hidden. LLVM would rebuild each row's address from the one before, at a
+    price of one more instruction per broadcast, on the ports that the multiplications need."""
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+
+
+def _emit_sums(b: Builder, rows: int, vectors: int, arguments: Sequence[Any]) -> State:
+    """The loop over the shared axis. Tiles of full height do nearly all the work: theirs is unrolled and prefetches."""
+    a, a_row, a_step, panel, panel_step, steps, wanted, wanted_stride = arguments
+    starts = [_opaque(b, b.gep(a, [b.mul(a_row, I64(row))])) for row in range(rows)]
+
+    def one_step(state: State) -> State:
+        offset, panel, wanted, *sums = state
+        columns = [emit_load(b, panel, I64(vector * LANES)) for vector in range(vectors)]
+        for row, start in enumerate(starts):
+            element = emit_splat(b, b.load(b.gep(start, [offset]), align=1))
+            for index, column in enumerate(columns, row * vectors):
+                sums[index] = emit_fma(b, element, column, sums[index])
+        return [_opaque(b, b.add(offset, a_step)), b.gep(panel, [panel_step]), wanted, *sums]
+
+    def one_piece(state: State) -> State:
+        wanted = state[2]
+        for offset in range(0, PIECE_BYTES, PIECE_BYTES // PIECE_STEPS):
+            if offset % CACHE_LINE == 0:
+                emit_prefetch(b, b.add(wanted, I64(offset)), level=2)
+            state = one_step(state)
+        return [*state[:2], b.add(wanted, wanted_stride), *state[3:]]
+
+    state = [I64(0), panel, wanted, *[FLOATS(None)] * (rows * vectors)]
+    if rows == TILE_ROWS:
+        state = _emit_repeat(b, b.udiv(steps, I64(PIECE_STEPS)), state, one_piece)
+        steps = b.urem(steps, I64(PIECE_STEPS))
+    return _emit_repeat(b, steps, state, one_step)[3:]
+
+
+def _emit_results(b: Builder, sums: State, vectors: int, c: Any, c_row: Any, keep: Any) -> None:
     # Adding to `c` after the loop, not before, makes a long sum a sum of short ones: less rounding error.
     slots = [
-        (b.gep(c, [b.mul(c_row, I64(row))]), I64(vector * LANES), total)
-        for row, totals in enumerate(sums)
-        for vector, total in enumerate(totals)
+        (b.gep(c, [b.mul(c_row, I64(index // vectors))]), I64(index % vectors * LANES), total)
+        for index, total in enumerate(sums)
     ]
     with b.if_else(b.icmp_unsigned("==", keep, ir.Constant(keep.type, None))) as (overwrite, accumulate):
         with overwrite:
             for pointer, index, total in slots:
                 emit_store(b, pointer, index, total)
         with accumulate:
-            factors = [emit_load(b, keep, I64(vector * LANES)) for vector in range(len(sums[0]))]
-            for (pointer, index, total), factor in zip(slots, factors * len(sums), strict=True):
+            factors = [emit_load(b, keep, I64(vector * LANES)) for vector in range(vectors)]
+            for (pointer, index, total), factor in zip(slots, cycle(factors), strict=False):
                 emit_store(b, pointer, index, emit_fma(b, emit_load(b, pointer, index), factor, total))
 
 
@@ -59,9 +95,9 @@ def _tile_function(module: ir.Module, rows: int, vectors: int, argument_types: l
     # A function of its own, so that no value of the caller competes for the loop's registers.
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), argument_types), f"register_tile_{rows}x{vectors}")
     function.attributes.add("noinline")
-    c, c_row, keep, a, a_row, a_step, panel, panel_step, steps = function.args
+    c, c_row, keep, *factors = function.args
     b = Builder(function.append_basic_block())
-    _emit_results(b, _emit_sums(b, rows, vectors, (a, a_row, a_step), (panel, panel_step), steps), c, c_row, keep)
+    _emit_results(b, _emit_sums(b, rows, vectors, factors), vectors, c, c_row, keep)
     b.ret_void()
     return function
 
@@ -80,9 +116,11 @@ def _register_tile(
     panel: Floats,
     panel_step: int,
     steps: int,
+    wanted: int,
+    wanted_stride: int,
 ) -> None:
     """Run the tile that was generated for this many rows and vectors."""
-    arguments: list[Any] = [c, c_row, keep, a, a_row, a_step, panel, panel_step, steps]
+    arguments: list[Any] = [c, c_row, keep, a, a_row, a_step, panel, panel_step, steps, wanted, wanted_stride]
     done = b.append_basic_block("done")
     switch = b.switch(b.add(b.mul(rows, I64(TILE_VECTORS)), vectors), done)
     for height in range(1, TILE_ROWS + 1):
@@ -107,18 +145,21 @@ def matmul(
     rows: int,
     columns: int,
     steps: int,
+    ahead: Lookahead,
 ) -> None:
     """c[i, j] = c[i, j] * keep[j] + sum over t of a[i, t] * b[t, j]. A null `keep` overwrites c.
 
-    Elements of `a` are broadcast one by one, so it may have any strides. `columns` is a multiple of LANES and
-    `steps` is at least one. `keep` holds PANEL factors; for a wider c they must all be equal.
+    Elements of `a` are broadcast one by one, so it may have any strides. `columns` is a multiple of LANES.
+    `keep` holds PANEL factors; for a wider c they must all be equal.
     """
     column = 0
     while column < columns:
-        left = (columns - column) // LANES
+        rest = (columns - column) // LANES
         # A last tile of one vector cannot hide the latency of its additions, so split the last two evenly.
-        vectors = (left + 1) // 2 if left == TILE_VECTORS + 1 else smaller(left, TILE_VECTORS)
+        vectors = (rest + 1) // 2 if rest == TILE_VECTORS + 1 else smaller(rest, TILE_VECTORS)
         for row in range(0, rows, TILE_ROWS):
             height, out = smaller(rows - row, TILE_ROWS), c + (row * c_row + column)
-            _register_tile(height, vectors, out, c_row, keep, a + row * a_row, a_row, a_step, b + column, b_step, steps)
+            wanted, stride = take_pieces(ahead, steps // PIECE_STEPS if height == TILE_ROWS else 0, address_of(out))
+            left, right = a + row * a_row, b + column
+            _register_tile(height, vectors, out, c_row, keep, left, a_row, a_step, right, b_step, steps, wanted, stride)
         column += vectors * LANES

@@ -97,15 +97,17 @@ class Record:
 
 
 class _RecordType(MachineType):
-    """A pointer to fields of one word each, or `Annotated[Floats, n]` for n 32-bit elements stored inside."""
+    """A pointer to fields of one word each, or `Annotated[Floats, n]` for n elements stored inside."""
 
     def __init__(self, python_class: type) -> None:
         super().__init__(python_class, _BYTES)
         self.fields: dict[str, tuple[Any, int, bool]] = {}
+        self.read_only = issubclass(python_class, tuple)  # a job and its operands
         offset = 0
         for name, annotation in python_class.__annotations__.items():
             inside = typing.get_origin(annotation) is typing.Annotated
-            kind, size = (annotation.__origin__, 4 * annotation.__metadata__[0]) if inside else (annotation, 8)
+            kind, count = typing.get_args(annotation) if inside else (annotation, 1)
+            size = count * (8 if kind is Longs or not inside else 4)
             offset += -offset % (CACHE_LINE if inside else 8)
             self.fields[name] = kind, offset, inside
             offset += size
@@ -143,13 +145,13 @@ def _read_field(context: Any, b: Builder, kind: _RecordType, base: Any, name: st
     value_type = context.get_value_type(numba_type(field_kind))
     if inside:
         return b.bitcast(kind.field(b, base, name, I8), value_type)
-    if field_kind is float:
-        return b.fptrunc(b.load(kind.field(b, base, name, F64)), F32)
-    if field_kind is bool:
-        return b.trunc(b.load(kind.field(b, base, name, I64)), I1)
+    stored_as = F64 if field_kind is float else I64 if field_kind in (bool, Operand, Numbers) else value_type
+    word = b.load(kind.field(b, base, name, stored_as))
+    if kind.read_only:  # lets LLVM lift the load out of loops that store
+        word.set_metadata("invariant.load", b.module.add_metadata([]))
     if field_kind in (Operand, Numbers):
-        return b.bitcast(b.gep(base, [b.mul(b.load(kind.field(b, base, name, I64)), I64(8))]), value_type)
-    return b.load(kind.field(b, base, name, value_type))
+        return b.bitcast(b.gep(base, [b.mul(word, I64(8))]), value_type)
+    return b.fptrunc(word, F32) if field_kind is float else b.trunc(word, I1) if field_kind is bool else word
 
 
 def _write_field(context: Any, b: Builder, call: Any, args: Any, name: str) -> None:
@@ -185,9 +187,18 @@ def free(b: Builder, address: int) -> None:
 
 
 @primitive
+def address_of(b: Builder, pointer: Floats) -> int:
+    return b.ptrtoint(pointer, I64)
+
+
+def emit_prefetch(b: Builder, address: Any, level: int) -> None:
+    """Start moving a line to the first- or second-level cache. Any address is safe."""
+    intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, _BYTES), I32(0), I32(4 - level), I32(1))
+
+
+@primitive
 def prefetch(b: Builder, address: int) -> None:
-    """Start moving a cache line to the second-level cache. Any address is safe."""
-    intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, _BYTES), I32(0), I32(2), I32(1))
+    emit_prefetch(b, address, level=1)
 
 
 @primitive

@@ -3,11 +3,11 @@
 No byte outside an operand's row is touched: a ragged end is covered by a last vector that overlaps the one before.
 """
 
-from heedful._kernels.cpu.jobs import Operand
+from heedful._kernels.cpu.jobs import FLOAT32, Operand
 from heedful._kernels.cpu.simd.dtypes import element_bytes, read_element, read_vector, write_element, write_vector
 from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.memory import Floats
-from heedful._kernels.cpu.simd.vectors import first_lane, load, splat, store, transpose_square, whole_vectors
+from heedful._kernels.cpu.simd.vectors import Vec, first_lane, load, splat, store, transpose_square, whole_vectors
 from heedful._kernels.cpu.target import LANES
 
 
@@ -16,39 +16,53 @@ def _fills_vectors(operand: Operand, count: int) -> bool:
     return count >= LANES and operand.column_stride == element_bytes(operand.dtype)
 
 
-@helper
+@inline
+def _read_vectors(target: Floats, address: int, dtype: int, count: int, factors: Vec) -> None:
+    size, last = element_bytes(dtype), count - LANES
+    for column in range(0, last, LANES):
+        store(target, column, read_vector(address + column * size, dtype) * factors)
+    store(target, last, read_vector(address + last * size, dtype) * factors)
+
+
+@inline
 def read_row(target: Floats, operand: Operand, address: int, count: int, factor: float) -> None:
     """Copy `count` elements, times `factor`, and pad with zeros to a whole number of vectors."""
     dtype, stride, factors = operand.dtype, operand.column_stride, splat(factor)
     if count % LANES:
         store(target, whole_vectors(count) - LANES, splat(0.0))
-    if _fills_vectors(operand, count):
-        last = count - LANES
-        for column in range(0, last, LANES):
-            store(target, column, read_vector(address + column * stride, dtype) * factors)
-        store(target, last, read_vector(address + last * stride, dtype) * factors)
-    else:
+    if not _fills_vectors(operand, count):
         for column in range(count):
             target[column] = first_lane(read_element(address + column * stride, dtype) * factors)
+    elif dtype == FLOAT32:  # as a constant, which gives the commonest case a loop with no branch in it
+        _read_vectors(target, address, FLOAT32, count, factors)
+    else:
+        _read_vectors(target, address, dtype, count, factors)
 
 
-@helper
+@inline
+def _write_vectors(address: int, dtype: int, source: Floats, count: int, factors: Vec, add: bool) -> None:
+    size, last = element_bytes(dtype), count - LANES
+    ending = load(source, last) * factors
+    if add:  # read before the loop changes the part that overlaps
+        ending = ending + read_vector(address + last * size, dtype)
+    for column in range(0, last, LANES):
+        value, place = load(source, column) * factors, address + column * size
+        write_vector(place, dtype, value + read_vector(place, dtype) if add else value)
+    write_vector(address + last * size, dtype, ending)
+
+
+@inline
 def write_row(operand: Operand, address: int, source: Floats, count: int, factor: float, add: bool) -> None:
     """Write `count` elements, times `factor`, or with `add`, add them to what is there."""
     dtype, stride, factors = operand.dtype, operand.column_stride, splat(factor)
-    if _fills_vectors(operand, count):
-        last = count - LANES
-        ending = load(source, last) * factors
-        if add:  # read before the loop changes the part that overlaps
-            ending = ending + read_vector(address + last * stride, dtype)
-        for column in range(0, last, LANES):
-            value, place = load(source, column) * factors, address + column * stride
-            write_vector(place, dtype, value + read_vector(place, dtype) if add else value)
-        write_vector(address + last * stride, dtype, ending)
-    else:
+    if not _fills_vectors(operand, count):
         for column in range(count):
             value, place = splat(source[column]) * factors, address + column * stride
             write_element(place, dtype, value + read_element(place, dtype) if add else value)
+    elif dtype == FLOAT32:
+        _write_vectors(address, FLOAT32, source, count, factors, add)
+    else:
+        _write_vectors(address, dtype, source, count, factors, add)
 
 
 @helper

@@ -194,14 +194,13 @@ def transpose_square(b: Builder, target: Floats, target_stride: int, source: Flo
 
 
 @primitive
-def store_sums(b: Builder, target: Floats, stride: int, w: Vec, x: Vec, y: Vec, z: Vec) -> None:
-    """Write the sum over the lanes of each vector, `stride` floats apart. The four share their shuffles."""
+def store_sums(b: Builder, target: Floats, w: Vec, x: Vec, y: Vec, z: Vec) -> None:
+    """Write four floats, the sum over the lanes of each vector. The four share their shuffles."""
     pairs = [b.fadd(*_swap_blocks(b, first, second, 1)) for first, second in ((w, x), (y, z))]
     sums = b.fadd(*_swap_blocks(b, pairs[0], pairs[1], 2))
     for size in _BLOCK_SIZES[2:]:
         sums = b.fadd(sums, b.shuffle_vector(sums, sums, WORDS([lane ^ size for lane in range(LANES)])))
-    for lane in range(4):
-        b.store(b.extract_element(sums, I32(lane)), b.gep(target, [b.mul(stride, I64(lane))]))
+    emit_store(b, target, I64(0), b.shuffle_vector(sums, sums, ir.VectorType(I32, 4)([0, 1, 2, 3])))
 
 
 @primitive
