@@ -2,14 +2,13 @@
 
 import functools
 import numbers
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from heedful._kernels.cpu.attention import plan
-from heedful._kernels.cpu.jobs import ABSENT, DTYPE_CODES, Operand, operand
+from heedful._kernels.cpu.layouts import Layout
 from heedful._kernels.cpu.threads import process_threads, thread_count
 from heedful._spec.arrays import Array
 from heedful._spec.call import AttentionCall
@@ -80,22 +79,16 @@ def contiguous(array: Array) -> Array:
 
 
 class _Memory:
-    def empty(self, shape: Sequence[int], dtype: str, heads_last: bool = False, make: Any = np.empty) -> Array:
-        if heads_last:
-            return make((*shape[:-3], shape[-2], shape[-3], shape[-1]), dtype).swapaxes(-2, -3)
-        return make(shape, dtype)
+    def layout_of(self, array: Array) -> tuple[Any, ...]:
+        return _name_of(array.dtype), array.shape, array.strides, 1
 
-    def zeros(self, shape: Sequence[int], dtype: str, heads_last: bool = False) -> Array:
-        return self.empty(shape, dtype, heads_last, np.zeros)
+    def address_of(self, array: Array) -> int:
+        return array.__array_interface__["data"][0]
 
-    def describe(self, array: Array) -> Operand:
-        if array is None:
-            return ABSENT
-        address = array.__array_interface__["data"][0]
-        return operand(DTYPE_CODES[dtype_name(array)], address, array.shape, array.strides, 1)
-
-    def dtype_name(self, array: Array) -> str:
-        return dtype_name(array)
+    def allocate(self, layout: Layout, zeroed: bool) -> Array:
+        flat = (np.zeros if zeroed else np.empty)(layout.shape, layout.dtype)
+        strides = tuple([stride * layout.stride_bytes for stride in layout.strides])
+        return flat if flat.size == 0 or flat.strides == strides else np.ndarray(flat.shape, flat.dtype, flat, 0, strides)
 
     def threads(self) -> int:
         return thread_count(process_threads)
@@ -104,11 +97,8 @@ class _Memory:
         return None
 
 
-MEMORY = _Memory()
-
-
 def attend_on_cpu(call: AttentionCall, with_lse: bool) -> tuple[Array, Array]:
-    return plan.forward(call, MEMORY, with_lse, with_stats=False)[:2]
+    return plan.forward(call, _Memory(), with_lse, with_stats=False)[:2]
 
 
 def native_refusal(call: AttentionCall, with_lse: bool) -> str:

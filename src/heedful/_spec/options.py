@@ -16,6 +16,7 @@ from heedful._spec.checks import (
     check_flag,
     check_layout,
     check_real,
+    type_name,
     with_rank,
 )
 from heedful._spec.inputs import check_inputs
@@ -75,6 +76,8 @@ def _key_mask(arrays: Arrays, key_mask: Any, q: Array, k: Array) -> Array:
 
 
 def _integers(arrays: Arrays, name: str, value: Any, q: Array, axes: str, target: Shape) -> Array:
+    if not hasattr(value, "shape"):
+        raise TypeError(f"{name} must be an integer or an array of integers, got {type_name(value)}")
     array = check_array(arrays, name, value, q)
     check_dtype(arrays, name, array, INTEGERS, "an integer or an array of integers", "cast it first")
     if not broadcasts_to(array.shape, target):

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch import arrays
-from heedful._frameworks.torch.memory import MEMORY
-from heedful._frameworks.torch.operators import FIELDS, LIBRARY, backward_operator, forward_operator
+from heedful._frameworks.torch import arrays, memory
+from heedful._frameworks.torch.operators import FIELDS, LIBRARY, backward_operator, forward_operator, run_backward, run_forward
 from heedful._kernels.cpu.attention import plan
 from heedful._kernels.reference import attention as reference
 from heedful._spec.call import ARRAYS, DIFFERENTIABLE, AttentionCall
@@ -42,6 +41,13 @@ def _saved_call(ctx: Any) -> tuple[AttentionCall, Sequence[Any]]:
 
 def _or_zeros(d_lse: Tensor | None, d_out: Tensor) -> Tensor:
     return torch.zeros_like(d_out[..., :1], dtype=torch.float32) if d_lse is None else d_lse
+
+
+def _can_skip_dispatcher(*tensors: Tensor | None) -> bool:
+    """With this many arguments, going through an operator costs several times what a tiny call does."""
+    if not arrays.is_plain_eager():
+        return False
+    return all([arrays.holds_its_values(tensor) for tensor in tensors if tensor is not None])  # noqa: C419
 
 
 class _Gradients(torch.autograd.Function):
@@ -94,9 +100,23 @@ class _Attention(torch.autograd.Function):
             given, gradients = _reference_gradients(call)
             found = dict(zip(given, gradients(d_out, _or_zeros(d_lse, d_out), *(call[i] for i in given)), strict=True))
         else:
-            run = _Gradients.apply if arrays.under_transform() else backward_operator
+            run: Callable[..., Any] = _Gradients.apply if arrays.under_transform() else backward_operator
+            if not torch.is_grad_enabled() and _can_skip_dispatcher(*call[:ARRAYS], out, d_out, d_lse):
+                run = run_backward
             found = dict(enumerate(run(*call, out.detach(), stats, d_out, d_lse, *needed[3:DIFFERENTIABLE])))
         return tuple(found[index] if wanted else None for index, wanted in enumerate(needed))
+
+
+class _EagerAttention(torch.autograd.Function):
+    """`_Attention` in the older form, which is far cheaper to apply but takes no transform."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        output = run_forward(*arguments)
+        _Attention.setup_context(ctx, arguments, output)
+        return output
+
+    backward = staticmethod(_Attention.backward)
 
 
 # An operator's own rule serves autograd and torch.compile; torch.func accepts only a Function.
@@ -112,9 +132,10 @@ def attend_on_cpu(call: AttentionCall, with_lse: bool) -> tuple[Tensor, Tensor]:
         return reference.attend(arrays, call)
     if arrays.under_transform():
         return _Attention.apply(*call, torch.is_grad_enabled())[:2]
-
-    tensors = [tensor for tensor in call[:ARRAYS] if tensor is not None]
-    with_stats = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
-    if not with_stats and arrays.is_plain_eager() and all(map(arrays.holds_its_values, tensors)):
-        return plan.forward(call, MEMORY, with_lse, with_stats=False)[:2]  # the dispatcher would double a tiny call
-    return forward_operator(*call, with_stats)[:2]
+    needs_gradient = [tensor.requires_grad for tensor in call[:DIFFERENTIABLE] if tensor is not None]
+    with_stats = torch.is_grad_enabled() and any(needs_gradient)
+    if not _can_skip_dispatcher(*call[:ARRAYS]):
+        return forward_operator(*call, with_stats)[:2]
+    if with_stats:
+        return _EagerAttention.apply(*call, with_stats)[:2]
+    return plan.forward(call, memory, with_lse, with_stats)[:2]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch.memory import MEMORY, strides_for
+from heedful._frameworks.torch import memory
+from heedful._kernels.cpu.layouts import dense_strides
 from heedful._kernels.cpu.attention import plan
 from heedful._spec.call import ARRAYS, DIFFERENTIABLE, AttentionCall
 
@@ -31,24 +32,26 @@ forward_operator = torch.ops.heedful.attention.default
 backward_operator = torch.ops.heedful.attention_backward.default
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, stats = plan.forward(AttentionCall(*arguments[:FIELDS]), MEMORY, True, arguments[FIELDS])
+def run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, stats = plan.forward(AttentionCall(*arguments[:FIELDS]), memory, True, arguments[FIELDS])
     return out, lse, lse.new_empty((*lse.shape[:-1], 0)) if stats is None else stats
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     call, (out, stats, d_out, d_lse, *wanted) = AttentionCall(*arguments[:FIELDS]), arguments[FIELDS:]
     if stats.shape[-1] == 0:  # the forward pass was traced without gradients
-        stats = plan.forward(call, MEMORY, with_lse=False, with_stats=True)[2]
-    gradients = plan.backward(call, MEMORY, out, stats, d_out, d_lse, wanted)
+        stats = plan.forward(call, memory, with_lse=False, with_stats=True)[2]
+    gradients = plan.backward(call, memory, (out, stats, d_out, d_lse), wanted)
     for index, source in enumerate(call[:DIFFERENTIABLE]):  # in place, so that each float32 copy is freed at once
-        gradient = gradients[index]
-        gradients[index] = out.new_empty(0) if gradient is None else gradient.sum_to_size(source.shape).to(source.dtype)
+        if gradients[index] is None:
+            gradients[index] = out.new_empty(0)
+        elif gradients[index].shape != source.shape or gradients[index].dtype != source.dtype:
+            gradients[index] = gradients[index].sum_to_size(source.shape).to(source.dtype)
     return tuple(gradients)
 
 
 def _laid_out(like: Tensor, shape: Sequence[int], heads_last: bool) -> Tensor:
-    return like.new_empty_strided(shape, strides_for(shape, heads_last))
+    return like.new_empty_strided(shape, dense_strides(shape, heads_last))
 
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,8 +94,8 @@ def _backward_vmap(info: Any, axes: Sequence[int | None], *arguments: Any) -> An
 
 
 for _name, _run, _shapes, _vmap in (
-    ("attention", _forward, _forward_shapes, _forward_vmap),
-    ("attention_backward", _backward, _backward_shapes, _backward_vmap),
+    ("attention", run_forward, _forward_shapes, _forward_vmap),
+    ("attention_backward", run_backward, _backward_shapes, _backward_vmap),
 ):
     LIBRARY.impl(_name, _run, "CPU")
     torch.library.register_fake(f"heedful::{_name}", _shapes, lib=LIBRARY)

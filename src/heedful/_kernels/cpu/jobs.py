@@ -5,8 +5,9 @@ A job is a NamedTuple of `int`, `bool`, `float`, `Operand` and `Numbers` fields.
 
 import functools
 import struct
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
+
+from heedful._kernels.cpu.layouts import Layout
 
 FLOAT32, BFLOAT16, FLOAT16, BOOL, INT64 = range(5)
 DTYPE_CODES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "bool": BOOL, "int64": INT64}
@@ -37,50 +38,13 @@ class Numbers(tuple[int, ...]):
     __slots__ = ()
 
 
-def operand(dtype: int, address: int, shape: Sequence[int], strides: Sequence[int], stride_bytes: int) -> Operand:
-    words = [stride * stride_bytes if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-    words += address, dtype, 1
-    return Operand(words[::-1])
-
-
-class Memory(Protocol):
-    """What the CPU kernels need from a framework."""
-
-    def empty(self, shape: Sequence[int], dtype: str, heads_last: bool = False) -> Any:
-        """An uninitialised array; with `heads_last`, its heads axis lies inside its rows axis in memory."""
-
-    def zeros(self, shape: Sequence[int], dtype: str, heads_last: bool = False) -> Any: ...
-
-    def describe(self, array: Any) -> Operand:
-        """The array's place in memory, or ABSENT for None. The caller keeps the array alive."""
-
-    def dtype_name(self, array: Any) -> str: ...
-
-    def threads(self) -> int: ...
-
-    def openmp_parallel(self) -> Any:
-        """`GOMP_parallel` of the OpenMP runtime that the framework has loaded, or None."""
-
-
-@functools.cache
-def _layout(job_type: type) -> tuple[str, tuple[int, ...]]:
-    kinds = list(job_type.__annotations__.values())
-    codes = "".join("d" if kind is float else "q" for kind in kinds)
-    return codes, tuple(index for index, kind in enumerate(kinds) if kind in (Operand, Numbers))
-
-
-def pack(job: tuple[Any, ...]) -> bytes:
-    """The job's fields, then the words of the long ones, whose fields hold their distance from the job's start."""
-    codes, long_fields = _layout(type(job))
-    words = [*job, *ABSENT]
-    for index in long_fields:
-        value = words[index]
-        if value is ABSENT:
-            words[index] = len(codes)
-        else:
-            words[index] = len(words)
-            words += value
-    return struct.pack(f"{codes}{len(words) - len(codes)}q", *words)
+def operand(layout: Layout | None) -> Operand:
+    """Its address is left at zero, to be filled in at each launch."""
+    if layout is None:
+        return ABSENT
+    axes = zip(layout.shape, layout.strides, strict=True)
+    strides = [stride * layout.stride_bytes if size > 1 else 0 for size, stride in axes]
+    return Operand((True, DTYPE_CODES[layout.dtype], 0, *reversed(strides)))
 
 
 class Queue:
@@ -93,3 +57,29 @@ class Queue:
 
 
 QUEUE_BYTES = 128  # keeps the contended counter off the job's cache lines
+_ADDRESS = list(Operand.__annotations__).index("address")
+
+
+class PackedJob(NamedTuple):
+    data: bytes  # an empty queue, the job's fields, then the words of its operands and numbers
+    address_words: list[int]  # where each given operand's address goes, in the order of the fields
+
+
+def pack(job: tuple[Any, ...]) -> PackedJob:
+    """The field of an operand or of numbers holds their distance in words from the job's start."""
+    words, address_words = [*job, *ABSENT], []
+    for index, value in enumerate(job):
+        if value is ABSENT:
+            words[index] = len(job)
+        elif isinstance(value, tuple):
+            if isinstance(value, Operand):
+                address_words.append(QUEUE_BYTES // 8 + len(words) + _ADDRESS)
+            words[index] = len(words)
+            words += value
+    codes = _field_codes(type(job))
+    return PackedJob(struct.pack(f"{QUEUE_BYTES}x{codes}{len(words) - len(job)}q", *words), address_words)
+
+
+@functools.cache
+def _field_codes(job_type: type) -> str:
+    return "".join("d" if kind is float else "q" for kind in job_type.__annotations__.values())

@@ -1,6 +1,5 @@
-"""A CPU kernel as Python sees it: compiled or loaded on first use, then launched over work items."""
+"""A CPU kernel as Python sees it: compiled or loaded from the cache on first use."""
 
-import array
 import ctypes
 import functools
 import importlib
@@ -13,15 +12,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from heedful._kernels.cpu import cache
-from heedful._kernels.cpu.jobs import QUEUE_BYTES, Memory, Queue, pack
 from heedful._kernels.cpu.target import TARGET
-from heedful._kernels.cpu.threads import run_on_threads
 
-FLOPS_PER_LAUNCH = 1e10  # per thread, about 0.2 s: then the kernel returns, so that Python can act on Ctrl-C
-FLOPS_WORTH_A_THREAD = 5e5
-
-_NEXT_ITEM, _END_ITEM, _THREADS, _OUT_OF_MEMORY = range(len(Queue.__annotations__))
-_EMPTY_QUEUE = bytes(QUEUE_BYTES)
 _loading = threading.Lock()
 
 
@@ -67,6 +59,8 @@ class Kernel:
         return code
 
     def load(self) -> Any:
+        if self._function is not None:
+            return self._function
         with _loading:
             if self._function is None:
                 code = cache.read(self.name) or self._compile()
@@ -74,19 +68,3 @@ class Kernel:
                 _engine().finalize_object()
                 self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_engine().get_function_address(self.name))
         return self._function
-
-    def launch(self, job: tuple[Any, ...], items: int, item_flops: float, threads: int, memory: Memory) -> None:
-        """Run items 0 to `items` - 1, each costing about `item_flops`."""
-        function = self._function or self.load()
-        words = array.array("q", _EMPTY_QUEUE + pack(job))
-        address = words.buffer_info()[0]
-        if items == 1 or items * item_flops < FLOPS_WORTH_A_THREAD:
-            threads = 1
-        words[_THREADS] = threads
-        openmp_parallel = memory.openmp_parallel() if threads > 1 else None
-        items_per_launch = threads * (1 + int(FLOPS_PER_LAUNCH / (item_flops + 1)))
-        for first in range(0, items, items_per_launch):
-            words[_NEXT_ITEM], words[_END_ITEM] = first, min(first + items_per_launch, items)
-            run_on_threads(function, address, threads, openmp_parallel)
-            if words[_OUT_OF_MEMORY]:
-                raise MemoryError(f"{self.name} could not allocate its scratch memory")

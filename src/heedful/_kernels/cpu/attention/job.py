@@ -56,10 +56,9 @@ class AttentionJob(NamedTuple):
     chunk_tiles: int
     chunks: int
 
-    # Forward and decoding. With splits > 1, items take `split_keys` keys each and leave partial results.
+    # Forward and decoding. With splits > 1, items share out a chunk's keys and leave partial results.
     lse: Operand = ABSENT
     splits: int = 1
-    split_keys: int = 0
     partials: Operand = ABSENT  # (items, rows of a tile, padded value_dim + 2)
     arrivals: Operand = ABSENT  # per tile, how many of its splits have finished
 

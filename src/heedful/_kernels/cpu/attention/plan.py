@@ -1,5 +1,6 @@
-"""The host's side of attention: allocate the results, cut the work into items, and launch the kernels."""
+"""The host's side of attention: from the arrays' layouts to results, work items and jobs. Plans are memoised."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob, padded
-from heedful._kernels.cpu.jobs import ABSENT, Memory, Numbers
-from heedful._kernels.cpu.kernel import FLOPS_PER_LAUNCH, Kernel
+from heedful._kernels.cpu.jobs import Numbers, operand, pack
+from heedful._kernels.cpu.kernel import Kernel
+from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, Plan, allocate, run
+from heedful._kernels.cpu.layouts import Layout, Memory, Result, result
 from heedful._kernels.cpu.target import PANEL
 from heedful._spec import dropout
 from heedful._spec.arrays import Array
@@ -19,70 +22,82 @@ DECODE = Kernel("heedful._kernels.cpu.attention.decode", "attention_decode")
 BACKWARD = Kernel("heedful._kernels.cpu.attention.backward", "attention_backward")
 
 _DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
-_SPLIT_KEYS = 12 * BLOCK_KEYS
+_LEAST_SPLIT_KEYS = 512
+_PLANS_KEPT = 128
 _CHUNK_BYTES = 512 * 1024  # a chunk's tiles stay in the second-level cache
 _ITEMS_PER_THREAD = 4  # enough that the threads finish close together
 _UNBOUNDED = 2 * FARTHEST
 
 
-class _Work(NamedTuple):
-    """The size of a call. With packed sequences, `rows` and `keys` are those of the longest."""
+class _Packing(NamedTuple):
+    """What planning needs to know about the values of `cu_seqlens`."""
 
+    queries: int  # in the longest sequence
+    keys: int
+    has_gaps: bool  # some rows may belong to no sequence, so that no kernel writes their results
+
+
+class _Work(NamedTuple):
     problems: int
-    rows: int
+    rows: int  # of the largest problem, as are the keys
     keys: int
     row_flops: int  # for one row's two forward products
-    has_gaps: bool  # some rows may belong to no sequence, so no kernel writes their results
+    has_gaps: bool
 
 
-def _longest(bounds: Array, total: int) -> tuple[int, bool]:
-    """The longest packed sequence, and whether the sequences fail to cover the rows exactly once."""
-    values = np.clip(np.asarray(bounds), 0, total)
-    lengths = np.diff(values)
-    return int(lengths.max(initial=0)), bool(
-        values[..., 0].any() or (lengths < 0).any() or (values[..., -1] < total).any()
-    )
+def _packing(call: AttentionCall) -> _Packing | None:
+    if call.q_bounds is None:
+        return None
+    longest, has_gaps = [], False
+    for bounds, total in (call.q_bounds, call.q.shape[-2]), (call.k_bounds, call.k.shape[-2]):
+        values = np.clip(np.asarray(bounds), 0, total)  # unchecked when traced; the kernel clamps them as well
+        lengths = np.diff(values)
+        longest.append(int(lengths.max(initial=0)))
+        has_gaps |= bool(values[..., 0].any() or (lengths < 0).any() or (values[..., -1] < total).any())
+    return _Packing(longest[0], longest[1], has_gaps)
 
 
-def _measure(call: AttentionCall) -> _Work:
+def _outline(values: Sequence[Array], memory: Memory) -> tuple[Any, ...]:
+    return tuple([None if array is None else memory.layout_of(array) for array in values])
+
+
+def _layouts(outline: Sequence[Any]) -> list[Layout | None]:
+    return [fields and Layout(*fields) for fields in outline]
+
+
+def _measure(call: AttentionCall, packing: _Packing | None) -> _Work:
     *batch, heads, queries, dim = call.q.shape
     kv_heads, keys, value_dim = call.v.shape[-3:]
-    problems, has_gaps = math.prod(batch) * kv_heads, False
-    if call.q_bounds is not None:
-        (queries, q_gaps), (keys, k_gaps) = _longest(call.q_bounds, queries), _longest(call.k_bounds, keys)
-        problems, has_gaps = problems * call.sequences, q_gaps or k_gaps
+    queries, keys, has_gaps = packing or (queries, keys, False)
     seen = keys if call.left is None or call.right is None else min(keys, call.left + call.right + PANEL)
+    problems = math.prod(batch) * call.sequences * kv_heads
     return _Work(problems, queries * (heads // kv_heads), keys, 2 * (seen + 1) * (dim + value_dim), has_gaps)
 
 
-def _job(call: AttentionCall, memory: Memory, out: Array, stats: Array, *schedule: Any, **more: Any) -> AttentionJob:
+def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **schedule: Any) -> AttentionJob:
     *batch, heads, q_length, dim = call.q.shape
     kv_heads, k_length, value_dim = call.v.shape[-3:]
-    describe = memory.describe
-    fields = [ABSENT if array is None else describe(array) for array in call[:ARRAYS]]
+    named = dict(zip(call._fields[:ARRAYS], call[:ARRAYS], strict=True)) | arrays
     return AttentionJob(
-        *fields,
-        Numbers(batch[::-1]),
-        len(batch),
-        call.sequences,
-        kv_heads,
-        heads // kv_heads,
-        q_length,
-        k_length,
-        dim,
-        value_dim,
-        call.q_offset is None,
-        call.q_offset or 0,
-        _UNBOUNDED if call.left is None else call.left,
-        _UNBOUNDED if call.right is None else call.right,
-        call.scalar_scale,
-        call.softcap or 0.0,
-        dropout.threshold(call.dropout),
-        dropout.keep_scale(call.dropout),
-        describe(out),
-        describe(stats),
-        *schedule,
-        **more,
+        batch_shape=Numbers(batch[::-1]),
+        batch_axes=len(batch),
+        sequences=call.sequences,
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        q_length=q_length,
+        k_length=k_length,
+        dim=dim,
+        value_dim=value_dim,
+        align_ends=call.q_offset is None,
+        q_offset=call.q_offset or 0,
+        left=_UNBOUNDED if call.left is None else call.left,
+        right=_UNBOUNDED if call.right is None else call.right,
+        scale=call.scalar_scale,
+        softcap=call.softcap or 0.0,
+        drop_below=dropout.threshold(call.dropout),
+        keep_scale=dropout.keep_scale(call.dropout),
+        **{name: operand(array.layout if isinstance(array, Result) else array) for name, array in named.items()},
+        **schedule,
     )
 
 
@@ -100,44 +115,42 @@ def _cut_rows(rows: int, row_floats: int, least_chunks: int) -> tuple[int, int]:
     return chunk_tiles, _ceil_div(tiles, chunk_tiles)
 
 
+@functools.lru_cache(_PLANS_KEPT)
+def _plan_forward(
+    outline: tuple[Any, ...], scalars: tuple[Any, ...], packing: _Packing | None, threads: int, lse: bool, stats: bool
+) -> Plan:
+    call = AttentionCall._make((*_layouts(outline), *scalars))
+    work, rows, value_dim = _measure(call, packing), call.q.shape[:-1], call.v.shape[-1]
+    wanted_items = _ITEMS_PER_THREAD * threads if threads > 1 else 1
+    least_chunks = _ceil_div(wanted_items, max(work.problems, 1))
+    chunk_tiles, chunks = _cut_rows(work.rows, call.q.shape[-1] + value_dim, least_chunks)
+    items, splits = work.problems * chunks if work.rows else 0, 1
+    if threads > 1 and chunk_tiles == 1 and items:
+        splits = max(min(work.keys // _LEAST_SPLIT_KEYS, _ceil_div(_ITEMS_PER_THREAD * wanted_items, items)), 1)
+    partial_shape = items * splits, min(work.rows, PANEL), padded(value_dim) + 2
+    results = {
+        "out": result((*rows, value_dim), call.q.dtype, call.heads_last, work.has_gaps),
+        "stats": result((*rows, 2), "float32", zeroed=work.has_gaps) if stats else None,
+        "lse": result((*rows, 1), "float32") if lse else None,
+        "partials": result(partial_shape, "float32") if splits > 1 else None,
+        "arrivals": result((items,), "int64", zeroed=True) if splits > 1 else None,
+    }
+    job = _job(call, {**results}, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
+    # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
+    kernel = DECODE if work.rows <= _DECODE_ROWS and not stats else FORWARD
+    item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
+    return Plan(kernel, list(results.values()), [pack(job)], items * splits, item_flops, threads)
+
+
 def forward(call: AttentionCall, memory: Memory, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
     """The output, `lse` of shape (*batch, H, Lq, 1), and the `stats` that `backward` needs. Unwanted ones are None."""
-    work, row_shape, value_dim = _measure(call), call.q.shape[:-1], call.v.shape[-1]
-    allocate = memory.zeros if work.has_gaps else memory.empty
-    out = allocate((*row_shape, value_dim), memory.dtype_name(call.q), call.heads_last)
-    lse = memory.empty((*row_shape, 1), "float32") if with_lse else None
-    stats = allocate((*row_shape, 2), "float32") if with_stats else None
-    if work.has_gaps and lse is not None:
-        lse[...] = -math.inf
-    if work.problems == 0 or work.rows == 0:
-        return out, lse, stats
-
-    # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
-    kernel = DECODE if work.rows <= _DECODE_ROWS and not with_stats else FORWARD
-    threads = memory.threads()
-    wanted_items = _ITEMS_PER_THREAD * threads if threads > 1 else 1
-    chunk_tiles, chunks = _cut_rows(work.rows, call.q.shape[-1] + value_dim, _ceil_div(wanted_items, work.problems))
-    items, splits, partials, arrivals = work.problems * chunks, 1, None, None
-    if work.keys > _SPLIT_KEYS and chunk_tiles == 1 and items < _ITEMS_PER_THREAD * wanted_items:
-        splits = min(_ceil_div(work.keys, _SPLIT_KEYS), _ceil_div(_ITEMS_PER_THREAD * wanted_items, items))
-        partials = memory.empty((items * splits, min(work.rows, PANEL), padded(value_dim) + 2), "float32")
-        arrivals = memory.zeros((items,), "int64")
-    job = _job(
-        call,
-        memory,
-        out,
-        stats,
-        chunk_tiles,
-        chunks,
-        memory.describe(lse),
-        splits,
-        _ceil_div(work.keys, splits),
-        memory.describe(partials),
-        memory.describe(arrivals),
-    )
-    item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
-    kernel.launch(job, items * splits, item_flops, threads, memory)
-    return out, lse, stats
+    inputs, packing = call[:ARRAYS], _packing(call)
+    plan = _plan_forward(_outline(inputs, memory), call[ARRAYS:], packing, memory.threads(), with_lse, with_stats)
+    results = allocate(plan, memory)
+    if with_lse and packing and packing.has_gaps:
+        results[2][...] = -math.inf
+    run(plan, (*inputs, *results), memory)
+    return results[0], results[2], results[1]
 
 
 def _teams(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Numbers, int]:
@@ -156,55 +169,56 @@ def _count_parts(teams: int, work: _Work, threads: int) -> int:
     return next(parts for parts, value in enumerate(busy, 1) if value >= 0.85 * max(busy))
 
 
-def backward(
-    call: AttentionCall,
-    memory: Memory,
-    out: Array,
-    stats: Array,
-    d_out: Array,
-    d_lse: Array,
-    wanted: Sequence[bool],
-) -> list[Array]:
-    """Gradients for q, k and v, then for those of bias, scales and sinks that are `wanted` (None for the others).
+def _bias_gradient(call: AttentionCall) -> Result:
+    rows = call.q.shape[:-1]
+    # Items that differ in their keys would meet in a bias that is constant along the keys, unless its rows differ.
+    shape = (*rows, 1) if call.bias.shape[-1] == 1 else call.bias.shape
+    written_once = shape == (*rows, call.k.shape[-2])
+    return result(shape, call.bias.dtype if written_once else "float32", zeroed=True)
 
-    The caller sums each to its input's shape and casts it: one that is added to more than once is float32.
-    """
-    work, row_shape, dtype = _measure(call), tuple(call.q.shape[:-1]), memory.dtype_name(call.q)
-    d_bias, order, team_size = None, Numbers(), 1
-    if wanted[0]:
-        # Items that differ in their keys would meet in a bias that is constant along the keys, unless its rows differ.
-        bias_shape = (*row_shape, 1) if call.bias.shape[-1] == 1 else tuple(call.bias.shape)
-        written_once = bias_shape == (*row_shape, call.k.shape[-2])
-        d_bias = memory.zeros(bias_shape, memory.dtype_name(call.bias) if written_once else "float32")
-        order, team_size = _teams(call, bias_shape)
-    teams, threads = work.problems // team_size, memory.threads()
+
+@functools.lru_cache(_PLANS_KEPT)
+def _plan_backward(
+    outline: tuple[Any, ...], scalars: tuple[Any, ...], packing: _Packing | None, threads: int, *wanted: bool
+) -> Plan:
+    call = AttentionCall._make((*_layouts(outline[:ARRAYS]), *scalars))
+    work, rows, dtype = _measure(call, packing), call.q.shape[:-1], call.q.dtype
+    d_bias = _bias_gradient(call) if wanted[0] else None
+    order, team_size = _teams(call, d_bias.layout.shape) if d_bias else (Numbers(), 1)
+    teams = work.problems // team_size
     parts = _count_parts(teams, work, threads) if teams else 1
     row_floats = 3 * call.q.shape[-1] + 2 * call.v.shape[-1]
     chunk_tiles, chunks = _cut_rows(work.rows, row_floats, 1 if parts == 1 else _ITEMS_PER_THREAD * parts)
+    results = {
+        "d_q": result(call.q.shape, dtype if parts == 1 else "float32", call.heads_last, work.has_gaps),
+        "d_k": result(call.k.shape, dtype if chunks == 1 else "float32", call.heads_last, work.has_gaps),
+        "d_v": result(call.v.shape, dtype if chunks == 1 else "float32", call.heads_last, work.has_gaps),
+        "d_bias": d_bias,
+        "d_scales": result((*rows, parts), "float32", zeroed=True) if wanted[1] else None,
+        "d_sinks": result((*rows, 1), "float32", zeroed=True) if wanted[2] else None,
+    }
+    saved = dict(zip(("out", "stats", "d_out", "d_lse"), _layouts(outline[ARRAYS:]), strict=True))
+    job = _job(call, {**saved, **results}, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
+    job = job._replace(problem_order=order, team_size=team_size)
 
-    allocate = memory.zeros if work.has_gaps else memory.empty
-    d_q = allocate(call.q.shape, dtype if parts == 1 else "float32", call.heads_last)
-    d_k = allocate(call.k.shape, dtype if chunks == 1 else "float32", call.heads_last)
-    d_v = allocate(call.v.shape, dtype if chunks == 1 else "float32", call.heads_last)
-    d_scales = memory.zeros((*row_shape, parts), "float32") if wanted[1] else None
-    d_sinks = memory.zeros((*row_shape, 1), "float32") if wanted[2] else None
-    gradients = [d_q, d_k, d_v, d_bias, d_scales, d_sinks]
-    if teams == 0:
-        return gradients
-
-    arrays = zip(
-        ("d_out", "d_lse", "d_q", "d_k", "d_v", "d_bias", "d_scales", "d_sinks"),
-        (d_out, d_lse, *gradients),
-        strict=True,
-    )
-    operands = {name: memory.describe(array) for name, array in arrays}
-    job = _job(
-        call, memory, out, stats, chunk_tiles, chunks, problem_order=order, team_size=team_size, parts=parts, **operands
-    )
     chunk_flops = 2.5 * team_size * padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / parts + 1
-    chunks_per_item = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), _ceil_div(chunks, parts))
-    for wave in range(parts):
-        for first in range(0, chunks, chunks_per_item * parts):
-            step = job._replace(wave=wave, first_chunk=first, end_chunk=min(first + chunks_per_item * parts, chunks))
-            BACKWARD.launch(step, teams * parts, chunks_per_item * chunk_flops, threads, memory)
-    return gradients
+    item_chunks = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), _ceil_div(chunks, parts))
+    jobs = [
+        pack(job._replace(wave=wave, first_chunk=first, end_chunk=min(first + item_chunks * parts, chunks)))
+        for wave in range(parts)
+        for first in range(0, chunks, item_chunks * parts)
+    ]
+    return Plan(BACKWARD, list(results.values()), jobs, teams * parts, item_chunks * chunk_flops, threads)
+
+
+def backward(call: AttentionCall, memory: Memory, saved: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:
+    """Gradients for q, k and v, then for those of bias, scales and sinks that are `wanted` (None for the others).
+
+    `saved` is out, stats, d_out and d_lse. The caller sums each gradient to its input's shape and casts it: one that
+    is added to more than once is float32.
+    """
+    inputs = (*call[:ARRAYS], *saved)
+    plan = _plan_backward(_outline(inputs, memory), call[ARRAYS:], _packing(call), memory.threads(), *wanted)
+    results = allocate(plan, memory)
+    run(plan, (*inputs, *results), memory)
+    return results

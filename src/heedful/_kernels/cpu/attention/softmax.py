@@ -8,7 +8,7 @@ from heedful._kernels.cpu.simd.functions import INFINITY, LOWEST, exp, log
 from heedful._kernels.cpu.simd.language import helper
 from heedful._kernels.cpu.simd.memory import Floats, Longs, count_arrival
 from heedful._kernels.cpu.simd.rows import fill
-from heedful._kernels.cpu.simd.vectors import first_lane, fma, load, maximum, smaller, splat, store
+from heedful._kernels.cpu.simd.vectors import first_lane, fma, larger, load, maximum, smaller, splat, store
 from heedful._kernels.cpu.target import LANES, PANEL
 
 
@@ -19,8 +19,9 @@ def select_item(job: AttentionJob, work: Workspace, item: int) -> None:
     select_problem(job, work, item // (job.splits * job.chunks))
     select_chunk(job, work, job.chunks - 1 - chunk)  # the last queries see most keys: start with them
     if job.splits > 1:
-        work.first_key += split * job.split_keys
-        work.end_key = smaller(work.end_key, work.first_key + job.split_keys)
+        share = (larger(work.end_key - work.first_key, 0) + job.splits - 1) // job.splits
+        work.first_key += split * share
+        work.end_key = smaller(work.end_key, work.first_key + share)
 
 
 @helper

@@ -1,0 +1,150 @@
+"""Every option, on every backend that serves it, against the float64 formula."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import check, qkv
+
+import heedful
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+EDGES = [1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 63, 64, 65, 95, 96, 97, 129, 191, 193]
+
+
+def chance(*shape, p=0.7):
+    return torch.rand(shape) < p
+
+
+# Each takes the batch size, the heads, Lq and Lk.
+NATIVE_OPTIONS = {
+    "plain": lambda b, h, m, n: {},
+    "causal": lambda b, h, m, n: {"causal": True},
+    "top-left": lambda b, h, m, n: {"causal": True, "q_offset": 0},
+    "offsets": lambda b, h, m, n: {"causal": True, "q_offset": torch.randint(-m, n + 1, (b,))},
+    "window": lambda b, h, m, n: {"window": (40, 9)},
+    "left-window": lambda b, h, m, n: {"window": (5, None)},
+    "holes": lambda b, h, m, n: {"key_mask": chance(b, n)},
+    "padding": lambda b, h, m, n: {"key_mask": (torch.arange(n) < torch.randint(n + 1, (b, 1))).long()},
+    "mask": lambda b, h, m, n: {"mask": chance(b, 1, m, n)},
+    "bias": lambda b, h, m, n: {"bias": torch.randn(1, h, m, n)},
+    "scales": lambda b, h, m, n: {"scale": torch.randn(h) / 4},
+    "zero-scale": lambda b, h, m, n: {"scale": 0.0, "causal": True, "q_offset": 0},
+    "negative-scale": lambda b, h, m, n: {"scale": -0.3, "causal": True, "q_offset": 0},
+}
+OPTIONS = NATIVE_OPTIONS | {
+    "softcap": lambda b, h, m, n: {"softcap": 1.5},
+    "wide-softcap": lambda b, h, m, n: {"softcap": 1e4},
+    "alibi": lambda b, h, m, n: {"alibi": torch.rand(b, h) / 4},
+    "sinks": lambda b, h, m, n: {"sinks": torch.randn(h) * 3},
+    "dropout": lambda b, h, m, n: {"dropout": 0.3, "seed": 5},
+    "all-dropped": lambda b, h, m, n: {"dropout": 1.0, "seed": 5},
+}
+OPTIONS["everything"] = lambda *sizes: {
+    key: value
+    for name in ("causal", "window", "holes", "mask", "bias", "scales", "softcap", "alibi", "sinks", "dropout")
+    for key, value in OPTIONS[name](*sizes).items()
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(130, 201), (2, 130)], ids=["tiled", "decoding"])
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [(backend, name) for backend in ("cpu", "reference") for name in OPTIONS] + [("native", n) for n in NATIVE_OPTIONS],
+)
+def test_option(backend, name, queries, keys, dtype):
+    inputs = qkv(kv_heads=2, queries=queries, keys=keys, value_dim=48, dtype=dtype)
+    check(*inputs, backend, **OPTIONS[name](2, 4, queries, keys))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dim", [19, 80])
+@pytest.mark.parametrize("length", [257, 1025])
+def test_ragged_lengths_and_head_sizes(length, dim, causal):
+    check(*qkv((1,), heads=2, queries=length, dim=dim), causal=causal)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (1024, 3), (7, 1024), (256, 200)])
+@pytest.mark.parametrize("queries", [1, 70])
+def test_extreme_head_sizes(queries, dim, value_dim):
+    check(*qkv((1,), heads=2, queries=queries, keys=100, dim=dim, value_dim=value_dim), scale=torch.tensor(dim**-0.5))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("sizes", [{"queries": 0, "keys": 5}, {"keys": 0}, {"queries": 0}, {"batch": (0,)}], ids=str)
+def test_empty_inputs(sizes, backend):
+    q, k, v = qkv(**sizes)
+    check(q, k, v, backend, causal=True)
+    check(q, k, v, backend, sinks=torch.randn(4), bias=torch.randn(q.shape[-2], k.shape[-2]), dropout=0.5, seed=1)
+
+
+def test_float64_is_exact_to_float64():
+    q, k, v = qkv(dtype=torch.float64)
+    check(q, k, v, causal=True, softcap=3.0, dropout=0.3, seed=1, bias=torch.randn(70, 70, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("shape", [(3, 4, 150, 210), (1, 4, 150, 210), (3, 1, 150, 210), (150, 210), (3, 1, 1, 210),
+                                   (1, 210), (1, 4, 150, 1), (1, 1, 1, 1)], ids=str)  # fmt: skip
+def test_bias_gradient_has_the_shape_of_the_bias(shape, threads):
+    heedful.set_num_threads(threads)
+    inputs = qkv((3,), kv_heads=2, queries=150, keys=210)
+    check(*inputs, bias=torch.randn(shape), key_mask=chance(3, 210), sinks=torch.randn(4))
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("queries", "keys", "heads"), [(1, 3000, 4), (1, 2100, 32), (600, 600, 1)])
+def test_one_problem_shared_among_threads(queries, keys, heads, dtype, threads):
+    heedful.set_num_threads(threads)
+    inputs = qkv((1,), heads, 1, queries, keys, dtype=dtype)
+    check(*inputs, causal=True, sinks=torch.randn(heads), scale=torch.rand(heads) / 4, dropout=0.2, seed=3)
+    check(*inputs, key_mask=torch.arange(keys) > keys - 40)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "native", "reference"])
+@pytest.mark.parametrize(
+    ("q_batch", "kv_batch"), [((), ()), ((2, 1, 3), (2, 1, 3)), ((2, 3), (1, 3)), ((2, 1), (3,)), ((), (2,))], ids=str
+)
+def test_batch_axes_broadcast(q_batch, kv_batch, backend):
+    q, (_, k, v) = qkv(q_batch, queries=20)[0], qkv(kv_batch, kv_heads=2, queries=33)
+    batch = torch.broadcast_shapes(q_batch, kv_batch)
+    bias = torch.randn(*batch[:1], *[1] * len(batch[1:]), 4, 20, 33)
+    check(q, k, v, backend, "blhd", bias=bias, key_mask=chance(*batch, 33))
+
+
+def strided(x, style):
+    """The same values, lying differently in memory."""
+    if style == "sliced":
+        return torch.cat([x, x, x], -1)[..., x.shape[-1] : 2 * x.shape[-1]]
+    if style == "spaced":
+        return x.repeat_interleave(2, -1)[..., ::2]
+    first, second = {"dense": (-1, -1), "heads-last": (-2, -3), "columns-first": (-1, -2)}[style]
+    return x.swapaxes(first, second).contiguous().swapaxes(first, second)
+
+
+@settings(max_examples=250)
+@given(st.data())
+def test_random_shapes_strides_and_options(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    torch.manual_seed(data.draw(st.integers(0, 999)))
+    heedful.set_num_threads(pick(1, 2, 3))
+    batch, kv_heads, group, queries, keys = pick(1, 3), pick(1, 2), pick(1, 1, 3), pick(*EDGES), pick(*EDGES)
+    dims = pick(4, 16, 19, 64, 72), pick(3, 16, 40, 64, 80)
+    inputs = qkv((batch,), kv_heads * group, kv_heads, queries, keys, *dims, dtype=pick(*DTYPES))
+    options = {}
+    for name in data.draw(st.lists(st.sampled_from(list(OPTIONS)), max_size=4)):
+        options |= OPTIONS[name](batch, kv_heads * group, queries, keys)
+    styles = "dense", "sliced", "spaced", "heads-last", "columns-first"
+    for name in {"mask", "bias"} & set(options):
+        options[name] = strided(options[name], styles[keys % 5])
+    check(*(strided(x, pick(*styles)) for x in inputs), "cpu", pick("bhld", "blhd"), **options)
+
+
+def test_strides_of_zero():
+    q, k, v = qkv()
+    check(q[:, :, :1].expand_as(q), k[..., :1].expand_as(k), v[:1, :1].expand_as(v))
