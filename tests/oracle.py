@@ -82,6 +82,8 @@ def assert_accurate(name, got, exact, naive, dtype):
         roundings = 2 if dtype.itemsize == 2 else 16
         if name in ("d_scale", "d_sinks", "d_bias"):  # sums of many terms that cancel
             roundings *= 8
+        elif name in ("d_q", "d_k"):  # from the difference of two dot products, each larger than the result
+            roundings *= 4
         allowed = (3 if name.startswith("d_") else 2) * naive_error + roundings * torch.finfo(dtype).eps * size
         error = (got - exact)[finite].abs().max().item()
         assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"

@@ -8,7 +8,11 @@ from pathlib import Path
 
 
 def run(*arguments, **environment):
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **{k: str(v) for k, v in environment.items()}}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": str(Path(__file__).parent),
+        **{k: str(v) for k, v in environment.items()},
+    }
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, timeout=600)
 
 

@@ -27,7 +27,7 @@ def test_the_mask_looks_independent(dropout):
 def test_the_mask_is_fixed_for_a_seed():
     """Runs are reproducible across versions only while this holds."""
     rows = ["".join(str(int(bit)) for bit in row) for row in kernel_mask(1, 1, 8, dropout=0.5, seed=42)[0, 0, :3]]
-    assert rows == ['00111010', '00111010', '11001001']
+    assert rows == ["00111010", "00111010", "11001001"]
 
 
 @pytest.mark.parametrize("seed", [7, -1, 2**63 + 5, torch.tensor(7), torch.tensor([[1, 2**40, -3]])], ids=str)

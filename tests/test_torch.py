@@ -46,7 +46,9 @@ def test_grad_and_jacobian():
 @pytest.mark.parametrize("mapped", [*([index] for index in ALL), ALL], ids=str)
 def test_vmap_and_per_sample_gradients(mapped):
     axes = tuple(-1 if index in mapped else None for index in ALL)
-    inputs = [x if axis is None else torch.stack([x, x + 1, -x], -1) for x, axis in zip(small_inputs(), axes, strict=True)]
+    inputs = [
+        x if axis is None else torch.stack([x, x + 1, -x], -1) for x, axis in zip(small_inputs(), axes, strict=True)
+    ]
     assert_same_under(lambda f: vmap(f, axes), *inputs)
     assert_same_under(lambda f: vmap(grad(loss_of(f), ALL), axes), *inputs)
     assert_same_under(lambda f: grad(loss_of(vmap(f, axes)), ALL), *inputs)
@@ -131,7 +133,9 @@ def test_checkpointing_repeats_the_dropout_mask(reentrant):
 @pytest.mark.parametrize("rich", [False, True])
 def test_opcheck(rich, layout):
     q, k, v, bias, scale, sinks = small_inputs()
-    options = {"bias": bias, "scale": scale, "sinks": sinks, "window": (3, 1), "dropout": 0.2, "seed": 1} if rich else {}
+    options = (
+        {"bias": bias, "scale": scale, "sinks": sinks, "window": (3, 1), "dropout": 0.2, "seed": 1} if rich else {}
+    )
     inputs = [x.swapaxes(1, 2) if layout == "blhd" else x for x in (q, k, v)]
     call = dense_call(framework_of(q), *inputs, **options, layout=layout)
     out, lse, stats = torch.ops.heedful.attention(*call, True)
@@ -213,7 +217,9 @@ def test_export():
     assert_close(program.module()(x), Model()(x))
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": True, "dropout": 0.1}, {"window": (4, 0), "softcap": 3.0, "dropout": 0.1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True, "dropout": 0.1}, {"window": (4, 0), "softcap": 3.0, "dropout": 0.1}]
+)
 def test_tensors_on_another_device(options):
     q, k, v = (x.to("meta").requires_grad_() for x in qkv(kv_heads=2, value_dim=16))
     out = heedful.attention(q, k, v, key_mask=torch.ones(2, 70, dtype=torch.long, device="meta"), **options)

@@ -88,7 +88,9 @@ class _Memory:
     def allocate(self, layout: Layout, zeroed: bool) -> Array:
         flat = (np.zeros if zeroed else np.empty)(layout.shape, layout.dtype)
         strides = tuple([stride * layout.stride_bytes for stride in layout.strides])
-        return flat if flat.size == 0 or flat.strides == strides else np.ndarray(flat.shape, flat.dtype, flat, 0, strides)
+        return (
+            flat if flat.size == 0 or flat.strides == strides else np.ndarray(flat.shape, flat.dtype, flat, 0, strides)
+        )
 
     def threads(self) -> int:
         return thread_count(process_threads)

@@ -42,9 +42,9 @@ def check_flag(name: str, value: Any) -> bool:
     raise TypeError(f"{name} must be True or False, got {type_name(value)}")
 
 
-def check_real(name: str, value: Any) -> float:
+def check_real(name: str, value: Any, wanted: str = "a number") -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-        raise TypeError(f"{name} must be a number, got {type_name(value)}")
+        raise TypeError(f"{name} must be {wanted}, got {type_name(value)}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)

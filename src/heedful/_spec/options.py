@@ -149,10 +149,10 @@ def _with_score_options(
 ) -> AttentionCall:
     """Add the options that dense and packed calls share. A seed of None stays None: the backend draws one."""
     q, changes = call.q, {}
-    if scale is not None and (arrays.is_array(scale) or getattr(scale, "ndim", 0)):
+    if arrays.is_array(scale):
         changes["scales"] = with_rank(_per_head(arrays, "scale", scale, q, "() or (H,)"), q.ndim, trailing=2)
     elif scale is not None:
-        changes["scale"] = check_real("scale", scale)
+        changes["scale"] = check_real("scale", scale, f"a number or {arrays.KIND}")
     if softcap is not None:
         changes["softcap"] = check_real("softcap", softcap)
         if not _SOFTCAP_RANGE[0] < softcap < _SOFTCAP_RANGE[1]:

@@ -48,13 +48,11 @@ def _without_idle_window(call: AttentionCall) -> AttentionCall:
 def attend_natively(call: AttentionCall, warn: bool) -> Tensor:
     call = _without_idle_window(call)
     q, k, v, scale = call.q, call.k, call.v, call.scalar_scale
-    if call.scales is not None or scale <= 0:  # SDPA's causal kernel gives NaN for such a scale
-        q, scale = (q * (scale if call.scales is None else call.scales)).to(q.dtype), 1.0
-
     top_left = call.offsets is None and (q.shape[-2] == k.shape[-2] if call.q_offset is None else call.q_offset == 0)
     only_causal = call.right == 0 and all(x is None for x in (call.left, call.mask, call.key_mask, call.bias))
-    is_causal, mask, sees_keys = bool(top_left and only_causal), None, None
-    if is_causal:
+    is_causal, mask, sees_keys = False, None, None
+    if only_causal and top_left:
+        is_causal = True
         k, v = k[..., : q.shape[-2], :], v[..., : q.shape[-2], :]
     else:
         if warn and (call.left is not None or call.right is not None):
@@ -72,13 +70,18 @@ def attend_natively(call: AttentionCall, warn: bool) -> Tensor:
             mask = torch.where(sees_keys, torch.where(mask, bias.to(q.dtype), -math.inf), 0.0)
         mask = mask.expand(*mask.shape[:-1], k.shape[-2])
 
+    if call.scales is not None or scale <= 0:  # SDPA's causal kernel gives NaN for such a scale
+        q, scale = (q * (scale if call.scales is None else call.scales)).to(q.dtype), 1.0
+
     batch = tuple(q.shape[:-3])
+    # Comparisons of symbolic sizes are not bools until something branches on them.
+    grouped = True if q.shape[-3] != k.shape[-3] else False  # noqa: SIM210
     out = _sdpa(
         *(_one_batch_axis(array, batch) for array in (q, k, v)),
         attn_mask=None if mask is None else _one_batch_axis(mask, batch),
         dropout_p=call.dropout,
         is_causal=is_causal,
         scale=scale,
-        enable_gqa=bool(q.shape[-3] != k.shape[-3]),
+        enable_gqa=grouped,
     ).reshape(*q.shape[:-1], v.shape[-1])
     return out if sees_keys is None else torch.where(sees_keys, out, 0.0)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch import memory
-from heedful._kernels.cpu.layouts import dense_strides
 from heedful._kernels.cpu.attention import plan
+from heedful._kernels.cpu.layouts import dense_strides
 from heedful._spec.call import ARRAYS, DIFFERENTIABLE, AttentionCall
 
 FIELDS = len(AttentionCall._fields)

@@ -56,11 +56,12 @@ def _dot_products(work: Workspace, tile: Tile, keys: int, stride: int, dtype: in
 @inline
 def _add_values(work: Workspace, tile: Tile, values: int, stride: int, dtype: int) -> None:
     width, size, last, rows, sums = work.value_dim, element_bytes(dtype), work.seen - 1, tile.count, tile.sums
+    zeros = address_of(work.d_scores)
     for slot in range(0, last + 1, 4):
         weights, first = work.scores + slot * PANEL, values + slot * stride
-        # Past the last value, repeat it; its weights there are zero.
-        second, third = first + smaller(1, last - slot) * stride, first + smaller(2, last - slot) * stride
-        fourth = first + smaller(3, last - slot) * stride
+        second = first + stride if slot + 1 <= last else zeros
+        third = first + 2 * stride if slot + 2 <= last else zeros
+        fourth = first + 3 * stride if slot + 3 <= last else zeros
         for column in range(0, width, LANES):
             a, b = _stream(first + column * size, stride, dtype), _stream(second + column * size, stride, dtype)
             c, d = _stream(third + column * size, stride, dtype), _stream(fourth + column * size, stride, dtype)
@@ -88,7 +89,9 @@ def _weigh_values(job: AttentionJob, work: Workspace, tile: Tile) -> None:
         if work.keep[lane] != 1:
             for index in range(lane * work.value_dim, (lane + 1) * work.value_dim, LANES):
                 store(tile.sums, index, load(tile.sums, index) * splat(work.keep[lane]))
-    fill(work.scores + work.seen * PANEL, -work.seen % 4 * PANEL, 0.0)
+    if work.seen % 4:  # make up the last four with weights and values of zero
+        fill(work.scores + work.seen * PANEL, -work.seen % 4 * PANEL, 0.0)
+        fill(work.d_scores, work.value_dim, 0.0)
     values, stride, dtype = _seen_rows(job, work, job.v, job.value_dim, work.spare_values)
     if dtype == FLOAT32:
         _add_values(work, tile, values, stride, FLOAT32)

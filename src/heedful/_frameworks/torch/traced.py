@@ -1,0 +1,13 @@
+"""Imported only while torch.compile traces a torch.func transform, because `allow_in_graph` takes seconds to load."""
+
+from typing import Any
+
+import torch
+
+from heedful._frameworks.torch.derivatives import Attention
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def apply_attention(*arguments: Any) -> Any:
+    """Dynamo's own tracing of a Function cannot be transformed, so hide this one from it."""
+    return Attention.apply(*arguments)

@@ -1,0 +1,99 @@
+"""The dense and packed functions. Results are always deterministic, and no longest length is needed."""
+
+from typing import Any
+
+from torch import Tensor
+
+from heedful._ops.attention import attention, varlen_attention
+
+
+def translated(
+    softmax_scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None
+) -> dict[str, Any]:
+    """flash-attn's options under heedful's names. It writes -1 and 0.0 where heedful has None."""
+    window = tuple(None if side < 0 else side for side in window_size)
+    return {
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": window,
+        "softcap": softcap or None,
+        "alibi": alibi_slopes,
+    }
+
+
+def _unpacked(name: str, packed: Tensor, parts: int) -> tuple[Tensor, ...]:
+    if packed.ndim < 4 or packed.shape[-3] != parts:
+        raise ValueError(f"{name} must have shape (..., {parts}, heads, dim), got {tuple(packed.shape)}")
+    return packed.unbind(-3)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """With `return_attn_probs`, the result is (out, lse, None)."""
+    options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    result = attention(q, k, v, dropout=dropout_p, layout="blhd", return_lse=return_attn_probs, **options)
+    return (*result, None) if return_attn_probs else result
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: None = None,
+) -> Any:
+    """With `return_attn_probs`, the result is (out, lse, None)."""
+    if block_table is not None:
+        raise ValueError("block_table must be None for packed sequences; flash_attn_with_kvcache takes a paged cache")
+    options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"dropout": dropout_p, "return_lse": return_attn_probs}
+    result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    return (*result, None) if return_attn_probs else result
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_func` on (batch, length, 3, heads, dim), with its other arguments."""
+    q, k, v = _unpacked("qkv", qkv, 3)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_func` with keys and values as (batch, length, 2, heads, dim), and its other arguments."""
+    k, v = _unpacked("kv", kv, 2)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
+) -> Any:
+    """`flash_attn_varlen_func` on (total, 3, heads, dim), with its other arguments."""
+    q, k, v = _unpacked("qkv", qkv, 3)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_varlen_func` with keys and values as (total, 2, heads, dim), and its other arguments."""
+    k, v = _unpacked("kv", kv, 2)
+    return flash_attn_varlen_func(q, k, v, *args, **kwargs)

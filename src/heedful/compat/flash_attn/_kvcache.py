@@ -1,0 +1,119 @@
+"""Attention against a cache that is extended in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._frameworks.torch.arrays import has_values
+from heedful._ops.attention import attention, explain
+from heedful.compat.flash_attn._functions import translated
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    cos, sin, pairs = cos[positions, None].float(), sin[positions, None].float(), cos.shape[-1]
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    result = x.clone()
+    result[..., first] = x[..., first] * cos - x[..., second] * sin
+    result[..., second] = x[..., first] * sin + x[..., second] * cos
+    return result
+
+
+def _check_range(name: str, values: Tensor, shape: tuple[int, ...], highest: int, meaning: str) -> None:
+    if values.is_floating_point() or values.shape[: len(shape)] != shape:
+        raise ValueError(
+            f"{name} must be integers, one row per sample of {shape[0]}, got {values.dtype} {tuple(values.shape)}"
+        )
+    if has_values(values) and ((values < 0) | (values > highest)).any():
+        raise ValueError(f"{name} must be from 0 to {highest}, {meaning}, got {values.tolist()}")
+
+
+def _check_new_rows(name: str, rows: Tensor, cache: Tensor, batch: int, count: int) -> None:
+    expected = (batch, count, *cache.shape[2:])
+    if rows.shape != expected or rows.dtype != cache.dtype or rows.device != cache.device:
+        raise ValueError(
+            f"{name} must be {cache.dtype} {expected} on {cache.device} to fit its cache, "
+            f"got {rows.dtype} {tuple(rows.shape)} on {rows.device}"
+        )
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Write `k` and `v` into the caches after `cache_seqlens` rows, then attend to all that the caches hold.
+
+    A call that raises leaves the caches as they were. heedful splits the keys over threads by itself, so `num_splits`
+    has no effect. With `cache_batch_idx` or `block_table`, the rows in use are gathered into a copy.
+    """
+    if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
+        raise ValueError("k, v and cache_seqlens must be given together, to say what is appended and where")
+    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
+        raise ValueError("rotary_cos and rotary_sin must be given together, and only with new k and v")
+    if cache_batch_idx is not None and block_table is not None:
+        raise ValueError("pass cache_batch_idx or block_table, not both")
+    if not q.ndim == k_cache.ndim == v_cache.ndim == 4 or k_cache.shape[:2] != v_cache.shape[:2]:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k_cache, v_cache))
+        raise ValueError(f"q and two caches of one size must be (batch, length, heads, dim), got {shapes}")
+
+    # A cache that is not paged is one page for each sample.
+    (batch, queries), (pages, page_size), new = q.shape[:2], k_cache.shape[:2], 0 if k is None else k.shape[1]
+    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
+    if table is None and pages < batch:
+        raise ValueError(f"the caches must hold q's {batch} samples, got {pages}; or pass cache_batch_idx")
+    room = page_size * (1 if table is None else table.shape[-1])
+    filled = torch.as_tensor(room if cache_seqlens is None else cache_seqlens, device=q.device)
+    filled = filled.expand(batch) if filled.ndim == 0 else filled
+    _check_range("cache_seqlens", filled, (batch,), room - new, f"leaving room for {new} new rows")
+    index = torch.arange(room, device=q.device)
+    key_mask = index < (filled + new)[:, None]
+    if table is not None:
+        table = (
+            torch.where(key_mask[:, ::page_size], table, 0) if len(table) == batch else table
+        )  # spare entries are junk
+        _check_range(
+            "block_table" if cache_batch_idx is None else "cache_batch_idx", table, (batch,), pages - 1, "in the cache"
+        )
+    if cache_leftpad is not None:
+        _check_range("cache_leftpad", cache_leftpad, (batch,), room, "in the cache")
+        key_mask &= index >= cache_leftpad[:, None]
+    options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"layout": "blhd", "return_lse": return_softmax_lse, "q_offset": filled + new - queries}
+
+    if k is not None and v is not None:
+        _check_new_rows("k", k, k_cache, batch, new)
+        _check_new_rows("v", v, v_cache, batch, new)
+        explain(q, k, v, **options)  # raises for whatever attention would refuse, before the caches change
+        positions = filled[:, None] + index[:new]
+        if rotary_cos is not None and rotary_sin is not None:
+            steps = torch.arange(queries, device=q.device) * (causal or options["window"] != (None, None))
+            _check_range("cache_seqlens", filled, (batch,), len(rotary_cos) - max(new, queries), "within rotary_cos")
+            q = _rotated(q, rotary_cos, rotary_sin, filled[:, None] + steps, rotary_interleaved)
+            k = _rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
+        samples = torch.arange(batch, device=q.device)[:, None]
+        places = (
+            (samples, positions) if table is None else (table[samples, positions // page_size], positions % page_size)
+        )
+        with torch.no_grad():
+            k_cache[places], v_cache[places] = k, v
+    keys, values = (cache[:batch] if table is None else cache[table].flatten(1, 2) for cache in (k_cache, v_cache))
+    return attention(q, keys, values, key_mask=key_mask, **options)

@@ -1,0 +1,5 @@
+"""PyTorch layers."""
+
+from heedful.nn._attention import Attention, CosineAttention
+
+__all__ = ["Attention", "CosineAttention"]
