@@ -37,6 +37,10 @@ class AttentionCall(NamedTuple):
     heads_last: bool = False  # results lie in memory as (*batch, length, heads, dim)
 
     @property
+    def arrays(self) -> tuple[Array, ...]:
+        return self[:ARRAYS]
+
+    @property
     def sequences(self) -> int:
         return 1 if self.q_bounds is None else self.q_bounds.shape[-1] - 1
 

@@ -8,7 +8,7 @@ from heedful._frameworks.torch.derivatives import Attention, EagerAttention, can
 from heedful._frameworks.torch.operators import forward_operator
 from heedful._kernels.cpu.attention import plan
 from heedful._kernels.reference import attention as reference
-from heedful._spec.call import ARRAYS, DIFFERENTIABLE, AttentionCall
+from heedful._spec.call import DIFFERENTIABLE, AttentionCall
 
 
 def attend_on_cpu(call: AttentionCall, with_lse: bool) -> tuple[Tensor, Tensor]:
@@ -21,9 +21,9 @@ def attend_on_cpu(call: AttentionCall, with_lse: bool) -> tuple[Tensor, Tensor]:
 
             return apply_attention(*call, torch.is_grad_enabled())[:2]
         return Attention.apply(*call, torch.is_grad_enabled())[:2]
-    needs_gradient = [tensor.requires_grad for tensor in call[:DIFFERENTIABLE] if tensor is not None]
+    needs_gradient = [tensor.requires_grad for tensor in call.arrays[:DIFFERENTIABLE] if tensor is not None]
     with_stats = torch.is_grad_enabled() and any(needs_gradient)
-    if not can_skip_dispatcher(*call[:ARRAYS]):
+    if not can_skip_dispatcher(*call.arrays):
         return forward_operator(*call, with_stats)[:2]
     if with_stats:
         return EagerAttention.apply(*call, with_stats)[:2]

@@ -32,7 +32,7 @@ def _reference_gradients(call: AttentionCall) -> tuple[list[int], Callable[..., 
     """The differentiable fields that are given, and their gradients as a function of (d_out, d_lse, *fields)."""
     given = [index for index in range(DIFFERENTIABLE) if call[index] is not None]
 
-    def attend(*values: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(*values: Any) -> tuple[Tensor, Tensor]:
         return reference.attend(
             arrays, call._replace(**{call._fields[i]: x for i, x in zip(given, values, strict=True)})
         )
@@ -75,8 +75,8 @@ class _Gradients(torch.autograd.Function):
         warn_of_reference("second derivative")
         call, (d_out, d_lse) = _saved_call(ctx)
         given, gradients = _reference_gradients(call)
-        _, pull_back, *_ = torch.func.vjp(gradients, d_out, _or_zeros(d_lse, d_out), *(call[i] for i in given))
-        second = pull_back(tuple(incoming[i] if ctx.wanted[i] else torch.zeros_like(call[i]) for i in given))
+        _, pull_back, *_ = torch.func.vjp(gradients, d_out, _or_zeros(d_lse, d_out), *(call.arrays[i] for i in given))
+        second = pull_back(tuple(incoming[i] if ctx.wanted[i] else torch.zeros_like(call.arrays[i]) for i in given))
         by_field = dict(zip(given, second[2:], strict=True))
         # `out` and `stats` get nothing: the reference has already followed the inputs through them.
         upstream = None, None, second[0], None if d_lse is None else second[1]
@@ -106,10 +106,12 @@ class Attention(torch.autograd.Function):
         if arrays.under_forward_mode():
             warn_of_reference("forward-mode derivative")
             given, gradients = _reference_gradients(call)
-            found = dict(zip(given, gradients(d_out, _or_zeros(d_lse, d_out), *(call[i] for i in given)), strict=True))
+            found = dict(
+                zip(given, gradients(d_out, _or_zeros(d_lse, d_out), *(call.arrays[i] for i in given)), strict=True)
+            )
         else:
             run: Callable[..., Any] = _Gradients.apply if arrays.under_transform() else backward_operator
-            if not torch.is_grad_enabled() and can_skip_dispatcher(*call[:ARRAYS], out, d_out, d_lse):
+            if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, out, d_out, d_lse):
                 run = run_backward
             found = dict(enumerate(run(*call, out.detach(), stats, d_out, d_lse, *needed[3:DIFFERENTIABLE])))
         return tuple(found[index] if wanted else None for index, wanted in enumerate(needed))

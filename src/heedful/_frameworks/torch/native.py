@@ -76,12 +76,16 @@ def attend_natively(call: AttentionCall, warn: bool) -> Tensor:
     batch = tuple(q.shape[:-3])
     # Comparisons of symbolic sizes are not bools until something branches on them.
     grouped = True if q.shape[-3] != k.shape[-3] else False  # noqa: SIM210
+    out_shape = *q.shape[:-1], v.shape[-1]
+    q, k, v = (_one_batch_axis(array, batch) for array in (q, k, v))
     out = _sdpa(
-        *(_one_batch_axis(array, batch) for array in (q, k, v)),
+        q,
+        k,
+        v,
         attn_mask=None if mask is None else _one_batch_axis(mask, batch),
         dropout_p=call.dropout,
         is_causal=is_causal,
         scale=scale,
         enable_gqa=grouped,
-    ).reshape(*q.shape[:-1], v.shape[-1])
+    ).reshape(out_shape)
     return out if sees_keys is None else torch.where(sees_keys, out, 0.0)

@@ -42,7 +42,9 @@ def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     if stats.shape[-1] == 0:  # the forward pass was traced without gradients
         stats = plan.forward(call, memory, with_lse=False, with_stats=True)[2]
     gradients = plan.backward(call, memory, (out, stats, d_out, d_lse), wanted)
-    for index, source in enumerate(call[:DIFFERENTIABLE]):  # in place, so that each float32 copy is freed at once
+    for index, source in enumerate(
+        call.arrays[:DIFFERENTIABLE]
+    ):  # in place, so that each float32 copy is freed at once
         if gradients[index] is None:
             gradients[index] = out.new_empty(0)
         elif gradients[index].shape != source.shape or gradients[index].dtype != source.dtype:
@@ -63,7 +65,7 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     call, wanted = AttentionCall(*arguments[:FIELDS]), arguments[-3:]
-    options = zip(call[3:DIFFERENTIABLE], wanted, strict=True)
+    options = zip(call.arrays[3:DIFFERENTIABLE], wanted, strict=True)
     return (
         *(_laid_out(source, source.shape, call.heads_last) for source in call[:3]),
         *(source.new_empty(source.shape) if needed else call.q.new_empty(0) for source, needed in options),

@@ -166,8 +166,8 @@ class _Blocks(AttentionBias):
             )
         if keys.padding is None and ("q_offset" not in rule or queries.seqlen_py == keys.seqlen_py):
             rule.pop("q_offset", None)  # in square blocks the two alignments agree
-            bounds = queries.seqstart.to(q.device), keys.seqstart.to(q.device)
-            return varlen_attention(q[0], k[0], v[0], *bounds, **rule, **options)[None]
+            cu_q, cu_k = queries.seqstart.to(q.device), keys.seqstart.to(q.device)
+            return varlen_attention(q[0], k[0], v[0], cu_q, cu_k, **rule, **options)[None]
         if keys.padding is not None and queries.min_seqlen == queries.max_seqlen:
             q, k, v = (x[0].unflatten(0, (len(blocks), -1)) for x in (q, k, v))
             used = keys.seqlen.to(q.device)

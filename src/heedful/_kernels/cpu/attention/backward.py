@@ -5,7 +5,7 @@ locks or partial copies, and in a fixed order:
 
 - Problems that share a piece of the bias form a *team*, which one item works through in turn.
 - When there are too few teams for the threads, chunks and blocks are each dealt out to `parts` hands. In wave w,
-  item p takes the chunks of hand p and the blocks of hand p + w. No two items of a wave meet, and each wave is a launch.
+  item p takes the chunks of hand p and the blocks of hand p + w. No two items of a wave meet; each wave is a launch.
 """
 
 from heedful._kernels.cpu.attention.blocks import (

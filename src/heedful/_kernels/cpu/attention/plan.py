@@ -77,7 +77,8 @@ def _measure(call: AttentionCall, packing: _Packing | None) -> _Work:
 def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **schedule: Any) -> AttentionJob:
     *batch, heads, q_length, dim = call.q.shape
     kv_heads, k_length, value_dim = call.v.shape[-3:]
-    named = dict(zip(call._fields[:ARRAYS], call[:ARRAYS], strict=True)) | arrays
+    named = dict(zip(call._fields[:ARRAYS], call.arrays, strict=True)) | arrays
+    operands = {name: operand(array.layout if isinstance(array, Result) else array) for name, array in named.items()}
     return AttentionJob(
         batch_shape=Numbers(batch[::-1]),
         batch_axes=len(batch),
@@ -96,8 +97,7 @@ def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **sched
         softcap=call.softcap or 0.0,
         drop_below=dropout.threshold(call.dropout),
         keep_scale=dropout.keep_scale(call.dropout),
-        **{name: operand(array.layout if isinstance(array, Result) else array) for name, array in named.items()},
-        **schedule,
+        **(operands | schedule),
     )
 
 
@@ -144,7 +144,7 @@ def _plan_forward(
 
 def forward(call: AttentionCall, memory: Memory, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
     """The output, `lse` of shape (*batch, H, Lq, 1), and the `stats` that `backward` needs. Unwanted ones are None."""
-    inputs, packing = call[:ARRAYS], _packing(call)
+    inputs, packing = call.arrays, _packing(call)
     plan = _plan_forward(_outline(inputs, memory), call[ARRAYS:], packing, memory.threads(), with_lse, with_stats)
     results = allocate(plan, memory)
     if with_lse and packing and packing.has_gaps:
@@ -217,7 +217,7 @@ def backward(call: AttentionCall, memory: Memory, saved: Sequence[Array], wanted
     `saved` is out, stats, d_out and d_lse. The caller sums each gradient to its input's shape and casts it: one that
     is added to more than once is float32.
     """
-    inputs = (*call[:ARRAYS], *saved)
+    inputs = (*call.arrays, *saved)
     plan = _plan_backward(_outline(inputs, memory), call[ARRAYS:], _packing(call), memory.threads(), *wanted)
     results = allocate(plan, memory)
     run(plan, (*inputs, *results), memory)

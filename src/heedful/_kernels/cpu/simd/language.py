@@ -7,7 +7,7 @@ In a kernel `int` is int64 and `float` is float32. Numba only translates each he
 import functools
 import typing
 from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from llvmlite import ir
 from numba.core import compiler, types
@@ -19,7 +19,7 @@ from numba.extending import lower_builtin, models, register_model
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Builder = ir.IRBuilder
+Builder: TypeAlias = ir.IRBuilder
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 

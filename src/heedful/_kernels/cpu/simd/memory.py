@@ -105,7 +105,7 @@ class _RecordType(MachineType):
         self.read_only = issubclass(python_class, tuple)  # a job and its operands
         offset = 0
         for name, annotation in python_class.__annotations__.items():
-            inside = typing.get_origin(annotation) is typing.Annotated
+            inside = hasattr(annotation, "__metadata__")
             kind, count = typing.get_args(annotation) if inside else (annotation, 1)
             size = count * (8 if kind is Longs or not inside else 4)
             offset += -offset % (CACHE_LINE if inside else 8)

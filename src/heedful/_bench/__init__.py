@@ -1,0 +1,1 @@
+"""`heedful bench`: named cases, timed beside the peers that are installed."""

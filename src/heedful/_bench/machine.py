@@ -1,0 +1,33 @@
+"""Facts about this installation and machine, for `heedful info` and the head of a benchmark report."""
+
+import contextlib
+import importlib.metadata
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+from heedful._kernels.cpu.target import TARGET
+
+_PACKAGES = "heedful", "numpy", "numba", "llvmlite", "torch", "transformers", "onnxruntime", "openvino"
+_FEATURES = "avx", "avx2", "fma", "f16c", "avx512f", "avx512dq", "avx512bf16", "amx-bf16", "neon", "sve"
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version(), **dict.fromkeys(_PACKAGES)}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def processor() -> dict[str, Any]:
+    names = []
+    with contextlib.suppress(OSError):
+        names = re.findall(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
+    return {
+        "name": names[0] if names else platform.processor() or platform.machine(),
+        "architecture": TARGET.cpu,
+        "features": [feature for feature in _FEATURES if feature in TARGET.features],
+        "tile_shape": TARGET.shape.name,
+    }

@@ -1,0 +1,80 @@
+"""Running one case: set up each contender, check that it agrees with ours, then time them all."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any
+
+from torch import Tensor
+
+from heedful._bench.case import Case, Contender, Unavailable, Workload
+from heedful._bench.measure import extra_memory, interleaved
+from heedful._frameworks.torch import memory
+from heedful._kernels.cpu.peak import multiply_add
+
+OURS = "heedful"
+_CEILING = "ceiling"
+
+
+def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
+    """The largest difference in any result, as a share of that result's largest value; infinite for NaN."""
+    pairs = ((a.float(), b.float()) for a, b in zip(ours, theirs, strict=True))
+    shares = (((a - b).abs().max() / b.abs().max().clamp(min=1e-2)).nan_to_num(float("inf")) for a, b in pairs)
+    return max(float(share) for share in shares)
+
+
+def _agreeing(workload: Workload) -> tuple[dict[str, Contender], dict[str, dict[str, Any]]]:
+    """The contenders that may be timed, and a report entry for each, timed or not."""
+    contenders = {OURS: workload.contenders[OURS]()}
+    ours = (contenders[OURS].checked_run or contenders[OURS].run)()
+    entries: dict[str, dict[str, Any]] = {OURS: {"status": "ok"}}
+    for name, set_up in workload.contenders.items():
+        if name == OURS:
+            continue
+        try:
+            peer = set_up()
+            theirs = (peer.checked_run or peer.run)()
+        except Exception as error:  # a peer's failure is a result, not the end of the run
+            reason = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
+            entries[name] = {"status": "unavailable", "reason": reason.strip().splitlines()[0]}
+            continue
+        difference = _difference(ours, theirs)
+        if difference <= workload.tolerance:
+            contenders[name], entries[name] = peer, {"status": "ok", "difference": difference}
+        else:
+            reason = f"results differ by {difference:.1e} of the largest value; {workload.tolerance:.0e} is allowed"
+            entries[name] = {"status": "disagrees", "reason": reason}
+    return contenders, entries
+
+
+def run_case(name: str, case: Case, rounds: int, quick: bool, advance: Callable[[], None]) -> dict[str, Any]:
+    """The case's part of the report. `advance` is called after each round."""
+    workload = case.prepare(quick)
+    contenders, entries = _agreeing(workload)
+    runs: dict[str, Callable[[], Any]] = {label: contender.run for label, contender in contenders.items()}
+    if workload.streamed:
+        work = ceiling_work = sum(tensor.nbytes for tensor in workload.streamed)
+        runs[_CEILING] = lambda: [tensor.sum() for tensor in workload.streamed]
+    else:
+        work, ceiling_work = workload.flops, multiply_add(memory)
+        runs[_CEILING] = lambda: multiply_add(memory)
+    peaks = {label: None if c.own_allocator else extra_memory(c.run) for label, c in contenders.items()}
+    seconds = interleaved(runs, rounds, advance)
+
+    ceiling = ceiling_work / median(seconds[_CEILING])
+    for label in contenders:
+        typical = median(seconds[label])
+        ratios = [theirs / ours for theirs, ours in zip(seconds[label], seconds[OURS], strict=True)]
+        entries[label] |= {
+            "seconds": typical,
+            "samples": seconds[label],
+            "ratio": median(ratios),
+            "gflops": workload.flops / typical / 1e9,
+            "share_of_peak": work / typical / ceiling,
+            "extra_memory_bytes": peaks[label],
+        }
+    return {
+        "name": name,
+        "description": case.description,
+        "peak": {"value": ceiling / 1e9, "unit": "GB/s" if workload.streamed else "GFLOP/s"},
+        "contenders": entries,
+    }

@@ -1,0 +1,19 @@
+"""The `heedful` command. Results go to stdout and progress to stderr; it exits 1 on failure and 2 on wrong usage."""
+
+import sys
+
+import typer
+
+from heedful._cli.bench import bench
+from heedful._cli.info import info
+
+app = typer.Typer(help="Attention that is really faster.", no_args_is_help=True, add_completion=False)
+app.command()(bench)
+app.command()(info)
+
+
+def main() -> None:
+    try:
+        app(prog_name="heedful")
+    except (ValueError, MemoryError, RuntimeError) as error:
+        sys.exit(f"heedful: {str(error).strip() or type(error).__name__}")

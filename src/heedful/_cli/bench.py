@@ -1,0 +1,124 @@
+"""`heedful bench`."""
+
+import enum
+import fnmatch
+import importlib.util
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from heedful._bench.case import Case
+from heedful._cli.bench_table import print_report
+from heedful._spec.call import LARGEST_HEAD
+
+_REPORT_FORMAT = 1
+_OWN = "A shape of your own"
+
+
+class Dtype(enum.StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def _own_case(shape: str, **options: Any) -> Case:
+    from heedful._bench.exact import ExactCase
+
+    sizes = [size.strip() for size in shape.strip("()").replace("x", ",").split(",")]
+    if len(sizes) != 4 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise typer.BadParameter(
+            f"expected four positive integers, as in 1,8,1024,64; got {shape!r}", param_hint="--shape"
+        )
+    batch, heads, length, dim = map(int, sizes)
+    if dim > LARGEST_HEAD:
+        raise typer.BadParameter(f"the head size must be at most {LARGEST_HEAD}, got {dim}", param_hint="--shape")
+    if heads % options.get("kv_heads", heads):
+        raise typer.BadParameter(
+            f"it must divide the {heads} heads, got {options['kv_heads']}", param_hint="--kv-heads"
+        )
+    return ExactCase((batch, heads, length, dim), **options)
+
+
+def _named_cases(patterns: list[str]) -> dict[str, Case]:
+    from heedful._bench.catalog import CASES
+
+    for pattern in patterns:
+        if not fnmatch.filter(CASES, pattern):
+            raise typer.BadParameter(f"no case is named {pattern!r}; there are {', '.join(CASES)}", param_hint="CASES")
+    return {name: CASES[name] for pattern in patterns for name in fnmatch.filter(CASES, pattern)}
+
+
+def _run(cases: dict[str, Case], rounds: int, quick: bool) -> dict[str, Any]:
+    import torch
+
+    from heedful._bench import machine
+    from heedful._bench.runner import run_case
+
+    console, results = Console(stderr=True, highlight=False), []
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    # A refreshing thread would take time from the contenders.
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as progress:
+        task = progress.add_task("", total=len(cases) * rounds)
+        for number, (name, case) in enumerate(cases.items(), 1):
+            label = f"{number}/{len(cases)} {name}"
+            progress.update(task, description=label, refresh=True)
+            if not console.is_terminal:
+                console.print(label)
+            results.append(run_case(name, case, rounds, quick, lambda: progress.update(task, advance=1, refresh=True)))
+    about = {"cpu": machine.processor(), "threads": torch.get_num_threads(), "versions": machine.versions()}
+    return {"format": _REPORT_FORMAT, **about, "rounds": rounds, "cases": results}
+
+
+def bench(
+    cases: Annotated[
+        list[str] | None, typer.Argument(help="Names or patterns, such as '*-train'. Default: all.")
+    ] = None,
+    list_cases: Annotated[bool, typer.Option("--list", help="List the cases and stop.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="A few short cases and five rounds: under a minute.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    rounds: Annotated[int | None, typer.Option(min=5, help="Rounds to take the median of. Default: 9.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="For all contenders. Default: PyTorch's.")
+    ] = None,
+    shape: Annotated[str | None, typer.Option(metavar="B,H,L,D", help="Time this shape.", rich_help_panel=_OWN)] = None,
+    keys: Annotated[int | None, typer.Option(min=1, help="Keys, if not L.", rich_help_panel=_OWN)] = None,
+    kv_heads: Annotated[int | None, typer.Option(min=1, help="Key heads, if not H.", rich_help_panel=_OWN)] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: float32.", rich_help_panel=_OWN)] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.", rich_help_panel=_OWN)] = False,
+    train: Annotated[bool, typer.Option("--train", help="Add the backward pass.", rich_help_panel=_OWN)] = False,
+) -> None:
+    """Time heedful beside each installed peer, after checking that their results agree."""
+    if importlib.util.find_spec("torch") is None:
+        raise RuntimeError('the benchmark compares with PyTorch, which is not installed; run pip install ".[bench]"')
+    import torch
+
+    from heedful._bench.catalog import QUICK
+
+    given = {"keys": keys, "kv_heads": kv_heads, "dtype": dtype and dtype.value, "causal": causal, "train": train}
+    own = {name: value for name, value in given.items() if value}
+    if own and shape is None:
+        raise typer.BadParameter(
+            "it describes a shape of your own; add --shape", param_hint=f"--{next(iter(own))}".replace("_", "-")
+        )
+    chosen = _named_cases(cases or ([] if shape is not None else list(QUICK) if quick else ["*"]))
+    if shape is not None:
+        chosen["custom"] = _own_case(shape, **own)
+    if list_cases:
+        descriptions, table = {name: case.description for name, case in chosen.items()}, Table.grid(padding=(0, 2))
+        for row in descriptions.items():
+            table.add_row(*row)
+        return print(json.dumps(descriptions, indent=2)) if as_json else Console(highlight=False).print(table)
+
+    if threads:
+        torch.set_num_threads(threads)
+    report = _run(chosen, rounds or (5 if quick else 9), quick)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_report(report)
+    if any(entry["status"] == "disagrees" for case in report["cases"] for entry in case["contenders"].values()):
+        raise typer.Exit(1)

@@ -1,0 +1,6 @@
+"""Every CPU kernel."""
+
+from heedful._kernels.cpu.attention.plan import BACKWARD, DECODE, FORWARD
+from heedful._kernels.cpu.peak import PEAK
+
+KERNELS = FORWARD, DECODE, BACKWARD, PEAK
