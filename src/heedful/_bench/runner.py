@@ -60,21 +60,25 @@ def run_case(name: str, case: Case, rounds: int, quick: bool, advance: Callable[
     peaks = {label: None if c.own_allocator else extra_memory(c.run) for label, c in contenders.items()}
     seconds = interleaved(runs, rounds, advance)
 
-    ceiling = ceiling_work / median(seconds[_CEILING])
+    def ratio(above: str, below: str) -> float:
+        return median(a / b for a, b in zip(seconds[above], seconds[below], strict=True))
+
     for label in contenders:
         typical = median(seconds[label])
-        ratios = [theirs / ours for theirs, ours in zip(seconds[label], seconds[OURS], strict=True)]
         entries[label] |= {
             "seconds": typical,
             "samples": seconds[label],
-            "ratio": median(ratios),
+            "ratio": ratio(label, OURS),
             "gflops": workload.flops / typical / 1e9,
-            "share_of_peak": work / typical / ceiling,
+            "share_of_peak": work / ceiling_work * ratio(_CEILING, label),
             "extra_memory_bytes": peaks[label],
         }
     return {
         "name": name,
         "description": case.description,
-        "peak": {"value": ceiling / 1e9, "unit": "GB/s" if workload.streamed else "GFLOP/s"},
+        "peak": {
+            "value": ceiling_work / median(seconds[_CEILING]) / 1e9,
+            "unit": "GB/s" if workload.streamed else "GFLOP/s",
+        },
         "contenders": entries,
     }

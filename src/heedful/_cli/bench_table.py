@@ -25,7 +25,8 @@ def _figures(entry: dict[str, Any], is_ours: bool) -> list[str]:
 
 
 def print_report(report: dict[str, Any]) -> None:
-    table, notes = Table("case", "", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True), {}
+    table = Table("case", "", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    notes: dict[str, None] = {}  # each once, in order
     for heading in "time", "ratio", "GFLOP/s", "of peak", "memory":
         table.add_column(heading, justify="right", no_wrap=True)
     legend = Table.grid(padding=(0, 2))

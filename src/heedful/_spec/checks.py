@@ -45,9 +45,10 @@ def check_flag(name: str, value: Any) -> bool:
 def check_real(name: str, value: Any, wanted: str = "a number") -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be {wanted}, got {type_name(value)}")
-    if not -math.inf < value < math.inf:
+    number = float(value)
+    if not -math.inf < number < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
+    return number
 
 
 def check_layout(layout: Any) -> bool:

@@ -72,7 +72,7 @@ def _is_intercepted() -> bool:
 
 def is_plain_eager() -> bool:
     """Nothing is tracing, transforming or watching operators."""
-    return not (is_compiling() or _is_intercepted() or under_transform() or torch.autograd._profiler_enabled())
+    return not (is_compiling() or _is_intercepted() or under_transform() or torch._C._autograd._profiler_enabled())
 
 
 def holds_its_values(array: Tensor) -> bool:

@@ -106,9 +106,8 @@ class Attention(torch.autograd.Function):
         if arrays.under_forward_mode():
             warn_of_reference("forward-mode derivative")
             given, gradients = _reference_gradients(call)
-            found = dict(
-                zip(given, gradients(d_out, _or_zeros(d_lse, d_out), *(call.arrays[i] for i in given)), strict=True)
-            )
+            values = gradients(d_out, _or_zeros(d_lse, d_out), *(call[i] for i in given))
+            found = dict(zip(given, values, strict=True))
         else:
             run: Callable[..., Any] = _Gradients.apply if arrays.under_transform() else backward_operator
             if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, out, d_out, d_lse):

@@ -42,9 +42,7 @@ def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     if stats.shape[-1] == 0:  # the forward pass was traced without gradients
         stats = plan.forward(call, memory, with_lse=False, with_stats=True)[2]
     gradients = plan.backward(call, memory, (out, stats, d_out, d_lse), wanted)
-    for index, source in enumerate(
-        call.arrays[:DIFFERENTIABLE]
-    ):  # in place, so that each float32 copy is freed at once
+    for index, source in enumerate(call.arrays[:DIFFERENTIABLE]):  # in place, to free each float32 copy at once
         if gradients[index] is None:
             gradients[index] = out.new_empty(0)
         elif gradients[index].shape != source.shape or gradients[index].dtype != source.dtype:

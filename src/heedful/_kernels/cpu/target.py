@@ -13,14 +13,15 @@ class TileShape(NamedTuple):
     lanes: int
     vectors: int
     rows: int
+    cache_bytes: int  # about half the second-level cache of such processors
 
 
 TILE_SHAPES = {
     shape.name: shape
     for shape in (
-        TileShape("avx512", lanes=16, vectors=4, rows=6),
-        TileShape("avx2", lanes=8, vectors=2, rows=6),
-        TileShape("neon", lanes=4, vectors=4, rows=5),
+        TileShape("avx512", lanes=16, vectors=4, rows=6, cache_bytes=512 << 10),
+        TileShape("avx2", lanes=8, vectors=2, rows=6, cache_bytes=256 << 10),
+        TileShape("neon", lanes=4, vectors=4, rows=5, cache_bytes=512 << 10),
     )
 }
 

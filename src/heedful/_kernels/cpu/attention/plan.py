@@ -12,7 +12,7 @@ from heedful._kernels.cpu.jobs import Numbers, operand, pack
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, Plan, allocate, run
 from heedful._kernels.cpu.layouts import Layout, Memory, Result, result
-from heedful._kernels.cpu.target import PANEL
+from heedful._kernels.cpu.target import PANEL, TARGET
 from heedful._spec import dropout
 from heedful._spec.arrays import Array
 from heedful._spec.call import ARRAYS, FARTHEST, AttentionCall
@@ -24,7 +24,6 @@ BACKWARD = Kernel("heedful._kernels.cpu.attention.backward", "attention_backward
 _DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = 512
 _PLANS_KEPT = 128
-_CHUNK_BYTES = 512 * 1024  # a chunk's tiles stay in the second-level cache
 _ITEMS_PER_THREAD = 4  # enough that the threads finish close together
 _UNBOUNDED = 2 * FARTHEST
 
@@ -78,7 +77,9 @@ def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **sched
     *batch, heads, q_length, dim = call.q.shape
     kv_heads, k_length, value_dim = call.v.shape[-3:]
     named = dict(zip(call._fields[:ARRAYS], call.arrays, strict=True)) | arrays
-    operands = {name: operand(array.layout if isinstance(array, Result) else array) for name, array in named.items()}
+    operands: dict[str, Any] = {
+        name: operand(array.layout if isinstance(array, Result) else array) for name, array in named.items()
+    }
     return AttentionJob(
         batch_shape=Numbers(batch[::-1]),
         batch_axes=len(batch),
@@ -97,7 +98,8 @@ def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **sched
         softcap=call.softcap or 0.0,
         drop_below=dropout.threshold(call.dropout),
         keep_scale=dropout.keep_scale(call.dropout),
-        **(operands | schedule),
+        **operands,
+        **schedule,
     )
 
 
@@ -110,7 +112,7 @@ def _cut_rows(rows: int, row_floats: int, least_chunks: int) -> tuple[int, int]:
     tiles = _ceil_div(rows, PANEL)
     if tiles <= 1:
         return 1, 1
-    chunks = max(_ceil_div(tiles, max(_CHUNK_BYTES // (4 * PANEL * row_floats), 1)), least_chunks)
+    chunks = max(_ceil_div(tiles, max(TARGET.shape.cache_bytes // (4 * PANEL * row_floats), 1)), least_chunks)
     chunk_tiles = _ceil_div(tiles, chunks)
     return chunk_tiles, _ceil_div(tiles, chunk_tiles)
 

@@ -14,6 +14,7 @@ from numba.core import compiler, types
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.types.containers import BaseTuple
 from numba.core.typing.templates import ConcreteTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
@@ -24,7 +25,7 @@ I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 
-class MachineType(types.Type):  # type: ignore[misc]
+class MachineType(types.Type):
     """Numba's view of a Python class whose instances are single LLVM values."""
 
     def __init__(self, python_class: type, llvm_type: ir.Type) -> None:
@@ -54,7 +55,7 @@ def machine_type(llvm_type: ir.Type) -> Callable[[type[R]], type[R]]:
 
 def numba_type(annotation: Any) -> Any:
     if typing.get_origin(annotation) is tuple:
-        return types.Tuple([numba_type(member) for member in typing.get_args(annotation)])
+        return BaseTuple.from_types([numba_type(member) for member in typing.get_args(annotation)])
     return NUMBA_TYPES[annotation]
 
 

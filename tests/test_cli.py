@@ -1,0 +1,94 @@
+import dataclasses
+import json
+
+import pytest
+from processes import run
+from typer.testing import CliRunner
+
+from heedful._bench import catalog, exact, peers
+from heedful._cli import app
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(arguments))
+
+
+def test_info():
+    finished = run("-m", "heedful", "info", "--json")
+    facts = json.loads(finished.stdout)
+    assert {name for name, backend in facts["backends"].items() if backend["available"]} == {
+        "cpu",
+        "native",
+        "reference",
+    }
+    assert all(backend["reason"] for backend in facts["backends"].values())
+    assert all(word in invoke("info").stdout for word in ("numba", "threads", "cache", "backend triton"))
+
+
+def test_commands_without_pytorch():
+    hide_torch = "import sys; sys.modules['torch'] = None; from heedful._cli import main; main()"
+    assert "needs PyTorch" in run("-c", hide_torch, "info").stdout
+    finished = run("-c", hide_torch, "bench")
+    assert finished.returncode == 1
+    assert "pip install" in finished.stderr
+    assert "Traceback" not in finished.stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--causal"]])
+def test_a_shape_of_ones_own_beside_every_peer(options):
+    result = invoke("bench", "--shape", "1,2,70,16", "--quick", "--json", *options)
+    assert "custom" in result.stderr
+    (case,) = json.loads(result.stdout)["cases"]
+    assert list(case["contenders"]) == ["heedful", "sdpa", "onnxruntime", "openvino"]
+    pairs = 70 * 71 / 2 if options else 70 * 70
+    for entry in case["contenders"].values():
+        assert len(entry["samples"]) == 5
+        assert entry["gflops"] * 1e9 * entry["seconds"] == pytest.approx(4 * 16 * 2 * pairs)
+
+
+@pytest.mark.parametrize("name", catalog.CASES)
+def test_each_case_agrees_with_its_peers_at_a_small_size(name):
+    from heedful._bench.runner import _agreeing
+
+    case = catalog.CASES[name]
+    batch, heads, length, dim = case.shape
+    small = dataclasses.replace(case, shape=(min(batch, 3), heads, min(length, 300), dim), keys=case.keys and 100)
+    _, entries = _agreeing(small.prepare(quick=True))
+    assert len(entries) > 1
+    assert {entry["status"] for entry in entries.values()} == {"ok"}
+
+
+def test_a_missing_peer_is_named_and_a_wrong_result_is_not_timed(monkeypatch):
+    monkeypatch.setattr(exact, "sdpa", lambda q, k, v, **options: v)
+    monkeypatch.setattr(peers, "openvino", lambda *arguments: peers._imported("no_such_peer"))
+    result = invoke("bench", "tiny", "--quick")
+    assert result.exit_code == 1
+    assert all(text in result.stdout for text in ("DIFFERS", "results differ", "no_such_peer is not installed"))
+
+
+def test_listing_cases():
+    assert list(json.loads(invoke("bench", "--list", "--json", "long*").stdout)) == ["long", "long-train"]
+    assert all(name in invoke("bench", "--list", "--quick").stdout for name in catalog.QUICK)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["nothing"],
+        ["--shape", "1,2,3"],
+        ["--shape", "1,2,0,4"],
+        ["--shape", "1,4,8,8", "--kv-heads", "3"],
+        ["--causal"],
+    ],
+)
+def test_wrong_usage(arguments):
+    result = invoke("bench", *arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "Invalid value" in result.stderr
+
+
+def test_a_shape_too_large_for_memory_fails_without_a_traceback():
+    finished = run("-m", "heedful", "bench", "--shape", "100000,1000,100000,64")
+    assert finished.returncode == 1
+    assert "allocate" in finished.stderr
+    assert "Traceback" not in finished.stderr

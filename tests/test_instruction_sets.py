@@ -1,0 +1,68 @@
+"""The tile shapes and fallbacks of other processors. LLVM makes any of them run on this one."""
+
+import platform
+
+import pytest
+from processes import python, run
+
+from heedful._kernels.cpu.target import TARGET, TILE_SHAPES
+
+SUITE = [
+    "tests/test_attention.py::test_ragged_lengths_and_head_sizes",
+    "tests/test_attention.py::test_extreme_head_sizes",
+    "tests/test_attention.py::test_one_problem_shared_among_threads",
+    "tests/test_attention.py::test_random_shapes_strides_and_options",
+    "tests/test_guarantees.py",
+]
+
+
+@pytest.mark.parametrize("shape", [name for name in TILE_SHAPES if name != TARGET.shape.name])
+def test_the_suite_passes_with_each_tile_shape(shape):
+    finished = run("-m", "pytest", "-qx", "-p", "no:cacheprovider", *SUITE, "-k", "not reference", HEEDFUL_ISA=shape)
+    assert finished.returncode == 0, finished.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an older x86")
+def test_a_processor_without_fma_or_float16_conversion():
+    python(
+        """
+        from heedful._kernels.cpu import target
+        target.TARGET = target.TARGET._replace(cpu="x86-64", features=frozenset({"sse2"}))
+        import torch, oracle, test_guarantees
+        oracle.check(*oracle.qkv(dtype=torch.float16), causal=True, softcap=3.0, dropout=0.1, seed=1)
+        test_guarantees.test_every_half_precision_value_passes_through_and_means_round_to_even(torch.float16)
+        """,
+        HEEDFUL_ISA="avx2",
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "triple", "cpu", "multiply", "spill"),
+    [
+        (
+            "avx512",
+            "x86_64-unknown-linux-gnu",
+            "skylake-avx512",
+            r"vfmadd.*zmm",
+            r"[yz]mm.*\(%r[sb]p\)|\(%rsp\).*[yz]mm",
+        ),
+        ("avx2", "x86_64-unknown-linux-gnu", "znver2", r"vfmadd.*ymm", r"ymm.*\(%r[sb]p\)|\(%rsp\).*ymm"),
+        ("neon", "aarch64-unknown-linux-gnu", "neoverse-n1", r"fmla", r"\bq\d+, \[sp"),
+    ],
+)
+def test_the_register_tile_does_not_spill(shape, triple, cpu, multiply, spill):
+    python(
+        f"""
+        import re
+        from heedful._kernels.cpu import target
+        target.TARGET = target.TARGET._replace(triple={triple!r}, cpu={cpu!r}, features=frozenset())
+        from heedful._kernels.cpu.attention.plan import FORWARD
+        from heedful._kernels.cpu.simd.build import assembly
+        rows, vectors = target.TARGET.shape.rows, target.TARGET.shape.vectors
+        code = assembly(FORWARD.source(), FORWARD.name, target.TARGET)
+        tile = code.split(f"register_tile_{{rows}}x{{vectors}}:")[1].split(".Lfunc_end")[0]
+        assert len(re.findall({multiply!r}, tile)) >= 8 * rows * vectors
+        assert not re.findall({spill!r}, tile)
+        """,
+        HEEDFUL_ISA=shape,
+    )
