@@ -58,7 +58,7 @@ def test_the_register_tile_does_not_spill(shape, triple, cpu, multiply, spill):
         target.TARGET = target.TARGET._replace(triple={triple!r}, cpu={cpu!r}, features=frozenset())
         from heedful._kernels.cpu.attention.plan import FORWARD
         from heedful._kernels.cpu.simd.build import assembly
-        rows, vectors = target.TARGET.shape.rows, target.TARGET.shape.vectors
+        rows, vectors = target.TARGET.shape.heights[-1], target.TARGET.shape.vectors
         code = assembly(FORWARD.source(), FORWARD.name, target.TARGET)
         tile = code.split(f"register_tile_{{rows}}x{{vectors}}:")[1].split(".Lfunc_end")[0]
         assert len(re.findall({multiply!r}, tile)) >= 8 * rows * vectors

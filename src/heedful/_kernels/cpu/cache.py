@@ -11,8 +11,8 @@ from pathlib import Path
 import llvmlite
 import platformdirs
 
+from heedful import _spec
 from heedful._kernels.cpu.target import TARGET
-from heedful._spec import dropout
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -26,7 +26,7 @@ def cache_dir() -> Path:
 def build_key() -> str:
     """Changes whenever the machine code could: with the kernels' sources, the compiler or the processor."""
     digest = hashlib.sha256()
-    for source in [*sorted(Path(__file__).parent.rglob("*.py")), Path(dropout.__file__)]:
+    for source in sorted([*Path(__file__).parent.rglob("*.py"), *Path(_spec.__file__).parent.glob("*.py")]):
         digest.update(source.read_bytes())
     compiler = importlib.metadata.version("numba"), llvmlite.__version__
     digest.update(repr((compiler, TARGET.triple, TARGET.cpu, sorted(TARGET.features), TARGET.shape)).encode())

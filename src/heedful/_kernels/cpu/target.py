@@ -7,21 +7,24 @@ import llvmlite.binding as llvm
 
 
 class TileShape(NamedTuple):
-    """A matrix product keeps `rows` x `vectors` accumulators of `lanes` floats in registers."""
+    """A matrix product keeps a tile of accumulators in registers, each of `lanes` floats."""
 
     name: str
     lanes: int
-    vectors: int
-    rows: int
+    heights: tuple[int, ...]  # the rows of a tile that is one, two, ... vectors wide
     cache_bytes: int  # about half the second-level cache of such processors
+
+    @property
+    def vectors(self) -> int:
+        return len(self.heights)
 
 
 TILE_SHAPES = {
     shape.name: shape
     for shape in (
-        TileShape("avx512", lanes=16, vectors=4, rows=6, cache_bytes=512 << 10),
-        TileShape("avx2", lanes=8, vectors=2, rows=6, cache_bytes=256 << 10),
-        TileShape("neon", lanes=4, vectors=4, rows=5, cache_bytes=512 << 10),
+        TileShape("avx512", lanes=16, heights=(6, 6, 6, 6), cache_bytes=512 << 10),
+        TileShape("avx2", lanes=8, heights=(6, 6, 4), cache_bytes=256 << 10),
+        TileShape("neon", lanes=4, heights=(6, 6, 6, 5), cache_bytes=512 << 10),
     )
 }
 
@@ -61,4 +64,4 @@ def _detect() -> Target:
 
 TARGET = _detect()
 LANES = TARGET.shape.lanes
-PANEL = LANES * TARGET.shape.vectors  # floats across a register tile
+PANEL = LANES * TARGET.shape.vectors  # floats across the widest register tile

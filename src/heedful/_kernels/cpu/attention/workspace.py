@@ -27,7 +27,7 @@ from heedful._kernels.cpu.simd.memory import (
 from heedful._kernels.cpu.simd.rows import fill
 from heedful._kernels.cpu.simd.vectors import larger, smaller, whole_vectors
 from heedful._kernels.cpu.target import PANEL
-from heedful._spec.call import FARTHEST
+from heedful._spec.call import FARTHEST, LARGEST_HEAD
 
 record(AttentionJob)
 
@@ -106,7 +106,7 @@ class Workspace(Record):
     pairs: Annotated[Floats, BLOCK_KEYS * PANEL]  # a mask or bias over the span of the seen slots
 
     keep: Annotated[Floats, PANEL]
-    ones: Annotated[Floats, PANEL]
+    ones: Annotated[Floats, LARGEST_HEAD]
     rows: Floats  # PANEL rows on their way into or out of a panel
 
 
@@ -142,7 +142,7 @@ def _allocate(job: AttentionJob) -> tuple[Workspace, int]:
     work.spare_values = work.spare_keys + BLOCK_KEYS * dim
     work.d_keys = work.spare_keys + block_floats
     work.d_values = work.spare_values + block_floats
-    fill(work.ones, PANEL, 1.0)
+    fill(work.ones, widest, 1.0)
     for index in range(job.chunk_tiles):
         tile = tile_at(work, index)
         tile.q = Floats(work.tiles + index * tile_bytes + _TILE_BYTES)

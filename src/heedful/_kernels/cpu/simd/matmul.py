@@ -12,7 +12,7 @@ from heedful._kernels.cpu.simd.memory import CACHE_LINE, Floats, address_of, emi
 from heedful._kernels.cpu.simd.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store, smaller
 from heedful._kernels.cpu.target import LANES, TARGET
 
-TILE_ROWS, TILE_VECTORS = TARGET.shape.rows, TARGET.shape.vectors
+_HEIGHTS, TILE_VECTORS = TARGET.shape.heights, TARGET.shape.vectors
 
 
 State = list[Any]  # the values that a loop carries in registers
@@ -69,7 +69,7 @@ def _emit_sums(b: Builder, rows: int, vectors: int, arguments: Sequence[Any]) ->
         return [*state[:2], b.add(wanted, wanted_stride), *state[3:]]
 
     state = [I64(0), panel, wanted, *[FLOATS(None)] * (rows * vectors)]
-    if rows == TILE_ROWS:
+    if rows == _HEIGHTS[vectors - 1]:
         state = _emit_repeat(b, b.udiv(steps, I64(PIECE_STEPS)), state, one_piece)
         steps = b.urem(steps, I64(PIECE_STEPS))
     return _emit_repeat(b, steps, state, one_step)[3:]
@@ -123,13 +123,18 @@ def _register_tile(
     arguments: list[Any] = [c, c_row, keep, a, a_row, a_step, panel, panel_step, steps, wanted, wanted_stride]
     done = b.append_basic_block("done")
     switch = b.switch(b.add(b.mul(rows, I64(TILE_VECTORS)), vectors), done)
-    for height in range(1, TILE_ROWS + 1):
-        for width in range(1, TILE_VECTORS + 1):
+    for width, tallest in enumerate(_HEIGHTS, 1):
+        for height in range(1, tallest + 1):
             b.position_at_end(b.append_basic_block())
             switch.add_case(height * TILE_VECTORS + width, b.block)
             b.call(_tile_function(b.module, height, width, [argument.type for argument in arguments]), arguments)
             b.branch(done)
     b.position_at_end(done)
+
+
+@primitive
+def _tallest_tile(b: Builder, vectors: int) -> int:
+    return b.extract_element(ir.VectorType(I64, TILE_VECTORS)(list(_HEIGHTS)), b.sub(vectors, I64(1)))
 
 
 @helper
@@ -150,16 +155,16 @@ def matmul(
     """c[i, j] = c[i, j] * keep[j] + sum over t of a[i, t] * b[t, j]. A null `keep` overwrites c.
 
     Elements of `a` are broadcast one by one, so it may have any strides. `columns` is a multiple of LANES.
-    `keep` holds PANEL factors; for a wider c they must all be equal.
     """
     column = 0
     while column < columns:
         rest = (columns - column) // LANES
         # A last tile of one vector cannot hide the latency of its additions, so split the last two evenly.
         vectors = (rest + 1) // 2 if rest == TILE_VECTORS + 1 else smaller(rest, TILE_VECTORS)
-        for row in range(0, rows, TILE_ROWS):
-            height, out = smaller(rows - row, TILE_ROWS), c + (row * c_row + column)
-            wanted, stride = take_pieces(ahead, steps // PIECE_STEPS if height == TILE_ROWS else 0, address_of(out))
+        kept, tallest = keep + column if address_of(keep) else keep, _tallest_tile(vectors)
+        for row in range(0, rows, tallest):
+            height, out = smaller(rows - row, tallest), c + (row * c_row + column)
+            wanted, stride = take_pieces(ahead, steps // PIECE_STEPS if height == tallest else 0, address_of(out))
             left, right = a + row * a_row, b + column
-            _register_tile(height, vectors, out, c_row, keep, left, a_row, a_step, right, b_step, steps, wanted, stride)
+            _register_tile(height, vectors, out, c_row, kept, left, a_row, a_step, right, b_step, steps, wanted, stride)
         column += vectors * LANES
