@@ -80,7 +80,7 @@ def assert_accurate(name, got, exact, naive, dtype):
         size = max(exact[finite].abs().max().item(), 1)
         naive_error = (naive - exact)[finite].nan_to_num(0, 0, 0).abs().max().item()
         roundings = 2 if dtype.itemsize == 2 else 16
-        if name in ("d_scale", "d_sinks", "d_bias"):  # sums of many terms that cancel
+        if name in ("d_scale", "d_sinks", "d_bias", "d_log_decay"):  # sums of many terms that cancel
             roundings *= 8
         elif name in ("d_q", "d_k"):  # from the difference of two dot products, each larger than the result
             roundings *= 4

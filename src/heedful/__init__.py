@@ -6,6 +6,7 @@ The public API is what this module exports, and `heedful.nn`, `heedful.compat` a
 from heedful._ops.attention import attention, attention_weights, explain, varlen_attention
 from heedful._ops.cosine import cosine_attention
 from heedful._ops.dispatch import Explanation
+from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.merge import merge_attention
 from heedful._ops.threads import get_num_threads, set_num_threads
 from heedful._spec.fallback import FallbackWarning
@@ -19,7 +20,9 @@ __all__ = [
     "cosine_attention",
     "explain",
     "get_num_threads",
+    "linear_attention",
     "merge_attention",
+    "random_projection",
     "set_num_threads",
     "varlen_attention",
 ]

@@ -1,10 +1,12 @@
 """The front ends: one module for each kind of array, imported when the first such array arrives."""
 
 import sys
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
+from heedful._kernels.operations import Operation
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.call import AttentionCall
 from heedful._spec.checks import type_name
@@ -20,8 +22,8 @@ class Framework(Arrays, Protocol):
 
     def contiguous(self, array: Array) -> Array: ...
 
-    def attend_on_cpu(self, call: AttentionCall, with_lse: bool) -> tuple[Array, Array]:
-        """The output, and if it is wanted, `lse` of shape (*batch, H, Lq, 1)."""
+    def run_on_cpu(self, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
+        """The operation's outputs. `stats`, and those that were not asked for, are of no use to the caller."""
 
     def native_refusal(self, call: AttentionCall, with_lse: bool) -> str | None:
         """Why the framework's own fused kernel cannot serve this call, or None if it can."""

@@ -2,14 +2,15 @@
 
 import functools
 import numbers
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from heedful._kernels.cpu.attention import plan
 from heedful._kernels.cpu.layouts import Layout
 from heedful._kernels.cpu.threads import process_threads, thread_count
+from heedful._kernels.operations import Operation
 from heedful._spec.arrays import Array
 from heedful._spec.call import AttentionCall
 
@@ -40,6 +41,10 @@ def adopt(name: str, array: Array) -> Array:
             raise TypeError(f"{name} must be a plain array, got a masked one; pass its mask as key_mask or mask")
         array = np.asarray(array)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def from_numpy(array: Array, like: Array) -> Array:
+    return array
 
 
 def autocast(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
@@ -99,8 +104,8 @@ class _Memory:
         return None
 
 
-def attend_on_cpu(call: AttentionCall, with_lse: bool) -> tuple[Array, Array]:
-    return plan.forward(call, _Memory(), with_lse, with_stats=False)[:2]
+def run_on_cpu(operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
+    return operation.forward(call, _Memory(), with_lse, False)
 
 
 def native_refusal(call: AttentionCall, with_lse: bool) -> str:

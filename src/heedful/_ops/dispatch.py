@@ -1,10 +1,11 @@
 """Choosing a backend: each gives its reason for refusing a call, and the first without one serves it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from heedful._frameworks import Framework
-from heedful._kernels.reference import attention as reference
+from heedful._kernels.operations import EXACT, Operation
 from heedful._spec.arrays import Array
 from heedful._spec.call import AttentionCall
 from heedful._spec.checks import check_flag
@@ -24,17 +25,18 @@ MISSING_BACKENDS = {
 }
 
 
-def _refusal(backend: str, framework: Framework, call: AttentionCall, with_lse: bool) -> str | None:
+def _refusal(backend: str, framework: Framework, call: Any, with_lse: bool) -> str | None:
     if backend == "cpu":
         if framework.device_type(call.q) != "cpu":
             return f"the inputs are on {framework.device_type(call.q)}, not the CPU"
         return "the CPU kernels do not compute in float64" if framework.dtype_name(call.q) == "float64" else None
     if backend == "native":
-        return framework.native_refusal(call, with_lse)
+        exact = isinstance(call, AttentionCall)
+        return framework.native_refusal(call, with_lse) if exact else "frameworks fuse exact attention only"
     return MISSING_BACKENDS.get(backend)
 
 
-def _choose(framework: Framework, call: AttentionCall, with_lse: bool, forced: Any) -> str:
+def _choose(framework: Framework, call: Any, with_lse: bool, forced: Any) -> str:
     if forced is None:
         for backend in BACKENDS:
             if _refusal(backend, framework, call, with_lse) is None:
@@ -54,22 +56,29 @@ def with_seeds(framework: Framework, call: AttentionCall) -> AttentionCall:
     return call
 
 
-def run(framework: Framework, call: AttentionCall, return_lse: Any, forced: Any) -> Array | tuple[Array, Array]:
-    """Attend, and return the results in the caller's layout."""
-    with_lse = check_flag("return_lse", return_lse)
+def compute(framework: Framework, operation: Operation, call: Any, with_lse: bool, forced: Any) -> Sequence[Array]:
+    """The operation's outputs, with the first in the caller's layout."""
     backend = _choose(framework, call, with_lse, forced)
-    if backend == "cpu":
-        out, lse = framework.attend_on_cpu(with_seeds(framework, call), with_lse)
-    elif backend == "native":
-        out, lse = framework.attend_natively(call, warn=forced is None and not framework.is_compiling()), None
+    if backend == "native":
+        outputs: Sequence[Array] = [framework.attend_natively(call, forced is None and not framework.is_compiling())]
     else:
-        if forced is None and not framework.is_compiling():
-            reasons = [_refusal(name, framework, call, with_lse) for name in ("cpu", "native")]
-            warn_once("the reference", f"{reasons[0]}, and {reasons[1]}")
-        out, lse = reference.attend(framework, with_seeds(framework, call))
-    if call.heads_last:
-        out = framework.contiguous(out.swapaxes(-2, -3))
-    return (out, lse[..., 0]) if with_lse else out
+        if "seeds" in call._fields:
+            call = with_seeds(framework, call)
+        if backend == "cpu":
+            outputs = framework.run_on_cpu(operation, call, with_lse)
+        else:
+            if forced is None and operation.quadratic_reference and not framework.is_compiling():
+                reasons = [_refusal(name, framework, call, with_lse) for name in ("cpu", "native")]
+                warn_once("the reference", f"{reasons[0]}, and {reasons[1]}")
+            outputs = operation.reference(framework, call)
+    return [framework.contiguous(outputs[0].swapaxes(-2, -3)), *outputs[1:]] if call.heads_last else outputs
+
+
+def run(framework: Framework, call: AttentionCall, return_lse: Any, forced: Any) -> Array | tuple[Array, Array]:
+    """Exact attention, with the results that its caller asked for."""
+    with_lse = check_flag("return_lse", return_lse)
+    outputs = compute(framework, EXACT, call, with_lse, forced)
+    return (outputs[0], outputs[1][..., 0]) if with_lse else outputs[0]
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ class Arrays(Protocol):
     def adopt(self, name: str, array: Array) -> Array:
         """The array in a form that every backend can read; raises if there is none."""
 
+    def from_numpy(self, array: Any, like: Array) -> Array:
+        """A NumPy array as one of this framework's, on the device of `like`."""
+
     def autocast(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]: ...
 
     def has_values(self, array: Array) -> bool:

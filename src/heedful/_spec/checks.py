@@ -51,6 +51,13 @@ def check_real(name: str, value: Any, wanted: str = "a number") -> float:
     return number
 
 
+def check_sizes(**sizes: Any) -> None:
+    """Each is a positive integer, or None."""
+    for name, size in sizes.items():
+        if size is not None and (isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1):
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+
+
 def check_layout(layout: Any) -> bool:
     """Whether heads come after the length."""
     if not isinstance(layout, str) or layout not in LAYOUTS:

@@ -1,8 +1,19 @@
-"""Checking q, k and v against each other, and bringing them to (*batch, heads, length, dim)."""
+"""Checking q, k, v and the padding against each other, and bringing them to (*batch, heads, length, dim)."""
+
+from typing import Any
 
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.call import LARGEST_HEAD, LONGEST_SEQUENCE
-from heedful._spec.checks import FLOATS, LAYOUTS, check_array, check_dtype, common_shape
+from heedful._spec.checks import (
+    FLOATS,
+    INTEGERS,
+    LAYOUTS,
+    broadcasts_to,
+    check_array,
+    check_dtype,
+    common_shape,
+    with_rank,
+)
 
 
 def _check_dtypes(arrays: Arrays, q: Array, k: Array, v: Array) -> None:
@@ -50,3 +61,27 @@ def check_inputs(arrays: Arrays, q: Array, k: Array, v: Array, heads_last: bool)
             problem = "the batch axes of q, k and v must broadcast"
     listed = ", ".join(f"{name} {tuple(array.shape)}" for name, array in zip("qkv", given, strict=True))
     raise ValueError(f"{problem}: check that {listed} are laid out as {LAYOUTS['blhd' if heads_last else 'bhld']}")
+
+
+def check_key_mask(arrays: Arrays, key_mask: Any, q: Array, k: Array) -> Array:
+    """The padding as bools of shape (*batch, 1, 1, Lk)."""
+    key_mask = check_array(arrays, "key_mask", key_mask, q)
+    cure = "pass additive values as bias"
+    check_dtype(arrays, "key_mask", key_mask, ("bool", *INTEGERS), "bool, or integers that are 0 or 1", cure)
+    shape, target = tuple(key_mask.shape), (*q.shape[:-3], k.shape[-2])
+    if shape[-1:] != target[-1:] or not broadcasts_to(shape, target):
+        raise ValueError(
+            f"key_mask must have shape (*batch, Lk) = {target}, got {shape}; one that varies by query or head is a mask"
+        )
+    if arrays.dtype_name(key_mask) != "bool":
+        if arrays.has_values(key_mask) and ((key_mask != 0) & (key_mask != 1)).any():
+            raise ValueError("key_mask must hold only 0 and 1, got other integers; for token ids, pass `ids != pad_id`")
+        key_mask = key_mask != 0
+    return with_rank(key_mask, q.ndim - 2)[..., None, None, :]
+
+
+def accumulating(arrays: Arrays, array: Array, q: Array) -> Array:
+    """Cast to the dtype that sums are kept in."""
+    xp = arrays.xp
+    wanted = xp.float64 if arrays.dtype_name(q) == "float64" else xp.float32
+    return array if array.dtype == wanted else xp.astype(array, wanted)

@@ -19,15 +19,9 @@ from heedful._spec.checks import (
     type_name,
     with_rank,
 )
-from heedful._spec.inputs import check_inputs
+from heedful._spec.inputs import accumulating, check_inputs, check_key_mask
 
 _SOFTCAP_RANGE = 1e-37, 1e37  # the cap and its inverse are both normal float32 numbers
-
-
-def _accumulating(arrays: Arrays, array: Array, q: Array) -> Array:
-    """Cast to the dtype that sums are kept in."""
-    xp = arrays.xp
-    return xp.astype(array, xp.float64 if arrays.dtype_name(q) == "float64" else xp.float32, copy=False)
 
 
 def _pairwise(name: str, array: Array, q: Array, k: Array) -> Array:
@@ -56,23 +50,7 @@ def _mask(arrays: Arrays, mask: Any, q: Array, k: Array) -> Array:
 def _bias(arrays: Arrays, bias: Any, q: Array, k: Array) -> Array:
     bias = check_array(arrays, "bias", bias, q)
     check_dtype(arrays, "bias", bias, FLOATS, "floating point", "pass a bool array as mask")
-    return _pairwise("bias", _accumulating(arrays, bias, q) if arrays.dtype_name(bias) == "float64" else bias, q, k)
-
-
-def _key_mask(arrays: Arrays, key_mask: Any, q: Array, k: Array) -> Array:
-    key_mask = check_array(arrays, "key_mask", key_mask, q)
-    cure = "pass additive values as bias"
-    check_dtype(arrays, "key_mask", key_mask, ("bool", *INTEGERS), "bool, or integers that are 0 or 1", cure)
-    shape, target = tuple(key_mask.shape), (*q.shape[:-3], k.shape[-2])
-    if shape[-1:] != target[-1:] or not broadcasts_to(shape, target):
-        raise ValueError(
-            f"key_mask must have shape (*batch, Lk) = {target}, got {shape}; one that varies by query or head is a mask"
-        )
-    if arrays.dtype_name(key_mask) != "bool":
-        if arrays.has_values(key_mask) and ((key_mask != 0) & (key_mask != 1)).any():
-            raise ValueError("key_mask must hold only 0 and 1, got other integers; for token ids, pass `ids != pad_id`")
-        key_mask = key_mask != 0
-    return with_rank(key_mask, q.ndim - 2)[..., None, None, :]
+    return _pairwise("bias", accumulating(arrays, bias, q) if arrays.dtype_name(bias) == "float64" else bias, q, k)
 
 
 def _integers(arrays: Arrays, name: str, value: Any, q: Array, axes: str, target: Shape) -> Array:
@@ -91,7 +69,7 @@ def _per_head(arrays: Arrays, name: str, value: Any, q: Array, shapes: str, batc
     shape = tuple(array.shape)
     if not (broadcasts_to(shape, (*batch, heads)) and (name == "scale" or shape[-1:] == (heads,))):
         raise ValueError(f"{name} must have shape {shapes} with H = {heads} query heads, got {shape}")
-    return _accumulating(arrays, array, q)
+    return accumulating(arrays, array, q)
 
 
 def _per_sequence(array: Array, call: AttentionCall) -> Array:
@@ -211,7 +189,7 @@ def dense_call(
         v,
         bias=None if bias is None else _bias(arrays, bias, q, k),
         mask=None if mask is None else _mask(arrays, mask, q, k),
-        key_mask=None if key_mask is None else _key_mask(arrays, key_mask, q, k),
+        key_mask=None if key_mask is None else check_key_mask(arrays, key_mask, q, k),
         offsets=offsets,
         q_offset=q_offset,
         left=left,

@@ -8,12 +8,7 @@ from torch import Tensor, nn
 
 from heedful._ops.attention import Window, attention
 from heedful._ops.cosine import cosine_attention
-
-
-def _check_sizes(**sizes: Any) -> None:
-    for name, size in sizes.items():
-        if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
-            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+from heedful._spec.checks import check_sizes
 
 
 class Attention(nn.Module):
@@ -53,7 +48,7 @@ class Attention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_sizes(dim=dim, heads=heads, kv_heads=kv_heads, head_dim=head_dim, context_dim=context_dim)
+        check_sizes(dim=dim, heads=heads, kv_heads=kv_heads, head_dim=head_dim, context_dim=context_dim)
         if head_dim is None and dim % heads:
             raise ValueError(f"heads must divide dim, got {heads} and {dim}; or pass head_dim")
         if heads % (kv_heads or heads):

@@ -42,6 +42,10 @@ def _is_autocasting(like: Tensor) -> bool:
     return (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
 
 
+def from_numpy(array: Any, like: Tensor) -> Tensor:
+    return torch.from_numpy(array.copy()).to(like.device)  # the copy is writable, and has no negative strides
+
+
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if _is_autocasting(q):
         dtype = torch.get_autocast_dtype(device_type(q))

@@ -10,45 +10,14 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch import arrays
-from heedful._frameworks.torch.operators import (
-    FIELDS,
-    LIBRARY,
-    backward_operator,
-    forward_operator,
-    run_backward,
-    run_forward,
-)
-from heedful._kernels.reference import attention as reference
-from heedful._spec.call import ARRAYS, DIFFERENTIABLE, AttentionCall
+from heedful._frameworks.torch.operators import LIBRARY, Operators
+from heedful._kernels.operations import Operation
 from heedful._spec.fallback import warn_once
 
 
-def warn_of_reference(derivative: str) -> None:
-    if not arrays.is_compiling():
+def warn_of_reference(operation: Operation, derivative: str) -> None:
+    if operation.quadratic_reference and not arrays.is_compiling():
         warn_once("the reference", f"the fused kernels have no {derivative}")
-
-
-def _reference_gradients(call: AttentionCall) -> tuple[list[int], Callable[..., tuple[Tensor, ...]]]:
-    """The differentiable fields that are given, and their gradients as a function of (d_out, d_lse, *fields)."""
-    given = [index for index in range(DIFFERENTIABLE) if call[index] is not None]
-
-    def attend(*values: Any) -> tuple[Tensor, Tensor]:
-        return reference.attend(
-            arrays, call._replace(**{call._fields[i]: x for i, x in zip(given, values, strict=True)})
-        )
-
-    return given, lambda d_out, d_lse, *values: torch.func.vjp(attend, *values)[1]((d_out, d_lse))
-
-
-def _saved_call(ctx: Any) -> tuple[AttentionCall, Sequence[Any]]:
-    saved = ctx.saved_tensors
-    if arrays.under_forward_mode():  # a `vjp` that has returned leaves its wrappers on them
-        saved = [tensor if tensor is None else torch._C._functorch.unwrap_if_dead(tensor) for tensor in saved]
-    return AttentionCall(*saved[:ARRAYS], *ctx.scalars), saved[ARRAYS:]
-
-
-def _or_zeros(d_lse: Tensor | None, d_out: Tensor) -> Tensor:
-    return torch.zeros_like(d_out[..., :1], dtype=torch.float32) if d_lse is None else d_lse
 
 
 def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
@@ -58,78 +27,92 @@ def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
     return all([arrays.holds_its_values(tensor) for tensor in tensors if tensor is not None])  # noqa: C419
 
 
-class _Gradients(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return backward_operator(*arguments)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:ARRAYS], *inputs[FIELDS + 2 : FIELDS + 4])
-        ctx.scalars, ctx.wanted = inputs[ARRAYS:FIELDS], (True, True, True, *inputs[-3:])
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        warn_of_reference("second derivative")
-        call, (d_out, d_lse) = _saved_call(ctx)
-        given, gradients = _reference_gradients(call)
-        _, pull_back, *_ = torch.func.vjp(gradients, d_out, _or_zeros(d_lse, d_out), *(call.arrays[i] for i in given))
-        second = pull_back(tuple(incoming[i] if ctx.wanted[i] else torch.zeros_like(call.arrays[i]) for i in given))
-        by_field = dict(zip(given, second[2:], strict=True))
-        # `out` and `stats` get nothing: the reference has already followed the inputs through them.
-        upstream = None, None, second[0], None if d_lse is None else second[1]
-        return *(by_field.get(index) for index in range(FIELDS)), *upstream, None, None, None
+def _function(name: str, **members: Callable[..., Any]) -> Any:
+    namespace = {key: staticmethod(member) for key, member in members.items()}
+    return type(name, (torch.autograd.Function,), {**namespace, "generate_vmap_rule": "setup_context" in members})
 
 
-class Attention(torch.autograd.Function):
-    generate_vmap_rule = True
+class Differentiable(Operators):
+    """An operator's own rule serves autograd and torch.compile; torch.func accepts only a Function."""
 
-    @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return forward_operator(*arguments)
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation)
+        title = operation.name.title().replace("_", "")
+        first: dict[str, Any] = {"setup_context": self._save_call, "backward": self._gradients}
+        second: dict[str, Any] = {"setup_context": self._save_gradient_call, "backward": self._second_gradients}
+        for operator, rule in (self.forward, first), (self.backward, second):
+            torch.library.register_autograd(operator, rule["backward"], setup_context=rule["setup_context"], lib=LIBRARY)
+        self.function = _function(title, forward=lambda *arguments: self.forward(*arguments), **first)
+        self._gradient_function = _function(
+            f"{title}Gradients", forward=lambda *arguments: self.backward(*arguments), **second
+        )
+        # The older form is far cheaper to apply, but takes no transform.
+        self.eager_function = _function(title, forward=self._run_and_save, backward=self._gradients)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        out, _, stats = output
-        ctx.save_for_backward(*inputs[:ARRAYS], out, stats)
-        ctx.scalars = inputs[ARRAYS:FIELDS]
-        ctx.mark_non_differentiable(stats)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
-        call, (out, stats) = _saved_call(ctx)
-        needed = [index < len(ctx.needs_input_grad) and ctx.needs_input_grad[index] for index in range(FIELDS + 1)]
-        d_out = torch.zeros_like(out) if d_out is None else d_out
-        if arrays.under_forward_mode():
-            warn_of_reference("forward-mode derivative")
-            given, gradients = _reference_gradients(call)
-            values = gradients(d_out, _or_zeros(d_lse, d_out), *(call[i] for i in given))
-            found = dict(zip(given, values, strict=True))
-        else:
-            run: Callable[..., Any] = _Gradients.apply if arrays.under_transform() else backward_operator
-            if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, out, d_out, d_lse):
-                run = run_backward
-            found = dict(enumerate(run(*call, out.detach(), stats, d_out, d_lse, *needed[3:DIFFERENTIABLE])))
-        return tuple(found[index] if wanted else None for index, wanted in enumerate(needed))
-
-
-class EagerAttention(torch.autograd.Function):
-    """`Attention` in the older form, which is far cheaper to apply but takes no transform."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        output = run_forward(*arguments)
-        Attention.setup_context(ctx, arguments, output)
+    def _run_and_save(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        output = self.run_forward(*arguments)
+        self._save_call(ctx, arguments, output)
         return output
 
-    backward = staticmethod(Attention.backward)
+    def _save(self, ctx: Any, inputs: Sequence[Any], others: Sequence[Any]) -> None:
+        ctx.save_for_backward(*inputs[: self.operation.array_inputs], *others)
+        ctx.scalars = inputs[self.operation.array_inputs : self.fields]
 
+    def _save_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        self._save(ctx, inputs, [output[index] for index in self.operation.saved_outputs])
+        ctx.mark_non_differentiable(*output[self.operation.differentiable_outputs :])
+        ctx.set_materialize_grads(False)
 
-# An operator's own rule serves autograd and torch.compile; torch.func accepts only a Function.
-for _name, _function in ("attention", Attention), ("attention_backward", _Gradients):
-    torch.library.register_autograd(
-        f"heedful::{_name}", _function.backward, setup_context=_function.setup_context, lib=LIBRARY
-    )
+    def _save_gradient_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        self._save(ctx, inputs, inputs[self.first_upstream : self.first_flag])
+        ctx.wanted = (True, True, True, *inputs[self.first_flag :])
+
+    def _saved_call(self, ctx: Any) -> tuple[Any, Sequence[Any]]:
+        saved, count = ctx.saved_tensors, self.operation.array_inputs
+        if arrays.under_forward_mode():  # a `vjp` that has returned leaves its wrappers on them
+            saved = [tensor if tensor is None else torch._C._functorch.unwrap_if_dead(tensor) for tensor in saved]
+        return self.call_of((*saved[:count], *ctx.scalars)), saved[count:]
+
+    def _reference_gradients(self, call: Any, upstream: Sequence[Any]) -> tuple[list[int], list[int], Any]:
+        """Which differentiable fields are given, which outputs have gradients, and the fields' gradients as a function
+        of (the fields, those gradients)."""
+        given = [index for index in range(self.operation.differentiable_inputs) if call[index] is not None]
+        used = [index for index, gradient in enumerate(upstream) if gradient is not None]
+
+        def outputs(*values: Tensor) -> list[Tensor]:
+            changed = call._replace(**{call._fields[i]: x for i, x in zip(given, values, strict=True)})
+            found = self.operation.reference(arrays, changed)
+            return [upstream[index].detach() if found[index] is None else found[index] for index in used]
+
+        return given, used, lambda values, gradients: torch.func.vjp(outputs, *values)[1](gradients)
+
+    def _gradients(self, ctx: Any, d_out: Tensor | None, *later: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, (out, *saved) = self._saved_call(ctx)
+        needed = [*ctx.needs_input_grad, *[False] * (self.fields + 1 - len(ctx.needs_input_grad))]
+        upstream = (
+            torch.zeros_like(out) if d_out is None else d_out,
+            *later[: self.operation.differentiable_outputs - 1],
+        )
+        if arrays.under_forward_mode():
+            warn_of_reference(self.operation, "forward-mode derivative")
+            given, used, gradients = self._reference_gradients(call, upstream)
+            found = dict(zip(given, gradients([call[i] for i in given], [upstream[i] for i in used]), strict=True))
+        else:
+            run = self._gradient_function.apply if arrays.under_transform() else self.backward
+            if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, out, *upstream):
+                run = self.run_backward
+            wanted = needed[3 : self.operation.differentiable_inputs]
+            found = dict(enumerate(run(*call, out.detach(), *saved, *upstream, *wanted)))
+        return tuple(found.get(index) if wanted else None for index, wanted in enumerate(needed))
+
+    def _second_gradients(self, ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        warn_of_reference(self.operation, "second derivative")
+        call, upstream = self._saved_call(ctx)
+        given, used, gradients = self._reference_gradients(call, upstream)
+        pull_back = torch.func.vjp(gradients, [call[i] for i in given], [upstream[i] for i in used])[1]
+        d_fields, d_upstream = pull_back(
+            tuple(incoming[i] if ctx.wanted[i] else torch.zeros_like(call[i]) for i in given)
+        )
+        # The saved outputs get nothing: the reference has already followed the inputs through them.
+        found = dict(zip([*given, *(self.first_upstream + i for i in used)], [*d_fields, *d_upstream], strict=True))
+        return tuple(found.get(index) for index in range(self.first_flag + len(ctx.wanted) - 3))

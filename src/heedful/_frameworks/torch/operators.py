@@ -1,5 +1,9 @@
-"""The CPU kernels as the operators `heedful::attention` and `heedful::attention_backward`, with their shape and
-vmap rules. Both take the fields of an AttentionCall first."""
+"""An operation's CPU kernels as the operators `heedful::<name>` and `heedful::<name>_backward`, with their shape and
+vmap rules.
+
+The first takes a call's fields and `with_stats`. The second takes the fields, the saved outputs, the outputs'
+gradients, and a flag for each optional gradient. An operator cannot return None, so an empty tensor stands for it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,67 +11,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch import memory
-from heedful._kernels.cpu.attention import plan
+from heedful._frameworks.torch import arrays, memory
 from heedful._kernels.cpu.layouts import dense_strides
-from heedful._spec.call import ARRAYS, DIFFERENTIABLE, AttentionCall
-
-FIELDS = len(AttentionCall._fields)
-_CALL_SCHEMA = ", ".join(
-    [f"Tensor{'?' if index >= 3 else ''} {name}" for index, name in enumerate(AttentionCall._fields[:ARRAYS])]
-    + ["SymInt? q_offset, SymInt? left, SymInt? right, float? scale, float? softcap, float dropout, bool heads_last"]
-)
+from heedful._kernels.operations import Operation
 
 LIBRARY = torch.library.Library("heedful", "DEF")
-LIBRARY.define(
-    f"attention({_CALL_SCHEMA}, bool with_stats) -> (Tensor out, Tensor lse, Tensor stats)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-LIBRARY.define(
-    f"attention_backward({_CALL_SCHEMA}, Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, "
-    "bool for_bias, bool for_scales, bool for_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-forward_operator = torch.ops.heedful.attention.default
-backward_operator = torch.ops.heedful.attention_backward.default
+_SCHEMA_TYPES: dict[Any, str] = {
+    bool: "bool",
+    str: "str",
+    float: "float",
+    float | None: "float?",
+    int | None: "SymInt?",
+    tuple[int, ...]: "SymInt[]",
+}
 
 
-def run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, stats = plan.forward(AttentionCall(*arguments[:FIELDS]), memory, True, arguments[FIELDS])
-    return out, lse, lse.new_empty((*lse.shape[:-1], 0)) if stats is None else stats
-
-
-def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call, (out, stats, d_out, d_lse, *wanted) = AttentionCall(*arguments[:FIELDS]), arguments[FIELDS:]
-    if stats.shape[-1] == 0:  # the forward pass was traced without gradients
-        stats = plan.forward(call, memory, with_lse=False, with_stats=True)[2]
-    gradients = plan.backward(call, memory, (out, stats, d_out, d_lse), wanted)
-    for index, source in enumerate(call.arrays[:DIFFERENTIABLE]):  # in place, to free each float32 copy at once
-        if gradients[index] is None:
-            gradients[index] = out.new_empty(0)
-        elif gradients[index].shape != source.shape or gradients[index].dtype != source.dtype:
-            gradients[index] = gradients[index].sum_to_size(source.shape).to(source.dtype)
-    return tuple(gradients)
+def _schemas(operation: Operation) -> tuple[str, str]:
+    kinds, outputs = operation.call_type.__annotations__, operation.outputs
+    names = list(kinds)
+    call = [f"Tensor{'?' if index >= 3 else ''} {name}" for index, name in enumerate(names[: operation.array_inputs])]
+    call += [f"{_SCHEMA_TYPES[kinds[name]]} {name}" for name in names[operation.array_inputs :]]
+    backward = [*call, *(f"Tensor {outputs[index]}" for index in operation.saved_outputs), "Tensor d_out"]
+    backward += [f"Tensor? d_{name}" for name in outputs[1 : operation.differentiable_outputs]]
+    backward += [f"bool for_{name}" for name in names[3 : operation.differentiable_inputs]]
+    return (
+        f"({', '.join(call)}, bool with_stats) -> ({', '.join(f'Tensor {name}' for name in outputs)})",
+        f"({', '.join(backward)}) -> ({', '.join(['Tensor'] * operation.differentiable_inputs)})",
+    )
 
 
 def _laid_out(like: Tensor, shape: Sequence[int], heads_last: bool) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, heads_last))
 
 
-def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = AttentionCall(*arguments[:FIELDS])
-    rows = call.q.shape[:-1]
-    lse, stats = (call.q.new_empty((*rows, size), dtype=torch.float32) for size in (1, 2 if arguments[FIELDS] else 0))
-    return _laid_out(call.q, (*rows, call.v.shape[-1]), call.heads_last), lse, stats
-
-
-def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    call, wanted = AttentionCall(*arguments[:FIELDS]), arguments[-3:]
-    options = zip(call.arrays[3:DIFFERENTIABLE], wanted, strict=True)
-    return (
-        *(_laid_out(source, source.shape, call.heads_last) for source in call[:3]),
-        *(source.new_empty(source.shape) if needed else call.q.new_empty(0) for source, needed in options),
-    )
+def _float_output(q: Tensor, shape: Sequence[int] | None) -> Tensor:
+    """Without a shape, it is empty, but keeps the batch axes for vmap."""
+    return q.new_empty((*q.shape[:-1], 0) if shape is None else shape, dtype=torch.float32)
 
 
 def _batch_first(size: int, axes: Sequence[int | None], arguments: Sequence[Any], expanded: int) -> list[Any]:
@@ -82,21 +61,68 @@ def _batch_first(size: int, axes: Sequence[int | None], arguments: Sequence[Any]
     return result
 
 
-def _forward_vmap(info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
-    return forward_operator(*_batch_first(info.batch_size, axes, arguments, expanded=3)), (0, 0, 0)
+class Operators:
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+        self.fields = len(operation.call_type._fields)
+        self.first_upstream = self.fields + len(operation.saved_outputs)
+        self.first_flag = self.first_upstream + operation.differentiable_outputs
+        forward_schema, backward_schema = _schemas(operation)
+        self.forward = self._define("", forward_schema, self.run_forward, self._forward_shapes, self._forward_vmap)
+        self.backward = self._define(
+            "_backward", backward_schema, self.run_backward, self._backward_shapes, self._backward_vmap
+        )
 
+    def _define(self, suffix: str, schema: str, run: Any, shapes: Any, vmap: Any) -> Any:
+        name = self.operation.name + suffix
+        LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(name, run, "CPU")
+        torch.library.register_fake(f"heedful::{name}", shapes, lib=LIBRARY)
+        torch.library.register_vmap(f"heedful::{name}", vmap, lib=LIBRARY)
+        return getattr(torch.ops.heedful, name).default
 
-def _backward_vmap(info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
-    # Each mapped sample needs its own gradient, even for an input that all of them share.
-    wanted = (True, True, True, *arguments[-3:])
-    gradients = backward_operator(*_batch_first(info.batch_size, axes, arguments, expanded=DIFFERENTIABLE))
-    return gradients, tuple(0 if needed else None for needed in wanted)
+    def call_of(self, arguments: Sequence[Any]) -> Any:
+        fields = arguments[: self.fields]  # the dispatcher turns tuples into lists, which plans cannot be keyed by
+        return self.operation.call_type._make([tuple(x) if type(x) is list else x for x in fields])
 
+    def run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        outputs = self.operation.forward(self.call_of(arguments), memory, True, arguments[-1])
+        return tuple([_float_output(arguments[0], None) if output is None else output for output in outputs])
 
-for _name, _run, _shapes, _vmap in (
-    ("attention", run_forward, _forward_shapes, _forward_vmap),
-    ("attention_backward", run_backward, _backward_shapes, _backward_vmap),
-):
-    LIBRARY.impl(_name, _run, "CPU")
-    torch.library.register_fake(f"heedful::{_name}", _shapes, lib=LIBRARY)
-    torch.library.register_vmap(f"heedful::{_name}", _vmap, lib=LIBRARY)
+    def run_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        operation, call = self.operation, self.call_of(arguments)
+        given, stats = list(arguments[self.fields : self.first_flag]), len(operation.saved_outputs) - 1
+        if given[stats].shape[-1] == 0:  # the forward pass was traced without gradients
+            given[stats] = operation.forward(call, memory, False, True)[-1]
+        gradients = operation.backward(arrays, call, memory, given, arguments[self.first_flag :])
+        for index in range(len(gradients)):  # in place, to free each float32 copy at once
+            source = call[index]
+            if gradients[index] is None:
+                gradients[index] = call.q.new_empty(0)
+            elif gradients[index].shape != source.shape or gradients[index].dtype != source.dtype:
+                gradients[index] = gradients[index].sum_to_size(source.shape).to(source.dtype)
+        return tuple(gradients)
+
+    def _forward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
+        call = self.call_of(arguments)
+        rows, (*others, stats) = call.q.shape[:-1], self.operation.later_shapes(call)
+        later = [_float_output(call.q, shape) for shape in ((*rows, 1), *others, stats if arguments[-1] else None)]
+        return _laid_out(call.q, (*rows, call.v.shape[-1]), call.heads_last), *later
+
+    def _backward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
+        call = self.call_of(arguments)
+        options = zip(call[3 : self.operation.differentiable_inputs], arguments[self.first_flag :], strict=True)
+        return (
+            *(_laid_out(source, source.shape, call.heads_last) for source in call[:3]),
+            *(source.new_empty(source.shape) if needed else call.q.new_empty(0) for source, needed in options),
+        )
+
+    def _forward_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+        outputs = self.forward(*_batch_first(info.batch_size, axes, arguments, expanded=3))
+        return outputs, (0,) * len(outputs)
+
+    def _backward_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+        # Each mapped sample needs its own gradient, even for an input that all of them share.
+        batched = _batch_first(info.batch_size, axes, arguments, self.operation.differentiable_inputs)
+        wanted = (True, True, True, *arguments[self.first_flag :])
+        return self.backward(*batched), tuple(0 if needed else None for needed in wanted)

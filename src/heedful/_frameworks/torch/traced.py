@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from heedful._frameworks.torch.derivatives import Attention
+from heedful._frameworks.torch.fused import OPERATORS
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def apply_attention(*arguments: Any) -> Any:
+def apply_function(name: str, *arguments: Any) -> Any:
     """Dynamo's own tracing of a Function cannot be transformed, so hide this one from it."""
-    return Attention.apply(*arguments)
+    return OPERATORS[name].function.apply(*arguments)

@@ -5,9 +5,10 @@ A job is a NamedTuple of `int`, `bool`, `float`, `Operand` and `Numbers` fields.
 
 import functools
 import struct
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from heedful._kernels.cpu.layouts import Layout
+from heedful._kernels.cpu.layouts import Layout, Result
 
 FLOAT32, BFLOAT16, FLOAT16, BOOL, INT64 = range(5)
 DTYPE_CODES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "bool": BOOL, "int64": INT64}
@@ -45,6 +46,10 @@ def operand(layout: Layout | None) -> Operand:
     axes = zip(layout.shape, layout.strides, strict=True)
     strides = [stride * layout.stride_bytes if size > 1 else 0 for size, stride in axes]
     return Operand((True, DTYPE_CODES[layout.dtype], 0, *reversed(strides)))
+
+
+def operands(arrays: Mapping[str, Layout | Result | None]) -> dict[str, Any]:
+    return {name: operand(array.layout if isinstance(array, Result) else array) for name, array in arrays.items()}
 
 
 class Queue:

@@ -11,6 +11,7 @@ from heedful._kernels.cpu.threads import run_on_threads
 from heedful._spec.arrays import Array
 
 FLOPS_PER_LAUNCH = 1e10  # per thread, about 0.2 s: then the kernel returns, so that Python can act on Ctrl-C
+PLANS_KEPT = 128
 _FLOPS_WORTH_A_THREAD = 5e5
 _NEXT_ITEM, _END_ITEM, _THREADS, _OUT_OF_MEMORY = range(len(Queue.__annotations__))
 

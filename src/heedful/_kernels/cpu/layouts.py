@@ -54,3 +54,12 @@ class Memory(Protocol):
 
     def openmp_parallel(self) -> Any:
         """`GOMP_parallel` of the OpenMP runtime that the framework has loaded, or None."""
+
+
+def outline_of(arrays: Sequence[Array], memory: Memory) -> tuple[Any, ...]:
+    """What a plan for these arrays is memoised under."""
+    return tuple([None if array is None else memory.layout_of(array) for array in arrays])
+
+
+def layouts_of(outline: Sequence[Any]) -> list[Layout | None]:
+    return [fields and Layout(*fields) for fields in outline]

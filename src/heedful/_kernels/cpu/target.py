@@ -65,3 +65,8 @@ def _detect() -> Target:
 TARGET = _detect()
 LANES = TARGET.shape.lanes
 PANEL = LANES * TARGET.shape.vectors  # floats across the widest register tile
+
+
+def padded(count: int) -> int:
+    """`count` rounded up to whole vectors."""
+    return count + -count % LANES

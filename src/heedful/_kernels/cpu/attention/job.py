@@ -8,13 +8,8 @@ and `chunk_tiles` tiles make a *chunk*, which shares one pass over the keys, a *
 from typing import NamedTuple
 
 from heedful._kernels.cpu.jobs import ABSENT, Numbers, Operand
-from heedful._kernels.cpu.target import LANES
 
 BLOCK_KEYS = 96  # a multiple of every LANES; its scores and a tile's queries fit in the first-level cache
-
-
-def padded(count: int) -> int:
-    return count + -count % LANES
 
 
 class AttentionJob(NamedTuple):

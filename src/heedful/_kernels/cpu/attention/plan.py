@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob, padded
-from heedful._kernels.cpu.jobs import Numbers, operand, pack
+from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
+from heedful._kernels.cpu.jobs import Numbers, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
-from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, Plan, allocate, run
-from heedful._kernels.cpu.layouts import Layout, Memory, Result, result
-from heedful._kernels.cpu.target import PANEL, TARGET
+from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Plan, allocate, run
+from heedful._kernels.cpu.layouts import Layout, Memory, Result, layouts_of, outline_of, result
+from heedful._kernels.cpu.target import PANEL, TARGET, padded
 from heedful._spec import dropout
 from heedful._spec.arrays import Array
 from heedful._spec.call import ARRAYS, FARTHEST, AttentionCall
@@ -23,7 +23,6 @@ BACKWARD = Kernel("heedful._kernels.cpu.attention.backward", "attention_backward
 
 _DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = 512
-_PLANS_KEPT = 128
 _ITEMS_PER_THREAD = 4  # enough that the threads finish close together
 _UNBOUNDED = 2 * FARTHEST
 
@@ -56,14 +55,6 @@ def _packing(call: AttentionCall) -> _Packing | None:
     return _Packing(longest[0], longest[1], has_gaps)
 
 
-def _outline(values: Sequence[Array], memory: Memory) -> tuple[Any, ...]:
-    return tuple([None if array is None else memory.layout_of(array) for array in values])
-
-
-def _layouts(outline: Sequence[Any]) -> list[Layout | None]:
-    return [fields and Layout(*fields) for fields in outline]
-
-
 def _measure(call: AttentionCall, packing: _Packing | None) -> _Work:
     *batch, heads, queries, dim = call.q.shape
     kv_heads, keys, value_dim = call.v.shape[-3:]
@@ -77,9 +68,6 @@ def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **sched
     *batch, heads, q_length, dim = call.q.shape
     kv_heads, k_length, value_dim = call.v.shape[-3:]
     named = dict(zip(call._fields[:ARRAYS], call.arrays, strict=True)) | arrays
-    operands: dict[str, Any] = {
-        name: operand(array.layout if isinstance(array, Result) else array) for name, array in named.items()
-    }
     return AttentionJob(
         batch_shape=Numbers(batch[::-1]),
         batch_axes=len(batch),
@@ -98,7 +86,7 @@ def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **sched
         softcap=call.softcap or 0.0,
         drop_below=dropout.threshold(call.dropout),
         keep_scale=dropout.keep_scale(call.dropout),
-        **operands,
+        **operands(named),
         **schedule,
     )
 
@@ -117,11 +105,11 @@ def _cut_rows(rows: int, row_floats: int, least_chunks: int) -> tuple[int, int]:
     return chunk_tiles, _ceil_div(tiles, chunk_tiles)
 
 
-@functools.lru_cache(_PLANS_KEPT)
+@functools.lru_cache(PLANS_KEPT)
 def _plan_forward(
     outline: tuple[Any, ...], scalars: tuple[Any, ...], packing: _Packing | None, threads: int, lse: bool, stats: bool
 ) -> Plan:
-    call = AttentionCall._make((*_layouts(outline), *scalars))
+    call = AttentionCall._make((*layouts_of(outline), *scalars))
     work, rows, value_dim = _measure(call, packing), call.q.shape[:-1], call.v.shape[-1]
     wanted_items = _ITEMS_PER_THREAD * threads if threads > 1 else 1
     least_chunks = _ceil_div(wanted_items, max(work.problems, 1))
@@ -147,7 +135,7 @@ def _plan_forward(
 def forward(call: AttentionCall, memory: Memory, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
     """The output, `lse` of shape (*batch, H, Lq, 1), and the `stats` that `backward` needs. Unwanted ones are None."""
     inputs, packing = call.arrays, _packing(call)
-    plan = _plan_forward(_outline(inputs, memory), call[ARRAYS:], packing, memory.threads(), with_lse, with_stats)
+    plan = _plan_forward(outline_of(inputs, memory), call[ARRAYS:], packing, memory.threads(), with_lse, with_stats)
     results = allocate(plan, memory)
     if with_lse and packing and packing.has_gaps:
         results[2][...] = -math.inf
@@ -179,11 +167,11 @@ def _bias_gradient(call: AttentionCall) -> Result:
     return result(shape, call.bias.dtype if written_once else "float32", zeroed=True)
 
 
-@functools.lru_cache(_PLANS_KEPT)
+@functools.lru_cache(PLANS_KEPT)
 def _plan_backward(
     outline: tuple[Any, ...], scalars: tuple[Any, ...], packing: _Packing | None, threads: int, *wanted: bool
 ) -> Plan:
-    call = AttentionCall._make((*_layouts(outline[:ARRAYS]), *scalars))
+    call = AttentionCall._make((*layouts_of(outline[:ARRAYS]), *scalars))
     work, rows, dtype = _measure(call, packing), call.q.shape[:-1], call.q.dtype
     d_bias = _bias_gradient(call) if wanted[0] else None
     order, team_size = _teams(call, d_bias.layout.shape) if d_bias else (Numbers(), 1)
@@ -199,7 +187,7 @@ def _plan_backward(
         "d_scales": result((*rows, parts), "float32", zeroed=True) if wanted[1] else None,
         "d_sinks": result((*rows, 1), "float32", zeroed=True) if wanted[2] else None,
     }
-    saved = dict(zip(("out", "stats", "d_out", "d_lse"), _layouts(outline[ARRAYS:]), strict=True))
+    saved = dict(zip(("out", "stats", "d_out", "d_lse"), layouts_of(outline[ARRAYS:]), strict=True))
     job = _job(call, {**saved, **results}, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
     job = job._replace(problem_order=order, team_size=team_size)
 
@@ -220,7 +208,7 @@ def backward(call: AttentionCall, memory: Memory, saved: Sequence[Array], wanted
     is added to more than once is float32.
     """
     inputs = (*call.arrays, *saved)
-    plan = _plan_backward(_outline(inputs, memory), call[ARRAYS:], _packing(call), memory.threads(), *wanted)
+    plan = _plan_backward(outline_of(inputs, memory), call[ARRAYS:], _packing(call), memory.threads(), *wanted)
     results = allocate(plan, memory)
     run(plan, (*inputs, *results), memory)
     return results

@@ -9,9 +9,11 @@ from heedful._kernels.cpu.simd.vectors import (
     absolute,
     bits_of,
     copy_sign,
+    first_lane,
     fma,
     from_bits,
     maximum,
+    minimum,
     select,
     signed_to_floats,
     splat,
@@ -57,13 +59,20 @@ else:
 
 @inline
 def exp(x: Vec) -> Vec:
-    """e**x for x <= 0: exactly 1 at 0, and exactly 0 at minus infinity."""
+    """e**x for x <= 88: exactly 1 at 0, and exactly 0 at minus infinity."""
     return _exp2(x * splat(_LOG2_E))
 
 
 @inline
+def exp_of(x: float) -> float:
+    """e**x for one number of any size."""
+    half = exp(minimum(splat(88.0), splat(x) * splat(0.5)))
+    return first_lane(half * half)
+
+
+@inline
 def log(x: Vec) -> Vec:
-    """The natural logarithm of a finite x >= 0."""
+    """The natural logarithm; NaN below zero."""
     # x = m * 2**exponent with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh(z) for z = (m - 1) / (m + 1).
     root_half = bits_of(splat(0.70710678))
     shifted = bits_of(x) + (bits_of(splat(1.0)) - root_half)
@@ -73,7 +82,8 @@ def log(x: Vec) -> Vec:
     square = z * z
     series = fma(fma(fma(splat(2 / 9), square, splat(2 / 7)), square, splat(2 / 5)), square, splat(2 / 3))
     result = fma(exponent, splat(_LN_2), z * fma(series, square, splat(2.0)))
-    return select(splat(0.0) < x, result, select(x == splat(0.0), splat(-INFINITY), x))
+    result = select(x < splat(INFINITY), result, x)
+    return select(splat(0.0) < x, result, select(x == splat(0.0), splat(-INFINITY), splat(math.nan)))
 
 
 @inline

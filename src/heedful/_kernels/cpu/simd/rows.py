@@ -7,7 +7,17 @@ from heedful._kernels.cpu.jobs import FLOAT32, Operand
 from heedful._kernels.cpu.simd.dtypes import element_bytes, read_element, read_vector, write_element, write_vector
 from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.memory import Floats
-from heedful._kernels.cpu.simd.vectors import Vec, first_lane, load, splat, store, transpose_square, whole_vectors
+from heedful._kernels.cpu.simd.vectors import (
+    Vec,
+    first_lane,
+    fma,
+    lane_sum,
+    load,
+    splat,
+    store,
+    transpose_square,
+    whole_vectors,
+)
 from heedful._kernels.cpu.target import LANES
 
 
@@ -70,6 +80,15 @@ def fill(target: Floats, count: int, value: float) -> None:
     """Set `count` floats, rounded up to whole vectors."""
     for index in range(0, count, LANES):
         store(target, index, splat(value))
+
+
+@inline
+def dot(x: Floats, y: Floats, count: int) -> float:
+    """Of two rows that are padded with zeros to whole vectors."""
+    total = splat(0.0)
+    for index in range(0, count, LANES):
+        total = fma(load(x, index), load(y, index), total)
+    return lane_sum(total)
 
 
 @helper

@@ -143,6 +143,12 @@ def maximum(b: Builder, x: Vec, y: Vec) -> Vec:
 
 
 @primitive
+def minimum(b: Builder, x: Vec, y: Vec) -> Vec:
+    """The smaller value; `y` where either is NaN."""
+    return b.select(b.fcmp_ordered("<", x, y), x, y)
+
+
+@primitive
 def absolute(b: Builder, x: Vec) -> Vec:
     return intrinsic(b, f"llvm.fabs.v{LANES}f32", FLOATS, x)
 
@@ -179,6 +185,28 @@ def _swap_blocks(b: Builder, x: Any, y: Any, size: int) -> tuple[Any, Any]:
 
 
 _BLOCK_SIZES = [1 << level for level in range(LANES.bit_length() - 1)]
+
+
+def _emit_fold(b: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for size in reversed(_BLOCK_SIZES):
+        x = combine(x, b.shuffle_vector(x, x, WORDS([lane ^ size for lane in range(LANES)])))
+    return b.extract_element(x, I32(0))
+
+
+@primitive
+def lane_sum(b: Builder, x: Vec) -> float:
+    return _emit_fold(b, x, b.fadd)
+
+
+@primitive
+def lane_maximum(b: Builder, x: Vec) -> float:
+    """Of lanes that hold no NaN."""
+    return _emit_fold(b, x, lambda y, z: b.select(b.fcmp_ordered(">", y, z), y, z))
+
+
+@primitive
+def all_lanes(b: Builder, condition: Mask) -> bool:
+    return intrinsic(b, f"llvm.vector.reduce.and.v{LANES}i1", I1, condition)
 
 
 @primitive

@@ -1,0 +1,1 @@
+"""Linear attention on the CPU. Start with `job.py`."""

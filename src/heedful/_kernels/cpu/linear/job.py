@@ -1,0 +1,77 @@
+"""What the linear-attention kernels are told.
+
+All the work is one routine, the *sweep*. It walks one head's tokens a *chunk* at a time. *Sources* add the outer
+product of their features and their values to a state; *readers* multiply the state by their features, and see the
+sources of their own chunk directly. Three sweeps give the results and all the gradients:
+
+| sweep   | sources                                      | readers | they get                   |
+|---------|----------------------------------------------|---------|----------------------------|
+| OUTPUTS | keys, with the values [v, 1]                 | queries | out, and the weights' sum  |
+| QUERIES | the same                                     | queries | d_q                        |
+| KEYS    | queries, last first, with the gradient of    | keys    | d_k, and d_v as their out  |
+|         | [weighted sum of v, sum of weights] as values |         |                            |
+
+So the backward pass stores no state of the forward pass, and is stabilised by the same code.
+"""
+
+from typing import NamedTuple
+
+from heedful._kernels.cpu.jobs import ABSENT, Numbers, Operand
+from heedful._spec.linear import FEATURE_MAPS
+
+CHUNK = 48  # a multiple of every LANES. Longer chunks update the state less often, but have more pairs within them
+OUTPUTS, QUERIES, KEYS = range(3)
+FAVOR, RELU, ELU, IDENTITY = map(FEATURE_MAPS.index, ("favor", "relu", "elu", "identity"))
+
+
+class LinearJob(NamedTuple):
+    # The arrays of a LinearCall, in its order
+    q: Operand
+    k: Operand
+    v: Operand
+    log_decay: Operand
+    values: Operand
+    totals: Operand
+    peaks: Operand
+    key_mask: Operand
+    projection: Operand
+
+    batch_shape: Numbers  # innermost first
+    batch_axes: int
+    heads: int
+    group: int  # query heads for each key/value head
+    q_length: int
+    k_length: int
+    dim: int
+    value_dim: int
+    features: int
+    feature_map: int
+    causal: bool
+    normalize: bool
+    norm_scale: float  # dim ** -0.5
+    projection_scale: float  # dim ** -0.25
+    log_features: float
+
+    out: Operand
+    lse: Operand = ABSENT
+    end_peaks: Operand = ABSENT  # backward: those of the state that the forward pass returned
+    stats: Operand = ABSENT  # for each query, an offset and its sum of weights; for FAVOR, the rest of that sum's log
+    d_out: Operand = ABSENT
+    d_lse: Operand = ABSENT
+    d_end_values: Operand = ABSENT
+    d_end_totals: Operand = ABSENT
+
+    # The state after this job's tokens. A long sweep is several jobs, each of which resumes from it.
+    last_values: Operand = ABSENT
+    last_totals: Operand = ABSENT
+    last_peaks: Operand = ABSENT
+
+    d_q: Operand = ABSENT
+    d_k: Operand = ABSENT  # for each query head, as is d_v
+    d_v: Operand = ABSENT
+    q_shares: Operand = ABSENT  # each token's sum of weight x weight's gradient, from which the decay's follows
+    k_shares: Operand = ABSENT
+
+    sweep: int = OUTPUTS
+    first: int = 0  # steps of the sweep. Without causality, it takes all the sources and then all the readers
+    end: int = 0

@@ -1,0 +1,203 @@
+"""A chunk's readers: their features, their outputs and their gradients."""
+
+from heedful._kernels.cpu.linear.features import plain_feature, plain_slope
+from heedful._kernels.cpu.linear.job import CHUNK, FAVOR, OUTPUTS, LinearJob
+from heedful._kernels.cpu.linear.tokens import number_at, read_key, read_query, token_at, write_from, write_output
+from heedful._kernels.cpu.linear.workspace import Workspace, row_address
+from heedful._kernels.cpu.simd.functions import INFINITY, LOWEST, exp, exp_of
+from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.matmul import matmul
+from heedful._kernels.cpu.simd.memory import Floats
+from heedful._kernels.cpu.simd.rows import fill, transpose
+from heedful._kernels.cpu.simd.vectors import (
+    fma,
+    load,
+    maximum,
+    minimum,
+    select,
+    smaller,
+    splat,
+    store,
+    whole_vectors,
+)
+from heedful._kernels.cpu.target import LANES, TARGET
+
+_BAND = LANES * min(TARGET.shape.vectors, CHUNK // LANES)  # readers that skip the sources after their last together
+
+
+@helper
+def _into_panel(
+    work: Workspace, c: Floats, add: bool, a: Floats, a_row: int, a_step: int, panel: Floats, rows: int, steps: int
+) -> None:
+    """c[i, reader] is, or grows by, the sum over t of a[i, t] * panel[t, reader]."""
+    keep = work.ones if add else Floats(0)
+    matmul(c, CHUNK, keep, a, a_row, a_step, panel, CHUNK, rows, whole_vectors(work.count), steps, work.ahead)
+
+
+@inline
+def _reader_token(job: LinearJob, work: Workspace, lane: int) -> int:
+    return token_at(work, work.start + lane, job.k_length)
+
+
+@inline
+def _unmapped(job: LinearJob, work: Workspace) -> Floats:
+    """The panel that the feature map applies to."""
+    return work.projected if job.projection.given else work.panel
+
+
+@helper
+def _read_readers(job: LinearJob, work: Workspace) -> None:
+    favor = job.feature_map == FAVOR
+    for lane in range(work.count):
+        row, values = work.reader_rows + lane * work.dim, work.rows + lane * work.width
+        token, decay = _reader_token(job, work, lane), work.decays[lane]
+        if work.reversed:
+            present, offset, remainder = read_key(job, work, token, row, values)
+        else:
+            present, offset, remainder = read_query(job, work, token, row, values)
+        work.offsets[lane], work.remainders[lane] = offset, 0.0 if job.sweep == OUTPUTS else remainder + decay
+        if present:
+            work.factors[lane] = 1.0 if favor or decay == 0 else exp_of(decay)
+        else:
+            fill(row, work.dim, 0.0)
+            fill(values, work.width, 0.0)
+            work.offsets[lane], work.factors[lane] = -INFINITY, 0.0
+    transpose(work.panel, CHUNK, work.reader_rows, work.dim, work.count, job.dim)
+    if job.sweep != OUTPUTS:
+        transpose(work.probes, CHUNK, work.rows, work.width, work.count, job.value_dim + 1)
+
+
+@helper
+def _offset_by_largest(job: LinearJob, work: Workspace) -> None:
+    """Make each reader's largest feature 1. Its sum of weights is then at least 1."""
+    projected, reference, last = work.projected, work.reference, job.features - 1
+    for lane in range(0, work.count, LANES):
+        even = odd = splat(LOWEST)  # two chains, to hide the latency of each
+        for feature in range(0, last, 2):
+            even = maximum(load(projected, feature * CHUNK + lane) + splat(reference[feature]), even)
+            odd = maximum(load(projected, (feature + 1) * CHUNK + lane) + splat(reference[feature + 1]), odd)
+        even = maximum(load(projected, last * CHUNK + lane) + splat(reference[last]), even)
+        store(work.offsets, lane, splat(0.0) - maximum(even, odd))
+
+
+@helper
+def _exponentiate(job: LinearJob, work: Workspace) -> None:
+    projected, readers, offsets, count = work.projected, work.readers, work.offsets, work.count
+    for feature in range(job.features):
+        reference, start = splat(work.reference[feature]), feature * CHUNK
+        for lane in range(0, count, LANES):
+            exponent = load(projected, start + lane) + load(offsets, lane) + reference + load(work.remainders, lane)
+            store(readers, start + lane, exp(minimum(splat(1.0), exponent)))  # only rounding can make it positive
+
+
+@helper
+def stage_readers(job: LinearJob, work: Workspace) -> None:
+    """Fill `work.readers` with the features of the chunk's readers."""
+    _read_readers(job, work)
+    if job.projection.given:
+        _into_panel(work, work.projected, False, work.projection, 1, work.stride, work.panel, job.features, job.dim)
+    if job.feature_map == FAVOR:
+        if job.sweep == OUTPUTS:
+            _offset_by_largest(job, work)
+        _exponentiate(job, work)
+    else:
+        unmapped = _unmapped(job, work)
+        for lane in range(0, work.count, LANES):
+            for index in range(lane, job.features * CHUNK, CHUNK):
+                store(work.readers, index, plain_feature(job.feature_map, load(unmapped, index)))
+
+
+@helper
+def _add_within_chunk(
+    work: Workspace,
+    sums: Floats,
+    carried: Floats,
+    carried_row: int,
+    rows: int,
+    matched: Floats,
+    matched_row: int,
+    panel: Floats,
+    steps: int,
+) -> None:
+    """sums[:, reader] += (matched[slot] . panel[:, reader]) * carried[slot], over the slots up to each reader."""
+    pairs, places, ahead, seen = work.pairs, work.places, work.ahead, 0
+    for first in range(0, work.count, _BAND):
+        width, seen_by_all = whole_vectors(smaller(work.count - first, _BAND)), seen
+        while seen < work.slots and places[seen] < first + _BAND:
+            seen += 1
+        matmul(pairs, CHUNK, Floats(0), matched, matched_row, 1, panel + first, CHUNK, seen, width, steps, ahead)
+        for slot in range(seen_by_all, seen):
+            for lane in range(0, width, LANES):
+                is_later, index = load(work.lanes, first + lane) < splat(places[slot]), slot * CHUNK + lane
+                store(pairs, index, select(is_later, splat(0.0), load(pairs, index)))
+        matmul(sums + first, CHUNK, work.ones, carried, 1, carried_row, pairs, CHUNK, rows, width, seen, ahead)
+
+
+@helper
+def write_sums(job: LinearJob, work: Workspace) -> None:
+    """Write each reader's weighted sum of the sources' values: a query's output, or a key's d_v."""
+    sums, stride, width = work.panel, work.stride, work.width
+    rows = job.value_dim if work.reversed else job.value_dim + 1
+    _into_panel(work, sums, False, work.state, stride, 1, work.readers, rows, job.features)
+    _add_within_chunk(work, sums, work.values, width, rows, work.sources, stride, work.readers, job.features)
+    transpose(work.rows, width, sums, CHUNK, rows, work.count)
+    for lane in range(work.count):
+        token, row = _reader_token(job, work, lane), work.rows + lane * width
+        if not work.reversed:
+            write_output(job, work, token, work.reader_rows + lane * work.dim, row, work.offsets[lane], work.decays[lane])
+        else:
+            if work.factors[lane] == 0:
+                fill(row, width, 0.0)
+            write_from(job.d_v, row_address(job, work, job.d_v, token), row, job.value_dim, work.factors[lane])
+
+
+@helper
+def _differentiate_features(job: LinearJob, work: Workspace) -> None:
+    """Take `work.d_readers` back through the feature map, and sum feature x gradient into `work.shares`."""
+    readers, gradients, unmapped = work.readers, work.d_readers, _unmapped(job, work)
+    for lane in range(0, work.count, LANES):
+        share = splat(0.0)
+        for index in range(lane, job.features * CHUNK, CHUNK):
+            feature, gradient = load(readers, index), load(gradients, index)
+            slope = (
+                feature if job.feature_map == FAVOR else plain_slope(job.feature_map, load(unmapped, index), feature)
+            )
+            store(gradients, index, gradient * slope)
+            share = share + gradient * feature
+        store(work.shares, lane, share)
+
+
+@helper
+def _subtract_norm_gradient(job: LinearJob, work: Workspace, lane: int, token: int, gradient: Floats) -> None:
+    share = work.shares[lane]
+    if job.normalize and not work.reversed:  # a query's own factor cancels in its output, whatever rounding says
+        share = number_at(job, work, job.d_lse, token)[0] if job.d_lse.given else 0.0
+    row, factor = work.reader_rows + lane * work.dim, splat(-share * job.norm_scale)
+    for column in range(0, job.dim, LANES):
+        store(gradient, column, fma(load(row, column), factor, load(gradient, column)))
+
+
+@helper
+def write_gradients(job: LinearJob, work: Workspace) -> None:
+    """Write each reader's d_q or d_k."""
+    gradients, stride, columns = work.d_readers, work.stride, job.value_dim + 1
+    _into_panel(work, gradients, False, work.state, 1, stride, work.probes, job.features, columns)
+    _add_within_chunk(
+        work, gradients, work.sources, stride, job.features, work.values, work.width, work.probes, columns
+    )
+    _differentiate_features(job, work)
+    if job.projection.given:
+        _into_panel(work, work.panel, False, work.projection, stride, 1, gradients, job.dim, job.features)
+        gradients = work.panel
+    transpose(work.rows, work.dim, gradients, CHUNK, job.dim, work.count)
+
+    target, shares = (job.d_k, job.k_shares) if work.reversed else (job.d_q, job.q_shares)
+    for lane in range(work.count):
+        token, row, factor = _reader_token(job, work, lane), work.rows + lane * work.dim, work.factors[lane]
+        if factor == 0:
+            fill(row, work.dim, 0.0)
+        elif job.feature_map == FAVOR:
+            _subtract_norm_gradient(job, work, lane, token, row)
+        write_from(target, row_address(job, work, target, token), row, job.dim, factor)
+        if shares.given:
+            number_at(job, work, shares, token)[0] = work.shares[lane] * factor if factor else 0.0

@@ -1,0 +1,103 @@
+"""Choosing a chunk, forming its sources' features, and adding them to the state.
+
+A FAVOR feature is exp(log-feature - reference), with a reference for each feature. That is the largest log-feature up
+to the chunk's first token, so no later token affects it, and every reader sees a source that attains it. A source that
+exceeds it by too much starts the next chunk. Decay within a chunk is a factor on each source and its inverse on each
+reader, so a chunk also ends before that factor gets too large.
+"""
+
+from heedful._kernels.cpu.linear.features import plain_feature
+from heedful._kernels.cpu.linear.job import FAVOR, LinearJob
+from heedful._kernels.cpu.linear.state import move_reference
+from heedful._kernels.cpu.linear.tokens import decay_before, read_key, read_query, token_at
+from heedful._kernels.cpu.linear.workspace import Workspace
+from heedful._kernels.cpu.simd.functions import INFINITY, exp, exp_of
+from heedful._kernels.cpu.simd.language import helper
+from heedful._kernels.cpu.simd.matmul import matmul
+from heedful._kernels.cpu.simd.memory import Floats
+from heedful._kernels.cpu.simd.vectors import lane_maximum, load, maximum, splat, store, whole_vectors
+from heedful._kernels.cpu.target import LANES
+
+# A reader's features underflow below exp(-87). Against sources of up to exp(40), that loses under exp(-47) of its sum.
+_MOST_EXCESS = 40.0
+_MOST_DECAY = 24.0
+
+
+@helper
+def select_chunk(job: LinearJob, work: Workspace, start: int, most: int) -> None:
+    """Take up to `most` steps from `start`: fewer, if they decay too fast."""
+    work.start, work.count, total = start, most, 0.0
+    if job.log_decay.given:
+        work.pending += decay_before(job, work, start)
+    for place in range(most):
+        if place and job.log_decay.given:
+            total += decay_before(job, work, start + place)
+        if not -_MOST_DECAY <= total <= _MOST_DECAY:
+            work.count = place
+            return
+        work.decays[place] = total
+
+
+@helper
+def project_rows(job: LinearJob, work: Workspace, target: Floats, rows: Floats, count: int) -> None:
+    stride, columns = work.stride, whole_vectors(job.features)
+    matmul(target, stride, Floats(0), rows, work.dim, 1, work.projection, stride, count, columns, job.dim, work.ahead)
+
+
+@helper
+def _read_sources(job: LinearJob, work: Workspace) -> None:
+    slot = 0
+    for place in range(work.count):
+        row = work.rows + slot * work.dim if job.projection.given else work.sources + slot * work.stride
+        values, step = work.values + slot * work.width, work.start + place
+        if work.reversed:
+            present, offset, remainder = read_query(job, work, token_at(work, step, job.q_length), row, values)
+        else:
+            present, offset, remainder = read_key(job, work, step, row, values)
+        if present:
+            work.places[slot], work.offsets[slot] = place, offset
+            work.remainders[slot] = remainder - work.decays[place]
+            slot += 1
+    work.slots = slot
+    if job.projection.given:
+        project_rows(job, work, work.sources, work.rows, slot)
+
+
+@helper
+def _exponentiate(job: LinearJob, work: Workspace) -> None:
+    reference, peaks, features = work.reference, work.peaks, job.features
+    for slot in range(work.slots):
+        row, offset, excess = work.sources + slot * work.stride, splat(work.offsets[slot]), splat(-INFINITY)
+        for feature in range(0, features, LANES):
+            excess = maximum(load(row, feature) + offset - load(reference, feature), excess)
+        if lane_maximum(excess) + work.remainders[slot] > _MOST_EXCESS and work.places[slot] > 0:
+            work.count, work.slots = work.places[slot], slot
+            return
+        remainder = splat(work.remainders[slot])
+        for feature in range(0, features, LANES):
+            logarithm = load(row, feature) + offset
+            store(peaks, feature, maximum(logarithm + remainder, load(peaks, feature)))
+            store(row, feature, exp(logarithm - load(reference, feature) + remainder))
+
+
+@helper
+def stage_sources(job: LinearJob, work: Workspace) -> None:
+    """Fill `work.sources` and `work.values`, which may shorten the chunk, and find the state's `work.keep`."""
+    _read_sources(job, work)
+    starts_with_source = work.slots > 0 and work.places[0] == 0
+    move_reference(job, work, work.sources if starts_with_source else Floats(0))
+    if job.feature_map == FAVOR:
+        _exponentiate(job, work)
+    else:
+        for slot in range(work.slots):
+            row, factor = work.sources + slot * work.stride, splat(exp_of(work.remainders[slot]))
+            for feature in range(0, job.features, LANES):
+                store(row, feature, plain_feature(job.feature_map, load(row, feature)) * factor)
+
+
+@helper
+def absorb_sources(job: LinearJob, work: Workspace) -> None:
+    stride, rows, columns = work.stride, job.value_dim + 1, whole_vectors(job.features)
+    values, width = work.values, work.width
+    matmul(work.state, stride, work.ones, values, 1, width, work.sources, stride, rows, columns, work.slots, work.ahead)
+    work.pending = work.decays[work.count - 1]

@@ -1,0 +1,86 @@
+"""The chunked kernel, forward and backward. An item is one head of one sample; `job.py` explains the sweeps."""
+
+from heedful._kernels.cpu.jobs import Operand
+from heedful._kernels.cpu.linear.job import CHUNK, OUTPUTS, QUERIES, LinearJob
+from heedful._kernels.cpu.linear.readers import stage_readers, write_gradients, write_sums
+from heedful._kernels.cpu.linear.sources import absorb_sources, select_chunk, stage_sources
+from heedful._kernels.cpu.linear.state import (
+    move_reference,
+    read_peaks,
+    read_state_row,
+    rescale_state,
+    write_peaks,
+    write_state_row,
+)
+from heedful._kernels.cpu.linear.tokens import decay_before, wish_for_keys, wish_for_queries
+from heedful._kernels.cpu.linear.workspace import Workspace, kernel_over
+from heedful._kernels.cpu.simd.language import helper
+from heedful._kernels.cpu.simd.memory import Floats
+from heedful._kernels.cpu.simd.vectors import larger, smaller
+
+
+@helper
+def _read_state(job: LinearJob, work: Workspace, values: Operand, totals: Operand, peaks: Operand, sign: float) -> None:
+    read_peaks(job, work, peaks, sign)
+    for row in range(job.value_dim + 1):
+        read_state_row(job, work, work.state + row * work.stride, values, totals, row)
+
+
+@helper
+def _serve_readers(job: LinearJob, work: Workspace) -> None:
+    stage_readers(job, work)
+    if job.sweep != OUTPUTS:
+        write_gradients(job, work)
+    if job.sweep != QUERIES:
+        write_sums(job, work)
+
+
+@helper
+def _wish_for_tokens(job: LinearJob, work: Workspace, step: int, end: int, keys: bool, queries: bool) -> None:
+    work.ahead.count, count = 0, smaller(end - step, CHUNK)
+    if queries:
+        wish_for_queries(job, work, step, count)
+    if keys:
+        wish_for_keys(job, work, step, count)
+
+
+@helper
+def _sweep(job: LinearJob, work: Workspace) -> None:
+    if job.first > 0:
+        _read_state(job, work, job.last_values, job.last_totals, job.last_peaks, 1.0)
+    elif work.reversed:  # the returned sums were divided by exp(peaks), so their gradient must be too
+        _read_state(job, work, job.d_end_values, job.d_end_totals, job.end_peaks, -1.0)
+    else:
+        _read_state(job, work, job.values, job.totals, job.peaks, 1.0)
+
+    sources = job.q_length if work.reversed else job.k_length
+    step, end = job.first, smaller(job.end, sources)
+    while step < end:
+        select_chunk(job, work, step, smaller(end - step, CHUNK))
+        _wish_for_tokens(
+            job, work, step + work.count, end, job.causal or not work.reversed, job.causal or work.reversed
+        )
+        stage_sources(job, work)
+        rescale_state(job, work)
+        if job.causal:
+            _serve_readers(job, work)
+        absorb_sources(job, work)
+        step += work.count
+    if work.reversed and end == sources:
+        work.pending += decay_before(job, work, end)  # from the first token to the state before it
+    move_reference(job, work, Floats(0))
+    rescale_state(job, work)
+
+    work.slots, end = 0, job.end - sources
+    for step in range(larger(job.first - sources, 0), end, CHUNK):  # only without causality
+        select_chunk(job, work, step, smaller(end - step, CHUNK))
+        _wish_for_tokens(job, work, step + CHUNK, end, work.reversed, not work.reversed)
+        _serve_readers(job, work)
+
+    if job.last_values.given:
+        write_peaks(job, work)
+        for row in range(job.value_dim + 1):
+            write_state_row(job, work, work.state + row * work.stride, row)
+
+
+linear_sweep = kernel_over(_sweep)

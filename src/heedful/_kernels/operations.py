@@ -1,0 +1,70 @@
+"""Each fused operation, described once. Front ends derive their operators, derivatives and batching from this."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from heedful._kernels.cpu.attention import plan as attention_plan
+from heedful._kernels.cpu.layouts import Memory
+from heedful._kernels.cpu.linear import plan as linear_plan
+from heedful._kernels.reference import attention as attention_reference
+from heedful._kernels.reference import linear as linear_reference
+from heedful._spec import call as exact
+from heedful._spec.arrays import Array, Arrays
+from heedful._spec.linear import LINEAR_ARRAYS, LINEAR_DIFFERENTIABLE, LinearCall
+
+Shapes = Sequence[Sequence[int] | None]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A call is a NamedTuple: q, k and v, its other differentiable arrays, the rest of its arrays, then scalars.
+
+    Outputs are `out`, `lse`, any others, and last the `stats` that the backward pass needs. All but `out` are float32,
+    and None if they were not asked for.
+    """
+
+    name: str
+    call_type: Any
+    differentiable_inputs: int
+    array_inputs: int
+    outputs: tuple[str, ...]
+    differentiable_outputs: int
+    saved_outputs: tuple[int, ...]  # those that the backward pass reads
+    later_shapes: Callable[[Any], Shapes]  # of the outputs after `lse`
+    forward: Callable[[Any, Memory, bool, bool], Sequence[Array]]  # (call, memory, with_lse, with_stats)
+    # (arrays, call, memory, saved outputs then the outputs' gradients, which gradients after v's are wanted)
+    backward: Callable[[Arrays, Any, Memory, Sequence[Array], Sequence[bool]], list[Array]]
+    reference: Callable[[Arrays, Any], Sequence[Array]]  # the outputs before `stats`
+    quadratic_reference: bool
+
+
+EXACT = Operation(
+    name="attention",
+    call_type=exact.AttentionCall,
+    differentiable_inputs=exact.DIFFERENTIABLE,
+    array_inputs=exact.ARRAYS,
+    outputs=("out", "lse", "stats"),
+    differentiable_outputs=2,
+    saved_outputs=(0, 2),
+    later_shapes=lambda call: [(*call.q.shape[:-1], 2)],
+    forward=attention_plan.forward,
+    backward=lambda _, *arguments: attention_plan.backward(*arguments),
+    reference=attention_reference.attend,
+    quadratic_reference=True,
+)
+LINEAR = Operation(
+    name="linear_attention",
+    call_type=LinearCall,
+    differentiable_inputs=LINEAR_DIFFERENTIABLE,
+    array_inputs=LINEAR_ARRAYS,
+    outputs=("out", "lse", "new_values", "new_totals", "new_peaks", "stats"),
+    differentiable_outputs=4,
+    saved_outputs=(0, 4, 5),
+    later_shapes=lambda call: [*(call.state_shapes if call.with_state else [None] * 3), (*call.q.shape[:-1], 2)],
+    forward=linear_plan.forward,
+    backward=linear_plan.backward,
+    reference=linear_reference.attend,
+    quadratic_reference=False,
+)
+OPERATIONS = EXACT, LINEAR

@@ -1,0 +1,88 @@
+"""Linear attention, and the random projection of FAVOR+."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heedful._frameworks import framework_of
+from heedful._kernels.operations import LINEAR
+from heedful._ops.dispatch import compute
+from heedful._spec.arrays import Array
+from heedful._spec.checks import check_flag, check_sizes, type_name
+from heedful._spec.linear import linear_call, state_keys
+
+FeatureMap = str | Callable[[Array], Array]
+
+
+def linear_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    feature_map: FeatureMap = "elu",
+    projection: Array | None = None,
+    causal: bool = False,
+    key_mask: Array | None = None,
+    log_decay: Array | None = None,
+    normalize: bool = True,
+    state: Mapping[str, Array] | None = None,
+    return_state: bool = False,
+    return_lse: bool = False,
+    layout: str = "bhld",
+    backend: str | None = None,
+) -> Any:
+    """Attention through a feature map phi, in time and memory linear in the length::
+
+        w_ij  = phi(q_i) . phi(k_j) * exp(log_decay[j+1] + ... + log_decay[i])
+        out_i = sum_j w_ij v_j / sum_j w_ij
+
+    Args:
+        q, k, v, key_mask, layout: as in `attention`.
+        feature_map: with W = `projection`, m its rows and x' = x * D ** -0.25, phi(x) is
+            "favor": exp(W x' - |x'|^2 / 2) / sqrt(m), whose products estimate softmax's exp(q . k / sqrt(D));
+            "relu": relu(W x') + 1e-3, or relu(x) + 1e-3 without a projection; "elu": elu(x) + 1; "identity": x;
+            or a callable's result, which may change the size of the last axis.
+        projection: (m, D), from `random_projection`. It may be a NumPy array with any framework, and gets no gradient.
+        causal: keep j <= i. Needs Lq == Lk.
+        log_decay: values <= 0 that broadcast to (*batch, H, L). Differentiable; -inf forgets all that came before.
+            It counts as 0 at padding. Needs `causal`.
+        normalize: divide by the sum of the weights; where that is zero, the output is zeros.
+        state: what `return_state` gave for the tokens before these. It is never changed. Needs `causal`.
+        return_state: also return the state after these tokens, a dict of arrays whose size is fixed.
+        return_lse: also return the log of each sum of weights, (*batch, H, Lq). For positive feature maps.
+        backend: "cpu" or "reference" to force one.
+
+    Returns:
+        The output, (*batch, H, Lq, Dv) in the inputs' layout; then `lse` and the state, if they were asked for.
+    """
+    framework, with_lse = framework_of(q), check_flag("return_lse", return_lse)
+    options = feature_map, projection, causal, key_mask, log_decay, normalize, state, return_state, layout
+    call = linear_call(framework, q, k, v, *options)
+    if with_lse and feature_map == "identity":
+        raise ValueError("return_lse needs positive weights, got feature_map='identity'; use 'favor', 'relu' or 'elu'")
+    out, lse, values, *rows = compute(framework, LINEAR, call, with_lse, backend)
+    results = [out, lse[..., 0]] if with_lse else [out]
+    if call.with_state:
+        first, *others = state_keys(feature_map, projection)
+        results.append({first: values, **{key: rows[index][..., 0, :] for index, key in enumerate(others)}})
+    return tuple(results) if len(results) > 1 else out
+
+
+def random_projection(num_features: int, dim: int, *, seed: int = 0, orthogonal: bool = True) -> NDArray[np.float32]:
+    """A (num_features, dim) matrix whose rows are each standard normal, as an unbiased FAVOR+ estimate needs.
+
+    With `orthogonal`, the rows within each block of `dim` are orthogonal, which lowers the estimate's variance.
+    """
+    check_sizes(num_features=num_features, dim=dim)
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+        raise TypeError(f"seed must be an integer, got {type_name(seed)}")
+    generator = np.random.default_rng(int(seed) % 2**64)
+    if not check_flag("orthogonal", orthogonal):
+        return generator.standard_normal((num_features, dim)).astype(np.float32)
+    bases, triangles = np.linalg.qr(generator.standard_normal((-(-num_features // dim), dim, dim)))
+    # QR's own choice of signs favours some directions; with a positive diagonal, all are equally likely.
+    bases = bases * np.copysign(1.0, np.diagonal(triangles, axis1=1, axis2=2))[:, None, :]
+    lengths = np.sqrt(generator.chisquare(dim, (num_features, 1)))
+    return (bases.mT.reshape(-1, dim)[:num_features] * lengths).astype(np.float32)

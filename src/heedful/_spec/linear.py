@@ -1,0 +1,218 @@
+"""Checking the arguments of linear attention, and the one form in which it reaches a backend."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from heedful._spec.arrays import Array, Arrays
+from heedful._spec.checks import (
+    FLOATS,
+    Shape,
+    broadcasts_to,
+    check_array,
+    check_dtype,
+    check_flag,
+    check_layout,
+    type_name,
+    with_rank,
+)
+from heedful._spec.inputs import accumulating, check_inputs, check_key_mask
+
+FEATURE_MAPS = "favor", "relu", "elu", "identity"
+RELU_FLOOR = 1e-3
+NO_PEAK = -3.4028234663852886e38  # the peaks of an empty state: the lowest float32, since -inf minus -inf is NaN
+_STATE_PARTS = "values", "totals", "peaks"
+
+
+class LinearCall(NamedTuple):
+    """A checked call. As in an AttentionCall, every array has the axes (*batch, heads, rows, columns).
+
+    The state holds sums over the keys so far, decayed to the last token. With "favor", each feature's sums are
+    divided by exp(peak), where the peak is the largest log-feature among them; the peaks take no gradient.
+    """
+
+    q: Array  # (*batch, H, Lq, D)
+    k: Array  # (*batch, Hkv, Lk, D)
+    v: Array  # (*batch, Hkv, Lk, Dv)
+    log_decay: Array  # (*batch, H, L, 1)
+    values: Array  # (*batch, H, Dv, m), the sum of v phi(k)
+    totals: Array  # (*batch, H, 1, m), the sum of phi(k)
+    peaks: Array  # (*batch, H, 1, m)
+    key_mask: Array  # (*batch, 1, 1, Lk), bool
+    projection: Array  # (*batch, 1, m, D)
+    feature_map: str
+    causal: bool
+    normalize: bool
+    with_state: bool
+    heads_last: bool
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return self[:LINEAR_ARRAYS]
+
+    @property
+    def features(self) -> int:
+        return self.q.shape[-1] if self.projection is None else self.projection.shape[-2]
+
+    @property
+    def state_shapes(self) -> tuple[Shape, Shape, Shape | None]:
+        heads, features = tuple(self.q.shape[:-2]), self.features
+        row = (*heads, 1, features)
+        return (*heads, self.v.shape[-1], features), row, row if self.feature_map == "favor" else None
+
+
+LINEAR_DIFFERENTIABLE = LinearCall._fields.index("peaks")
+LINEAR_ARRAYS = LinearCall._fields.index("feature_map")
+
+
+def state_keys(feature_map: Any, projection: Any) -> list[str]:
+    """They tell the feature map, so that a state cannot be continued with another."""
+    name = "custom" if callable(feature_map) else feature_map
+    prefix = "projected_relu" if name == "relu" and projection is not None else name
+    return [f"{prefix}_{part}" for part in _STATE_PARTS[: 3 if name == "favor" else 2]]
+
+
+def check_feature_map(feature_map: Any) -> None:
+    if not callable(feature_map) and not (isinstance(feature_map, str) and feature_map in FEATURE_MAPS):
+        error = ValueError if isinstance(feature_map, str) else TypeError
+        raise error(
+            f"feature_map must be one of {', '.join(map(repr, FEATURE_MAPS))} or a callable, got {feature_map!r}"
+        )
+
+
+def _projection(arrays: Arrays, projection: Any, feature_map: Any, q: Array) -> Array:
+    dim = q.shape[-1]
+    if projection is None:
+        if feature_map == "favor":
+            raise ValueError(f"feature_map='favor' needs a projection, got None; pass random_projection(256, {dim})")
+        return None
+    if feature_map not in ("favor", "relu"):
+        raise ValueError(
+            f"projection is for the feature maps 'favor' and 'relu', got one with {feature_map!r}; "
+            "pass feature_map='favor', or leave the projection out"
+        )
+    if isinstance(projection, np.ndarray):
+        projection = arrays.from_numpy(projection, q)
+    projection = check_array(arrays, "projection", projection, q)
+    check_dtype(arrays, "projection", projection, FLOATS, "floating point", "cast it first")
+    if projection.ndim != 2 or projection.shape[0] == 0 or projection.shape[1] != dim:
+        raise ValueError(
+            f"projection must have shape (features, {dim}), as the head size is {dim}, got {tuple(projection.shape)}; "
+            f"draw it with random_projection(features, {dim})"
+        )
+    return with_rank(accumulating(arrays, arrays.stop_gradient(projection), q), q.ndim)
+
+
+def _log_decay(arrays: Arrays, log_decay: Any, q: Array) -> Array:
+    log_decay, target = check_array(arrays, "log_decay", log_decay, q), tuple(q.shape[:-1])
+    check_dtype(arrays, "log_decay", log_decay, FLOATS, "floating point", "cast it first")
+    if not broadcasts_to(log_decay.shape, target):
+        raise ValueError(
+            f"log_decay must broadcast to (*batch, H, L) = {target}, got {tuple(log_decay.shape)}; "
+            "it is heads-first whatever the layout, and one value per head is (H, 1)"
+        )
+    return with_rank(accumulating(arrays, log_decay, q), q.ndim, trailing=1)
+
+
+def _check_decay_values(arrays: Arrays, call: LinearCall) -> None:
+    growing = call.log_decay > 0
+    if call.key_mask is not None:
+        growing = growing & call.key_mask.mT
+    if arrays.has_values(growing) and growing.any():
+        raise ValueError("log_decay must be <= 0, got a positive value; pass the logarithm of a factor in [0, 1]")
+
+
+def _with_state(arrays: Arrays, call: LinearCall, state: Any, keys: list[str]) -> LinearCall:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be the dict that return_state=True gave, got {type_name(state)}")
+    if len(state) != len(keys) or not all([key in state for key in keys]):  # noqa: C419
+        raise ValueError(
+            f"state must have the keys {keys}, got {list(state)}; continue a state with the feature map that made it"
+        )
+    parts = {}
+    for key, part, shape in zip(keys, _STATE_PARTS, call.state_shapes, strict=False):
+        name = f"state[{key!r}]"
+        array = check_array(arrays, name, state[key], call.q)
+        check_dtype(arrays, name, array, ("float32", "float64"), "float32 or float64", "do not cast a state")
+        assert shape is not None
+        expected = shape if part == "values" else (*shape[:-2], shape[-1])
+        if tuple(array.shape) != expected:
+            raise ValueError(
+                f"{name} must have shape (*batch, H, {'Dv, ' if part == 'values' else ''}features) = {expected}, got "
+                f"{tuple(array.shape)}; continue a state with the batch, heads and sizes that made it"
+            )
+        array = accumulating(arrays, arrays.stop_gradient(array) if part == "peaks" else array, call.q)
+        parts[part] = array if part == "values" else array[..., None, :]
+    return call._replace(**parts)
+
+
+def _with_own_features(arrays: Arrays, call: LinearCall, feature_map: Any) -> LinearCall:
+    """Apply a callable to q and k, in the caller's layout."""
+    xp = arrays.xp
+    # Padding may hold NaN, which would reach the gradients of the callable's own parameters.
+    k = call.k if call.key_mask is None else xp.where(call.key_mask.mT, call.k, xp.zeros_like(call.k[..., :1, :1]))
+    mapped = []
+    for rows in call.q, k:
+        given = rows.swapaxes(-2, -3) if call.heads_last else rows
+        found = check_array(arrays, "feature_map's result", feature_map(given), call.q)
+        check_dtype(arrays, "feature_map's result", found, FLOATS, "floating point", "cast it first")
+        if found.ndim != given.ndim or found.shape[:-1] != given.shape[:-1] or found.shape[-1] == 0:
+            raise ValueError(
+                f"feature_map may change only the last axis, but turned {tuple(given.shape)} into {tuple(found.shape)}"
+            )
+        mapped.append(xp.astype(found.swapaxes(-2, -3) if call.heads_last else found, call.v.dtype, copy=False))
+    q, k = mapped
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(f"feature_map must give q and k as many features, got {q.shape[-1]} and {k.shape[-1]}")
+    return call._replace(q=q, k=k)
+
+
+def linear_call(
+    arrays: Arrays,
+    q: Any,
+    k: Any,
+    v: Any,
+    feature_map: Any,
+    projection: Any,
+    causal: Any,
+    key_mask: Any,
+    log_decay: Any,
+    normalize: Any,
+    state: Any,
+    return_state: Any,
+    layout: Any,
+) -> LinearCall:
+    heads_last, causal = check_layout(layout), check_flag("causal", causal)
+    with_state = check_flag("return_state", return_state)
+    q, k, v = check_inputs(arrays, q, k, v, heads_last)
+    check_feature_map(feature_map)
+    if causal and q.shape[-2] != k.shape[-2]:
+        raise ValueError(
+            f"causal=True needs q and k of one length, got {q.shape[-2]} and {k.shape[-2]}; "
+            "pass only the new tokens, with the earlier ones in `state`"
+        )
+    if not causal and (log_decay is not None or state is not None or with_state):
+        name = "log_decay" if log_decay is not None else "state" if state is not None else "return_state"
+        raise ValueError(f"{name} needs causal=True, got causal=False; without an order there is no past")
+    call = LinearCall(
+        q,
+        k,
+        v,
+        log_decay=None if log_decay is None else _log_decay(arrays, log_decay, q),
+        values=None,
+        totals=None,
+        peaks=None,
+        key_mask=None if key_mask is None else check_key_mask(arrays, key_mask, q, k),
+        projection=_projection(arrays, projection, feature_map, q),
+        feature_map="identity" if callable(feature_map) else feature_map,
+        causal=causal,
+        normalize=check_flag("normalize", normalize),
+        with_state=with_state,
+        heads_last=heads_last,
+    )
+    if log_decay is not None:
+        _check_decay_values(arrays, call)
+    if callable(feature_map):
+        call = _with_own_features(arrays, call, feature_map)
+    return call if state is None else _with_state(arrays, call, state, state_keys(feature_map, projection))
