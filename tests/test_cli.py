@@ -52,7 +52,8 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
 
     case = catalog.CASES[name]
     batch, heads, length, dim = case.shape
-    small = dataclasses.replace(case, shape=(min(batch, 3), heads, min(length, 300), dim), keys=case.keys and 100)
+    fewer_keys = {"keys": 100} if getattr(case, "keys", None) else {}
+    small = dataclasses.replace(case, shape=(min(batch, 3), heads, min(length, 300), dim), **fewer_keys)
     _, entries = _agreeing(small.prepare(quick=True))
     assert len(entries) > 1
     assert {entry["status"] for entry in entries.values()} == {"ok"}
@@ -60,10 +61,25 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
 
 def test_a_missing_peer_is_named_and_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr(exact, "sdpa", lambda q, k, v, **options: v)
-    monkeypatch.setattr(peers, "openvino", lambda *arguments: peers._imported("no_such_peer"))
+    monkeypatch.setattr(peers, "openvino", lambda *arguments: peers.imported("no_such_peer"))
     result = invoke("bench", "tiny", "--quick")
     assert result.exit_code == 1
     assert all(text in result.stdout for text in ("DIFFERS", "results differ", "no_such_peer is not installed"))
+
+
+def test_other_kinds_of_attention_are_timed_without_a_rate():
+    arguments = "bench", "--shape", "1,2,70,16", "--features", "8", "--causal", "--rounds", "5"
+    (case,) = json.loads(invoke(*arguments, "--json").stdout)["cases"]
+    rated = {name: entry["gflops"] is not None for name, entry in case["contenders"].items()}
+    assert rated == {
+        "heedful": True,
+        "chunked": True,
+        "chunked-loop": True,
+        "sdpa": False,
+        "heedful-exact": False,
+        "performer-pytorch": False,
+    }
+    assert "performer-pytorch" in invoke(*arguments).stdout
 
 
 def test_listing_cases():
@@ -79,6 +95,7 @@ def test_listing_cases():
         ["--shape", "1,2,0,4"],
         ["--shape", "1,4,8,8", "--kv-heads", "3"],
         ["--causal"],
+        ["--shape", "1,4,8,8", "--features", "8", "--keys", "3"],
     ],
 )
 def test_wrong_usage(arguments):

@@ -37,9 +37,9 @@ def test_each_feature_map(name, causal, dtype, backend):
         (0, 8, 8, 8),
         (1, 19, 7, 33),
         (2, 1, 1, 1),
-        (47, 16, 15, 16),
-        (48, 80, 16, 7),
-        (49, 19, 80, 100),
+        (31, 16, 15, 16),
+        (32, 80, 16, 7),
+        (33, 19, 80, 100),
         (257, 64, 64, 256),
     ],
 )
@@ -93,7 +93,7 @@ def test_favor_when_each_key_outweighs_all_on_one_side_of_it(ends):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", MAPS)
-@pytest.mark.parametrize("cuts", [(0,), (1, 2, 3, 3, 60), (48, 96), (109, 110)])
+@pytest.mark.parametrize("cuts", [(0,), (1, 2, 3, 3, 60), (32, 96), (109, 110)])
 def test_pieces_equal_the_whole_gradients_included(cuts, name, backend):
     key_mask = (torch.rand(2, 110) < 0.8) & (torch.arange(110) >= torch.tensor([[0], [55]]))
     options = options_for(name, 32) | {"key_mask": key_mask, "log_decay": -torch.rand(2, 4, 110) / 5}

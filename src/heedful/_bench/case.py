@@ -1,10 +1,15 @@
-"""What a benchmark case is. An operation adds its own cases to `catalog.py`."""
+"""What a benchmark case is, and the parts that cases share. An operation adds its own cases to `catalog.py`."""
 
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
+from torch import Tensor
+
 Run = Callable[[], Sequence[Any]]  # one call, returning its results as tensors
+TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2, "float16": 5e-3}
 
 
 class Unavailable(Exception):
@@ -16,11 +21,12 @@ class Contender:
     run: Run
     checked_run: Run | None = None  # for the agreement check, if `run` is random or has a layout of its own
     own_allocator: bool = False  # it keeps its memory between calls, so no peak can be seen
+    same_function: bool = True  # if not, it is another way to do the job: its results and FLOPs are its own
 
 
 @dataclass(frozen=True)
 class Workload:
-    contenders: dict[str, Callable[[], Contender]]  # ours, then the baseline, then other peers
+    contenders: Mapping[str, Callable[[], Contender]]  # ours, then the baseline, then other peers
     flops: int  # the useful ones only
     tolerance: float  # for agreement, as a share of the largest value
     streamed: Sequence[Any] = ()  # if memory is the limit, the tensors that must be read once
@@ -32,3 +38,20 @@ class Case(Protocol):
 
     def prepare(self, quick: bool) -> Workload:
         """Make the inputs. With `quick`, leave out peers that take long to set up."""
+
+
+def imported(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise Unavailable(f"{name} is not installed; it comes with heedful's bench extra") from error
+
+
+def normal_tensors(dtype: str, trained: bool) -> Callable[..., Tensor]:
+    """A seeded source of random tensors, to be called with a shape."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, dtype=getattr(torch, dtype)).requires_grad_(trained)
+
+
+def with_gradients(out: Tensor, inputs: Sequence[Tensor], d_out: Tensor | None) -> Sequence[Tensor]:
+    return (out.detach(), *torch.autograd.grad(out, inputs, d_out)) if out.requires_grad else (out,)

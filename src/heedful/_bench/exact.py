@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from heedful._bench import peers
-from heedful._bench.case import Contender, Workload
+from heedful._bench.case import TOLERANCES, Contender, Workload, normal_tensors, with_gradients
 from heedful._ops.attention import attention
-
-_TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2, "float16": 5e-3}
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,7 @@ class ExactCase:
 
     def _contender(self, attend: Callable[[float], Tensor], trained: Sequence[Tensor], d_out: Tensor) -> Contender:
         def run(dropout: float) -> Sequence[Tensor]:
-            out = attend(dropout)
-            return (out.detach(), *torch.autograd.grad(out, trained, d_out)) if self.train else (out,)
+            return with_gradients(attend(dropout), trained, d_out)
 
         return Contender(functools.partial(run, self.dropout), functools.partial(run, 0.0))
 
@@ -61,9 +58,7 @@ class ExactCase:
         batch, heads, queries, dim = self.shape
         keys, kv_heads, generator = self.keys or queries, self.kv_heads or heads, torch.Generator().manual_seed(0)
 
-        def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=getattr(torch, self.dtype)).requires_grad_(self.train)
-
+        normal = normal_tensors(self.dtype, self.train)
         q, k, v = normal(*self.shape), normal(batch, kv_heads, keys, dim), normal(batch, kv_heads, keys, dim)
         bias, d_out = normal(1, heads, queries, keys) if self.bias else None, normal(*self.shape).detach()
         first, end = self._key_ranges(keys)
@@ -98,7 +93,7 @@ class ExactCase:
         pairs = batch * int((end - first).sum()) if lengths is None else queries * int(lengths.sum())
         products = 6 if self.train else 2  # recomputing the scores in the backward pass is not useful work
         streamed = (k, v) if queries == 1 and not self.train else ()
-        return Workload(contenders, products * 2 * dim * heads * pairs, _TOLERANCES[self.dtype], streamed)
+        return Workload(contenders, products * 2 * dim * heads * pairs, TOLERANCES[self.dtype], streamed)
 
 
 _VISION, _ENCODER, _LONG, _LONGER = (8, 16, 257, 64), (32, 12, 128, 64), (1, 8, 4096, 64), (1, 8, 16384, 64)

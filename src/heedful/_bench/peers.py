@@ -1,6 +1,5 @@
 """Other implementations of exact attention, each with its best settings and inputs in the layout that it likes."""
 
-import importlib
 import os
 import sys
 from typing import Any
@@ -8,14 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._bench.case import Contender, Unavailable
-
-
-def _imported(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise Unavailable(f"{name} is not installed; it comes with heedful's bench extra") from error
+from heedful._bench.case import Contender, imported
 
 
 def sdpa_with_heads_as_queries(q: Tensor, k: Tensor, v: Tensor) -> Contender:
@@ -37,7 +29,7 @@ def flex_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Contender:
 
 def onnx_runtime(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Contender:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a benchmark should send nothing anywhere
-    onnx, runtime = _imported("onnx"), _imported("onnxruntime")
+    onnx, runtime = imported("onnx"), imported("onnxruntime")
     runtime.disable_telemetry_events()
     heads, length = q.shape[1:3]
     inputs = {name: x.transpose(1, 2).flatten(2).contiguous().numpy() for name, x in zip("qkv", (q, k, v), strict=True)}
@@ -73,7 +65,7 @@ def onnx_runtime(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Contender:
 def openvino(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Contender:
     modules: dict[str, Any] = sys.modules
     modules.setdefault("openvino_telemetry", None)  # importing OpenVINO would else report that over the network
-    ov, ops = _imported("openvino"), _imported("openvino.opset13")
+    ov, ops = imported("openvino"), imported("openvino.opset13")
     ports = [ops.parameter(list(x.shape), ov.Type.f32) for x in (q, k, v)]
     model = ov.Model([ops.scaled_dot_product_attention(*ports, causal=causal)], ports)
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}

@@ -37,8 +37,8 @@ def _agreeing(workload: Workload) -> tuple[dict[str, Contender], dict[str, dict[
             reason = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
             entries[name] = {"status": "unavailable", "reason": reason.strip().splitlines()[0]}
             continue
-        difference = _difference(ours, theirs)
-        if difference <= workload.tolerance:
+        difference = _difference(ours, theirs) if peer.same_function else None
+        if difference is None or difference <= workload.tolerance:
             contenders[name], entries[name] = peer, {"status": "ok", "difference": difference}
         else:
             reason = f"results differ by {difference:.1e} of the largest value; {workload.tolerance:.0e} is allowed"
@@ -63,14 +63,14 @@ def run_case(name: str, case: Case, rounds: int, quick: bool, advance: Callable[
     def ratio(above: str, below: str) -> float:
         return median(a / b for a, b in zip(seconds[above], seconds[below], strict=True))
 
-    for label in contenders:
-        typical = median(seconds[label])
+    for label, contender in contenders.items():
+        typical, counted = median(seconds[label]), label == OURS or contender.same_function
         entries[label] |= {
             "seconds": typical,
             "samples": seconds[label],
             "ratio": ratio(label, OURS),
-            "gflops": workload.flops / typical / 1e9,
-            "share_of_peak": work / ceiling_work * ratio(_CEILING, label),
+            "gflops": workload.flops / typical / 1e9 if counted else None,
+            "share_of_peak": work / ceiling_work * ratio(_CEILING, label) if counted else None,
             "extra_memory_bytes": peaks[label],
         }
     return {

@@ -4,16 +4,18 @@ import enum
 import fnmatch
 import importlib.util
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from heedful._bench.case import Case
 from heedful._cli.bench_table import print_report
 from heedful._spec.call import LARGEST_HEAD
+
+if TYPE_CHECKING:  # the cases need PyTorch
+    from heedful._bench.case import Case
 
 _REPORT_FORMAT = 1
 _OWN = "A shape of your own"
@@ -25,8 +27,9 @@ class Dtype(enum.StrEnum):
     float16 = "float16"
 
 
-def _own_case(shape: str, **options: Any) -> Case:
+def _own_case(shape: str, **options: Any) -> "Case":
     from heedful._bench.exact import ExactCase
+    from heedful._bench.linear import LinearCase
 
     sizes = [size.strip() for size in shape.strip("()").replace("x", ",").split(",")]
     if len(sizes) != 4 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
@@ -40,10 +43,14 @@ def _own_case(shape: str, **options: Any) -> Case:
         raise typer.BadParameter(
             f"it must divide the {heads} heads, got {options['kv_heads']}", param_hint="--kv-heads"
         )
+    if "features" in options:
+        if "keys" in options or "kv_heads" in options:
+            raise typer.BadParameter("it takes neither --keys nor --kv-heads", param_hint="--features")
+        return LinearCase((batch, heads, length, dim), **options)
     return ExactCase((batch, heads, length, dim), **options)
 
 
-def _named_cases(patterns: list[str]) -> dict[str, Case]:
+def _named_cases(patterns: list[str]) -> dict[str, "Case"]:
     from heedful._bench.catalog import CASES
 
     for pattern in patterns:
@@ -52,7 +59,7 @@ def _named_cases(patterns: list[str]) -> dict[str, Case]:
     return {name: CASES[name] for pattern in patterns for name in fnmatch.filter(CASES, pattern)}
 
 
-def _run(cases: dict[str, Case], rounds: int, quick: bool) -> dict[str, Any]:
+def _run(cases: dict[str, "Case"], rounds: int, quick: bool) -> dict[str, Any]:
     import torch
 
     from heedful._bench import machine
@@ -90,6 +97,9 @@ def bench(
     dtype: Annotated[Dtype | None, typer.Option(help="Default: float32.", rich_help_panel=_OWN)] = None,
     causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.", rich_help_panel=_OWN)] = False,
     train: Annotated[bool, typer.Option("--train", help="Add the backward pass.", rich_help_panel=_OWN)] = False,
+    features: Annotated[
+        int | None, typer.Option(min=1, help="Time FAVOR+ with this many features.", rich_help_panel=_OWN)
+    ] = None,
 ) -> None:
     """Time heedful beside each installed peer, after checking that their results agree."""
     if importlib.util.find_spec("torch") is None:
@@ -99,7 +109,7 @@ def bench(
     from heedful._bench.catalog import QUICK
 
     given = {"keys": keys, "kv_heads": kv_heads, "dtype": dtype and dtype.value, "causal": causal, "train": train}
-    own = {name: value for name, value in given.items() if value}
+    own = {name: value for name, value in (given | {"features": features}).items() if value}
     if own and shape is None:
         raise typer.BadParameter(
             "it describes a shape of your own; add --shape", param_hint=f"--{next(iter(own))}".replace("_", "-")

@@ -18,8 +18,7 @@ def _figures(entry: dict[str, Any], is_ours: bool) -> list[str]:
     return [
         _duration(entry["seconds"]),
         "" if is_ours else f"{entry['ratio']:.2f}x",
-        f"{entry['gflops']:.0f}",
-        f"{entry['share_of_peak']:.0%}",
+        *(["", ""] if entry["gflops"] is None else [f"{entry['gflops']:.0f}", f"{entry['share_of_peak']:.0%}"]),
         "" if memory is None else f"{memory / 1e6:,.0f} MB",
     ]
 

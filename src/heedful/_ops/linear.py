@@ -75,7 +75,7 @@ def random_projection(num_features: int, dim: int, *, seed: int = 0, orthogonal:
 
     With `orthogonal`, the rows within each block of `dim` are orthogonal, which lowers the estimate's variance.
     """
-    check_sizes(num_features=num_features, dim=dim)
+    check_sizes(num_features=num_features or 0, dim=dim or 0)
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
         raise TypeError(f"seed must be an integer, got {type_name(seed)}")
     generator = np.random.default_rng(int(seed) % 2**64)

@@ -1,5 +1,6 @@
 """PyTorch layers."""
 
 from heedful.nn._attention import Attention, CosineAttention
+from heedful.nn._performer import PerformerAttention
 
-__all__ = ["Attention", "CosineAttention"]
+__all__ = ["Attention", "CosineAttention", "PerformerAttention"]

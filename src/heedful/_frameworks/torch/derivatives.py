@@ -41,7 +41,9 @@ class Differentiable(Operators):
         first: dict[str, Any] = {"setup_context": self._save_call, "backward": self._gradients}
         second: dict[str, Any] = {"setup_context": self._save_gradient_call, "backward": self._second_gradients}
         for operator, rule in (self.forward, first), (self.backward, second):
-            torch.library.register_autograd(operator, rule["backward"], setup_context=rule["setup_context"], lib=LIBRARY)
+            torch.library.register_autograd(
+                operator, rule["backward"], setup_context=rule["setup_context"], lib=LIBRARY
+            )
         self.function = _function(title, forward=lambda *arguments: self.forward(*arguments), **first)
         self._gradient_function = _function(
             f"{title}Gradients", forward=lambda *arguments: self.backward(*arguments), **second

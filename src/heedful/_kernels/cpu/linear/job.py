@@ -19,7 +19,7 @@ from typing import NamedTuple
 from heedful._kernels.cpu.jobs import ABSENT, Numbers, Operand
 from heedful._spec.linear import FEATURE_MAPS
 
-CHUNK = 48  # a multiple of every LANES. Longer chunks update the state less often, but have more pairs within them
+CHUNK = 32  # a multiple of every LANES. Longer chunks update the state less often, but have more pairs within them
 OUTPUTS, QUERIES, KEYS = range(3)
 FAVOR, RELU, ELU, IDENTITY = map(FEATURE_MAPS.index, ("favor", "relu", "elu", "identity"))
 

@@ -20,9 +20,9 @@ from heedful._kernels.cpu.simd.vectors import (
     store,
     whole_vectors,
 )
-from heedful._kernels.cpu.target import LANES, TARGET
+from heedful._kernels.cpu.target import LANES
 
-_BAND = LANES * min(TARGET.shape.vectors, CHUNK // LANES)  # readers that skip the sources after their last together
+_BAND = 2 * LANES  # readers that skip the sources after their last together
 
 
 @helper
@@ -144,7 +144,9 @@ def write_sums(job: LinearJob, work: Workspace) -> None:
     for lane in range(work.count):
         token, row = _reader_token(job, work, lane), work.rows + lane * width
         if not work.reversed:
-            write_output(job, work, token, work.reader_rows + lane * work.dim, row, work.offsets[lane], work.decays[lane])
+            write_output(
+                job, work, token, work.reader_rows + lane * work.dim, row, work.offsets[lane], work.decays[lane]
+            )
         else:
             if work.factors[lane] == 0:
                 fill(row, width, 0.0)

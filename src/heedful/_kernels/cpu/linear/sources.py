@@ -11,11 +11,11 @@ from heedful._kernels.cpu.linear.job import FAVOR, LinearJob
 from heedful._kernels.cpu.linear.state import move_reference
 from heedful._kernels.cpu.linear.tokens import decay_before, read_key, read_query, token_at
 from heedful._kernels.cpu.linear.workspace import Workspace
-from heedful._kernels.cpu.simd.functions import INFINITY, exp, exp_of
+from heedful._kernels.cpu.simd.functions import INFINITY, exp, exp_of, log
 from heedful._kernels.cpu.simd.language import helper
 from heedful._kernels.cpu.simd.matmul import matmul
 from heedful._kernels.cpu.simd.memory import Floats
-from heedful._kernels.cpu.simd.vectors import lane_maximum, load, maximum, splat, store, whole_vectors
+from heedful._kernels.cpu.simd.vectors import all_lanes, lane_maximum, load, maximum, splat, store, whole_vectors
 from heedful._kernels.cpu.target import LANES
 
 # A reader's features underflow below exp(-87). Against sources of up to exp(40), that loses under exp(-47) of its sum.
@@ -65,19 +65,28 @@ def _read_sources(job: LinearJob, work: Workspace) -> None:
 
 @helper
 def _exponentiate(job: LinearJob, work: Workspace) -> None:
-    reference, peaks, features = work.reference, work.peaks, job.features
+    reference, features = work.reference, job.features
     for slot in range(work.slots):
-        row, offset, excess = work.sources + slot * work.stride, splat(work.offsets[slot]), splat(-INFINITY)
+        row, excess = work.sources + slot * work.stride, splat(-INFINITY)
+        offset, remainder = splat(work.offsets[slot]), splat(work.remainders[slot])
         for feature in range(0, features, LANES):
-            excess = maximum(load(row, feature) + offset - load(reference, feature), excess)
-        if lane_maximum(excess) + work.remainders[slot] > _MOST_EXCESS and work.places[slot] > 0:
+            exponent = load(row, feature) + offset - load(reference, feature) + remainder
+            store(row, feature, exp(exponent))
+            excess = maximum(exponent, excess)
+        if lane_maximum(excess) > _MOST_EXCESS and work.places[slot] > 0:
             work.count, work.slots = work.places[slot], slot
             return
-        remainder = splat(work.remainders[slot])
-        for feature in range(0, features, LANES):
-            logarithm = load(row, feature) + offset
-            store(peaks, feature, maximum(logarithm + remainder, load(peaks, feature)))
-            store(row, feature, exp(logarithm - load(reference, feature) + remainder))
+
+
+@helper
+def _raise_peaks(job: LinearJob, work: Workspace) -> None:
+    sources, stride, end = work.sources, work.stride, work.slots * work.stride
+    for feature in range(0, job.features, LANES):
+        largest = splat(1.0)
+        for index in range(feature, end, stride):
+            largest = maximum(load(sources, index), largest)
+        if not all_lanes(largest == splat(1.0)):
+            store(work.peaks, feature, load(work.reference, feature) + log(largest))
 
 
 @helper
@@ -88,6 +97,7 @@ def stage_sources(job: LinearJob, work: Workspace) -> None:
     move_reference(job, work, work.sources if starts_with_source else Floats(0))
     if job.feature_map == FAVOR:
         _exponentiate(job, work)
+        _raise_peaks(job, work)
     else:
         for slot in range(work.slots):
             row, factor = work.sources + slot * work.stride, splat(exp_of(work.remainders[slot]))

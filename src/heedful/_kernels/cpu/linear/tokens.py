@@ -1,6 +1,6 @@
 """What a token brings to a sweep, as a key or as a query, and what a query takes from it.
 
-A token's FAVOR log-features are (projection + offset) + remainder. The offset may be huge, so every sweep adds it first,
+A token's FAVOR log-features are (projection + offset) + remainder. The offset may be huge, so every sweep adds it first
 and rounds alike: the backward pass then finds the forward pass's weights, whose sum is one. The remainder is small, and
 is added only after the reference has cancelled the rest.
 """
