@@ -3,7 +3,7 @@
 import math
 
 import torch
-from oracle import assert_accurate
+from oracle import assert_all_accurate, results
 
 import heedful
 
@@ -48,17 +48,6 @@ def formula(q, k, v, *, feature_map="elu", projection=None, causal=False, key_ma
     return out, None if feature_map == "identity" else (safe.log() + peak).masked_fill(total == 0, -math.inf)[..., 0]
 
 
-def results(function, q, k, v, options, dtype=None):
-    """out, lse and the gradients of a fixed random function of both, by name."""
-    inputs = {"q": q, "k": k, "v": v} | {name: options[name] for name in ["log_decay"] if name in options}
-    inputs = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in inputs.items()}
-    out, lse = function(**(options | inputs))
-    outputs, generator = [x for x in (out, lse) if x is not None], torch.Generator().manual_seed(1)
-    upstream = [(torch.randint(-16, 17, x.shape, generator=generator) / 8).to(x.dtype) for x in outputs]
-    gradients = torch.autograd.grad(outputs, list(inputs.values()), upstream, materialize_grads=True)
-    return {"out": out, "lse": lse} | {f"d_{name}": x for name, x in zip(inputs, gradients, strict=True)}
-
-
 def in_pieces(cuts=(), layout="bhld", backend=None):
     """heedful's (out, lse) as a function like `formula`, with the tokens fed in pieces that end at the cuts."""
 
@@ -93,11 +82,7 @@ def check(q, k, v, backend=None, layout="bhld", cuts=(), **options):
     if q.dtype != torch.bfloat16 and not callable(options.get("feature_map")):
         arrays = {name: x.numpy() for name, x in ({"q": q, "k": k, "v": v} | options).items() if torch.is_tensor(x)}
         runs.append(dict(zip(("out", "lse"), ours(**(options | arrays)), strict=True)))
-    for run in runs:
-        assert run["out"].dtype == q.dtype
-        for name, got in run.items():
-            if got is not None:
-                assert_accurate(name, got, exact[name], naive[name], q.dtype)
+    assert_all_accurate(runs, exact, naive, q.dtype)
 
 
 def map_options(name, dim, features=40):

@@ -6,7 +6,7 @@ import torch
 
 import heedful
 
-DIFFERENTIABLE = ("bias", "scale", "sinks")
+DIFFERENTIABLE = ("bias", "scale", "sinks", "log_decay")
 
 
 def formula(q, k, v, *, mask=None, key_mask=None, bias=None, causal=False, window=None, q_offset=None, scale=None,
@@ -55,18 +55,16 @@ def kept_weights(shape, dropout, seed):
     return heedful.attention_weights(q, k, dropout=dropout, seed=seed) > 0
 
 
-def results(function, q, k, v, options, dtype=None):
+def results(function, q, k, v, options, dtype=None, trained=DIFFERENTIABLE):
     """out, lse and the gradients of a fixed random function of both, by name."""
-    inputs = {"q": q, "k": k, "v": v} | {
-        name: options[name] for name in DIFFERENTIABLE if torch.is_tensor(options.get(name))
-    }
+    inputs = {"q": q, "k": k, "v": v} | {name: options[name] for name in trained if torch.is_tensor(options.get(name))}
     inputs = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in inputs.items()}
     out, lse = function(**(options | inputs))
     generator = torch.Generator().manual_seed(1)
     outputs = [x for x in (out, lse) if x is not None]
     # Exact in every dtype, so that all of them differentiate the same function.
     upstream = [(torch.randint(-16, 17, x.shape, generator=generator) / 8).to(x.dtype) for x in outputs]
-    gradients = torch.autograd.grad(outputs, list(inputs.values()), upstream)
+    gradients = torch.autograd.grad(outputs, list(inputs.values()), upstream, materialize_grads=True)
     return {"out": out, "lse": lse} | {f"d_{name}": x for name, x in zip(inputs, gradients, strict=True)}
 
 
@@ -80,13 +78,25 @@ def assert_accurate(name, got, exact, naive, dtype):
         size = max(exact[finite].abs().max().item(), 1)
         naive_error = (naive - exact)[finite].nan_to_num(0, 0, 0).abs().max().item()
         roundings = 2 if dtype.itemsize == 2 else 16
-        if name in ("d_scale", "d_sinks", "d_bias", "d_log_decay"):  # sums of many terms that cancel
+        if name in ("d_scale", "d_sinks", "d_bias", "d_log_decay", "d_rpb"):  # sums of many terms that cancel
             roundings *= 8
-        elif name in ("d_q", "d_k"):  # from the difference of two dot products, each larger than the result
+        elif name in (
+            "d_q",
+            "d_k",
+            "d_extra_keys",
+        ):  # from the difference of two dot products, each larger than the result
             roundings *= 4
         allowed = (3 if name.startswith("d_") else 2) * naive_error + roundings * torch.finfo(dtype).eps * size
         error = (got - exact)[finite].abs().max().item()
         assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
+
+
+def assert_all_accurate(runs, exact, naive, dtype):
+    for run in runs:
+        assert run["out"].dtype == dtype
+        for name, got in run.items():
+            if got is not None:
+                assert_accurate(name, got, exact[name], naive[name], dtype)
 
 
 def check(q, k, v, backend=None, layout="bhld", **options):
@@ -116,11 +126,7 @@ def check(q, k, v, backend=None, layout="bhld", **options):
     if with_lse and all(x.dtype != torch.bfloat16 for x in arrays.values()):
         found = ours(**(options | {name: x.detach().numpy() for name, x in arrays.items()}))
         runs.append({name: torch.from_numpy(x) for name, x in zip(("out", "lse"), found, strict=True)})
-    for run in runs:
-        assert run["out"].dtype == q.dtype
-        for name, got in run.items():
-            if got is not None:
-                assert_accurate(name, got, exact[name], naive[name], q.dtype)
+    assert_all_accurate(runs, exact, naive, q.dtype)
 
 
 def qkv(batch=(2,), heads=4, kv_heads=None, queries=70, keys=None, dim=32, value_dim=None, dtype=torch.float32):

@@ -51,9 +51,12 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
     from heedful._bench.runner import _agreeing
 
     case = catalog.CASES[name]
-    batch, heads, length, dim = case.shape
-    fewer_keys = {"keys": 100} if getattr(case, "keys", None) else {}
-    small = dataclasses.replace(case, shape=(min(batch, 3), heads, min(length, 300), dim), **fewer_keys)
+    batch, *middle, dim = case.shape
+    if name.startswith("na"):
+        changes = {"shape": (1, *(min(length, 13) for length in middle[:-1]), 2, dim), "kernel": 3}
+    else:
+        changes = {"shape": (min(batch, 3), middle[0], min(middle[1], 300), dim)}
+    small = dataclasses.replace(case, **changes, **{"keys": 100} if getattr(case, "keys", None) else {})
     _, entries = _agreeing(small.prepare(quick=True))
     assert len(entries) > 1
     assert {entry["status"] for entry in entries.values()} == {"ok"}

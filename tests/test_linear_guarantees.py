@@ -7,8 +7,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from linear_oracle import formula, in_pieces, map_options, results
-from oracle import qkv
+from linear_oracle import formula, in_pieces, map_options
+from oracle import qkv, results
 
 import heedful
 from heedful import linear_attention, random_projection

@@ -9,11 +9,12 @@ import heedful
 PROJECTION = torch.from_numpy(heedful.random_projection(12, 8))
 
 
-def linear(feature_map, **options):
+def linear(feature_map):
     def attend(q, k, v, extra, backend=None):
         """Two pieces, so that the state and its gradient take part."""
-        shared = options | {"feature_map": feature_map, "causal": True, "return_lse": True, "backend": backend}
+        shared = {"feature_map": feature_map, "causal": True, "return_lse": True, "backend": backend}
         shared |= {"log_decay": -extra[:, :1].square(), "layout": "blhd"}
+        shared["projection"] = PROJECTION.to(q.device) if feature_map == "favor" else None
         first, _, state = heedful.linear_attention(q[:, :3], k[:, :3], v[:, :3], return_state=True, **shared)
         second, lse = heedful.linear_attention(q[:, 3:], k[:, 3:], v[:, 3:], state=state, **shared)
         return torch.cat([first, second + lse.mT[..., None].to(second.dtype)], 1)
@@ -21,7 +22,14 @@ def linear(feature_map, **options):
     return attend
 
 
-OPERATIONS = {"favor": linear("favor", projection=PROJECTION), "elu": linear("elu")}
+def neighborhood(q, k, v, extra, backend=None):
+    options = {"rpb": extra.reshape(4, 9, 1), "extra_keys": k[:, :3], "extra_values": v[:, :3], "backend": backend}
+    grids = (x[:, :, None] for x in (q, k, v))
+    out, lse = heedful.neighborhood_attention(*grids, (5, 1), dropout=0.1, seed=2, return_lse=True, **options)
+    return (out + lse[..., None].to(out.dtype))[:, :, 0]
+
+
+OPERATIONS = {"favor": linear("favor"), "elu": linear("elu"), "neighborhood": neighborhood}
 pytestmark = pytest.mark.parametrize("attend", OPERATIONS.values(), ids=OPERATIONS)
 ALL = 0, 1, 2, 3
 
@@ -110,7 +118,7 @@ def test_opcheck(attend):
     assert len({operator for operator, _ in calls}) == 2
     for operator, arguments in calls:
         names, forward = [x.name for x in operator._schema.arguments], "backward" not in operator.name()
-        trained = ("q", "k", "v", "log_decay", "values", "totals", "rpb") if forward else ()
+        trained = ("q", "k", "v", "log_decay", "values", "totals", "rpb", "extra_keys") if forward else ()
         pairs = zip(names, arguments, strict=True)
         fresh = [x.detach().requires_grad_(name in trained) if torch.is_tensor(x) else x for name, x in pairs]
         torch.library.opcheck(operator, fresh)

@@ -8,6 +8,7 @@ from heedful._ops.cosine import cosine_attention
 from heedful._ops.dispatch import Explanation
 from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.merge import merge_attention
+from heedful._ops.neighborhood import neighborhood_attention
 from heedful._ops.threads import get_num_threads, set_num_threads
 from heedful._spec.fallback import FallbackWarning
 
@@ -22,6 +23,7 @@ __all__ = [
     "get_num_threads",
     "linear_attention",
     "merge_attention",
+    "neighborhood_attention",
     "random_projection",
     "set_num_threads",
     "varlen_attention",

@@ -1,17 +1,20 @@
 """Each fused operation, described once. Front ends derive their operators, derivatives and batching from this."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from heedful._kernels.cpu.attention import plan as attention_plan
 from heedful._kernels.cpu.layouts import Memory
 from heedful._kernels.cpu.linear import plan as linear_plan
+from heedful._kernels.cpu.neighborhood import plan as neighborhood_plan
 from heedful._kernels.reference import attention as attention_reference
 from heedful._kernels.reference import linear as linear_reference
+from heedful._kernels.reference import neighborhood as neighborhood_reference
 from heedful._spec import call as exact
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.linear import LINEAR_ARRAYS, LINEAR_DIFFERENTIABLE, LinearCall
+from heedful._spec.neighborhood import NEIGHBORHOOD_ARRAYS, NEIGHBORHOOD_DIFFERENTIABLE, NeighborhoodCall
 
 Shapes = Sequence[Sequence[int] | None]
 
@@ -67,4 +70,14 @@ LINEAR = Operation(
     reference=linear_reference.attend,
     quadratic_reference=False,
 )
-OPERATIONS = EXACT, LINEAR
+NEIGHBORHOOD = replace(
+    EXACT,
+    name="neighborhood_attention",
+    call_type=NeighborhoodCall,
+    differentiable_inputs=NEIGHBORHOOD_DIFFERENTIABLE,
+    array_inputs=NEIGHBORHOOD_ARRAYS,
+    forward=neighborhood_plan.forward,
+    backward=neighborhood_plan.backward,
+    reference=neighborhood_reference.attend,
+)
+OPERATIONS = EXACT, LINEAR, NEIGHBORHOOD

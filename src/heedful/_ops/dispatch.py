@@ -62,7 +62,7 @@ def compute(framework: Framework, operation: Operation, call: Any, with_lse: boo
     if backend == "native":
         outputs: Sequence[Array] = [framework.attend_natively(call, forced is None and not framework.is_compiling())]
     else:
-        if "seeds" in call._fields:
+        if isinstance(call, AttentionCall):
             call = with_seeds(framework, call)
         if backend == "cpu":
             outputs = framework.run_on_cpu(operation, call, with_lse)

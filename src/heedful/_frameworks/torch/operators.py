@@ -83,7 +83,7 @@ class Operators:
 
     def call_of(self, arguments: Sequence[Any]) -> Any:
         fields = arguments[: self.fields]  # the dispatcher turns tuples into lists, which plans cannot be keyed by
-        return self.operation.call_type._make([tuple(x) if type(x) is list else x for x in fields])
+        return self.operation.call_type._make([tuple(x) if isinstance(x, list) else x for x in fields])
 
     def run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
         outputs = self.operation.forward(self.call_of(arguments), memory, True, arguments[-1])

@@ -1,7 +1,17 @@
 """Every CPU kernel."""
 
-from heedful._kernels.cpu.attention.plan import BACKWARD, DECODE, FORWARD
-from heedful._kernels.cpu.linear.plan import STEP, SWEEP
+from heedful._kernels.cpu.attention import plan as exact
+from heedful._kernels.cpu.linear import plan as linear
+from heedful._kernels.cpu.neighborhood import plan as neighborhood
 from heedful._kernels.cpu.peak import PEAK
 
-KERNELS = FORWARD, DECODE, BACKWARD, SWEEP, STEP, PEAK
+KERNELS = (
+    exact.FORWARD,
+    exact.DECODE,
+    exact.BACKWARD,
+    linear.SWEEP,
+    linear.STEP,
+    neighborhood.FORWARD,
+    neighborhood.BACKWARD,
+    PEAK,
+)

@@ -17,6 +17,10 @@ class Layout(NamedTuple):
     stride_bytes: int  # the unit of `strides`
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def dense_strides(shape: Sequence[int], heads_last: bool) -> tuple[int, ...]:
     """In elements. With `heads_last`, the heads axis of (*batch, heads, length, dim) lies inside the length axis."""
     order = list(range(len(shape)))

@@ -13,95 +13,31 @@ from heedful._kernels.cpu.attention.blocks import (
     seen_span,
     select_block,
     select_slots,
-    stage_block,
     wish_for_keys,
 )
-from heedful._kernels.cpu.attention.dropout import drop
-from heedful._kernels.cpu.attention.forward import score_tile
+from heedful._kernels.cpu.attention.forward import multiply_scores
+from heedful._kernels.cpu.attention.gradients import (
+    add_slot_gradients,
+    differentiate_product,
+    differentiate_weights,
+    finish_tile,
+    stage_with_gradients,
+    start_tile,
+)
 from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
+from heedful._kernels.cpu.attention.scores import finish_scores
 from heedful._kernels.cpu.attention.tiles import (
     deal_tiles,
-    read_lanes,
-    read_rows,
     select_chunk,
     wish_for_chunk,
     wish_for_pairs,
-    write_lanes,
     write_rows,
 )
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, kernel_over, select_problem, tile_at
-from heedful._kernels.cpu.jobs import Operand
-from heedful._kernels.cpu.simd.functions import exp
 from heedful._kernels.cpu.simd.language import helper
-from heedful._kernels.cpu.simd.matmul import matmul
-from heedful._kernels.cpu.simd.memory import Floats
 from heedful._kernels.cpu.simd.rows import fill, transpose, write_row
-from heedful._kernels.cpu.simd.vectors import fma, larger, load, select, smaller, splat, store, whole_vectors
+from heedful._kernels.cpu.simd.vectors import larger, load, select, smaller, splat, store, whole_vectors
 from heedful._kernels.cpu.target import LANES, PANEL
-
-
-@helper
-def _lane_dots(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand, count: int, panel: Floats) -> None:
-    """Put the dot product of each of an operand's rows with the same lane of a panel in `work.keep`.
-
-    It adds in `matmul`'s order, so that a row that attends to one key gets a score gradient of exactly zero.
-    """
-    read_rows(job, work, tile, work.rows, operand, 0, count, work.ones)
-    fill(work.keep, tile.width, 0.0)
-    for first in range(0, count, BLOCK_KEYS):
-        columns = smaller(count - first, BLOCK_KEYS)
-        transpose(work.scores, PANEL, work.rows + first, whole_vectors(count), tile.count, columns)
-        for lane in range(0, tile.width, LANES):
-            total = load(work.keep, lane)
-            for index in range(lane, columns * PANEL, PANEL):
-                total = fma(load(work.scores, index), load(panel, first * PANEL + index), total)
-            store(work.keep, lane, total)
-
-
-@helper
-def _start_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    read_lanes(job, work, tile, tile.peaks, job.stats, 0)
-    read_lanes(job, work, tile, tile.totals, job.stats, 1)
-    read_rows(job, work, tile, tile.q_rows, job.q, 0, job.dim, tile.scales)
-    read_rows(job, work, tile, tile.d_out_rows, job.d_out, 0, job.value_dim, work.ones)
-    for lane in range(tile.count):
-        if tile.totals[lane] == 0:  # it saw no key, so not even a NaN in it may reach one
-            fill(tile.q_rows + lane * work.dim, work.dim, 0.0)
-            fill(tile.d_out_rows + lane * work.value_dim, work.value_dim, 0.0)
-    transpose(tile.q, PANEL, tile.q_rows, work.dim, tile.count, job.dim)
-    transpose(tile.d_out, PANEL, tile.d_out_rows, work.value_dim, tile.count, job.value_dim)
-    fill(tile.sums, PANEL * work.dim, 0.0)
-
-    # A score's gradient is weight * (d_out . value - delta), with delta = d_out . out - d_lse.
-    if job.d_lse.given:
-        read_lanes(job, work, tile, tile.deltas, job.d_lse, 0)
-    else:
-        fill(tile.deltas, tile.width, 0.0)
-    _lane_dots(job, work, tile, job.out, job.value_dim, tile.d_out)
-    for lane in range(0, tile.width, LANES):
-        store(tile.deltas, lane, load(work.keep, lane) - load(tile.deltas, lane))
-        total = load(tile.totals, lane)
-        store(tile.totals, lane, select(total == splat(0.0), total, splat(1.0) / total))
-
-
-@helper
-def _recompute_weights(work: Workspace, tile: Tile) -> None:
-    for lane in range(0, tile.width, LANES):
-        peak, inverse = load(tile.peaks, lane), load(tile.totals, lane)
-        for index in range(lane, work.seen * PANEL, PANEL):
-            store(work.scores, index, exp(load(work.scores, index) - peak) * inverse)
-
-
-@helper
-def _differentiate_softmax(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    """Turn the weights' gradients in `work.d_scores` into the scores' gradients."""
-    keep_scale, zero = splat(job.keep_scale), splat(0.0)
-    for lane in range(0, tile.width, LANES):
-        minus_delta = zero - load(tile.deltas, lane)
-        for index in range(lane, work.seen * PANEL, PANEL):
-            weight = load(work.scores, index)
-            gradient = weight * fma(load(work.d_scores, index), keep_scale, minus_delta)
-            store(work.d_scores, index, select(weight == zero, zero, gradient))  # a hidden value may have overflowed
 
 
 @helper
@@ -128,46 +64,15 @@ def _add_bias_gradient(job: AttentionJob, work: Workspace, tile: Tile) -> None:
 
 
 @helper
-def _add_to_slots(work: Workspace, tile: Tile, slots: Floats, panel: Floats, rows: Floats, width: int) -> None:
-    """slots[key] += the sum over the tile's lanes of panel[key, lane] * rows[lane]."""
-    seen = slots + work.first_slot * width
-    matmul(seen, width, work.ones, panel, PANEL, 1, rows, width, work.seen, width, tile.count, work.ahead)
-
-
-@helper
 def _differentiate_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    seen, d_scores, ahead = work.seen, work.d_scores, work.ahead
-    score_tile(job, work, tile)
-    _recompute_weights(work, tile)
-    if job.seeds.given:
-        drop(job, work, tile, d_scores, work.scores)
-    _add_to_slots(
-        work, tile, work.d_values, d_scores if job.seeds.given else work.scores, tile.d_out_rows, work.value_dim
-    )
-
-    values, stride = work.values + work.first_slot * work.value_stride, work.value_stride
-    matmul(d_scores, PANEL, Floats(0), values, stride, 1, tile.d_out, PANEL, seen, tile.width, job.value_dim, ahead)
-    if job.seeds.given:
-        drop(job, work, tile, d_scores, d_scores)
-    _differentiate_softmax(job, work, tile)
+    multiply_scores(job, work, tile)
+    finish_scores(job, work, tile)
+    differentiate_weights(job, work, tile)
     if job.d_bias.given:
         _add_bias_gradient(job, work, tile)
     if job.softcap:
         _differentiate_cap(work, tile)
-
-    _add_to_slots(work, tile, work.d_keys, d_scores, tile.q_rows, work.dim)
-    keys, stride = work.keys + work.first_slot * work.key_stride, work.key_stride
-    matmul(tile.sums, PANEL, work.ones, keys, 1, stride, d_scores, PANEL, job.dim, tile.width, seen, ahead)
-
-
-@helper
-def _write_slots(
-    job: AttentionJob, work: Workspace, operand: Operand, source: Floats, count: int, factor: float
-) -> None:
-    address, stride = keys_address(job, work, operand), whole_vectors(count)
-    for slot in range(work.slot_count):
-        place = address + work.slot_keys[slot] * operand.row_stride
-        write_row(operand, place, source + slot * stride, count, factor, True)
+    differentiate_product(job, work, tile)
 
 
 @helper
@@ -177,36 +82,13 @@ def _differentiate_block(job: AttentionJob, work: Workspace, next_start: int) ->
     for index in range(work.tile_count):
         tile = tile_at(work, index)
         if select_slots(job, work, tile):
-            if not work.staged:
-                fill(work.d_keys, work.slot_count * work.dim, 0.0)
-                fill(work.d_values, work.slot_count * work.value_dim, 0.0)
-            stage_block(job, work)
+            stage_with_gradients(job, work, job.k, job.v)
             if job.bias.given:
                 wish_for_pairs(job, work, job.bias, index, next_start)
             if job.d_bias.given:
                 wish_for_pairs(job, work, job.d_bias, index, next_start)
             _differentiate_tile(job, work, tile)
-    if work.staged:
-        _write_slots(job, work, job.d_k, work.d_keys, job.dim, 1.0)
-        _write_slots(job, work, job.d_v, work.d_values, job.value_dim, job.keep_scale)
-
-
-@helper
-def _finish_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    transpose(work.rows, work.dim, tile.sums, PANEL, job.dim, tile.count)
-    write_rows(job, work, tile, job.d_q, 0, job.dim, work.rows, tile.scales, job.wave > 0)
-    if job.d_scales.given:
-        _lane_dots(job, work, tile, job.q, job.dim, tile.sums)
-        for lane in range(tile.count):
-            if tile.totals[lane] == 0:
-                work.keep[lane] = 0.0
-        write_lanes(job, work, tile, job.d_scales, job.wave, work.keep)
-    if job.d_sinks.given and job.wave == 0:
-        read_lanes(job, work, tile, work.keep, job.sinks, 0)
-        for lane in range(0, tile.width, LANES):
-            weight = exp(load(work.keep, lane) - load(tile.peaks, lane)) * load(tile.totals, lane)
-            store(work.keep, lane, splat(0.0) - weight * load(tile.deltas, lane))
-        write_lanes(job, work, tile, job.d_sinks, 0, work.keep)
+    add_slot_gradients(job, work, job.d_k, job.d_v, 0)
 
 
 @helper
@@ -241,7 +123,7 @@ def _differentiate_problem(job: AttentionJob, work: Workspace, part: int) -> Non
         wish_for_chunk(job, work, job.d_q, job.dim)
         deal_tiles(job, work)
         for index in range(work.tile_count):
-            _start_tile(job, work, tile_at(work, index))
+            start_tile(job, work, tile_at(work, index))
         first_block = work.first_key // BLOCK_KEYS
         first_block += (hand - first_block) % job.parts
         for start in range(first_block * BLOCK_KEYS, work.end_key, job.parts * BLOCK_KEYS):
@@ -250,7 +132,7 @@ def _differentiate_problem(job: AttentionJob, work: Workspace, part: int) -> Non
                 select_block(job, work, first, end)
                 _differentiate_block(job, work, start + job.parts * BLOCK_KEYS)
         for index in range(work.tile_count):
-            _finish_tile(job, work, tile_at(work, index))
+            finish_tile(job, work, tile_at(work, index))
 
 
 @helper

@@ -17,6 +17,14 @@ from heedful._kernels.cpu.simd.vectors import larger, load, smaller, splat, stor
 from heedful._kernels.cpu.target import LANES, PANEL
 
 
+@inline
+def finish_block(job: AttentionJob, work: Workspace, start: int, end: int, count: int) -> None:
+    work.slots_before[end - start] = count
+    work.block_start, work.block_span, work.slot_count, work.staged = start, end - start, count, False
+    if job.seeds.given:
+        hash_keys(work, 0)
+
+
 @helper
 def select_block(job: AttentionJob, work: Workspace, start: int, end: int) -> None:
     """Give a slot to each key from `start` to `end` that is not padding."""
@@ -27,10 +35,7 @@ def select_block(job: AttentionJob, work: Workspace, start: int, end: int) -> No
         slots_before[key - start], slot_keys[count] = count, key
         if not has_padding or key_mask[key * stride]:
             count += 1
-    slots_before[end - start] = count
-    work.block_start, work.block_span, work.slot_count, work.staged = start, end - start, count, False
-    if job.seeds.given:
-        hash_keys(work)
+    finish_block(job, work, start, end, count)
 
 
 @inline
@@ -63,11 +68,11 @@ def _dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int
 
 
 @inline
-def stage_block(job: AttentionJob, work: Workspace) -> None:
+def stage_block(job: AttentionJob, work: Workspace, keys: Operand, values: Operand) -> None:
     """Have the keys and values as dense float32 rows, once some tile needs them."""
     if not work.staged:
-        work.keys, work.key_stride = _dense_rows(job, work, job.k, job.dim, work.spare_keys)
-        work.values, work.value_stride = _dense_rows(job, work, job.v, job.value_dim, work.spare_values)
+        work.keys, work.key_stride = _dense_rows(job, work, keys, job.dim, work.spare_keys)
+        work.values, work.value_stride = _dense_rows(job, work, values, job.value_dim, work.spare_values)
         work.staged = True
 
 
@@ -103,14 +108,18 @@ def _read_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
     return allowed > 0
 
 
+@inline
+def select_range(work: Workspace, first: int, end: int) -> bool:
+    """Find the block's slots among the keys from `first` to `end`, and tell whether there are any."""
+    work.first_slot = work.slots_before[smaller(larger(first - work.block_start, 0), work.block_span)]
+    work.seen = work.slots_before[smaller(larger(end - work.block_start, 0), work.block_span)] - work.first_slot
+    return work.seen > 0
+
+
 @helper
 def select_slots(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
     """Find the block's slots that the tile can see, and tell whether there are any."""
-    first = tile.queries[0] + work.lowest - work.block_start
-    end = tile.queries[tile.count - 1] + work.highest + 1 - work.block_start
-    work.first_slot = work.slots_before[smaller(larger(first, 0), work.block_span)]
-    work.seen = work.slots_before[smaller(larger(end, 0), work.block_span)] - work.first_slot
     work.partly_masked = False
-    if work.seen > 0 and job.mask.given:
-        return _read_mask(job, work, tile)
-    return work.seen > 0
+    if not select_range(work, tile.queries[0] + work.lowest, tile.queries[tile.count - 1] + work.highest + 1):
+        return False
+    return _read_mask(job, work, tile) if job.mask.given else True

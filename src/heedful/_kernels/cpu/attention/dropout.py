@@ -34,9 +34,10 @@ def hash_queries(tile: Tile) -> None:
 
 
 @helper
-def hash_keys(work: Workspace) -> None:
+def hash_keys(work: Workspace, first: int) -> None:
+    """`first` is the index of key 0 among all the keys."""
     for slot in range(0, work.slot_count, LANES):
-        store_words(work.slot_hashes, slot, _mix(load_words(work.slot_keys, slot) + splat_word(1)))
+        store_words(work.slot_hashes, slot, _mix(load_words(work.slot_keys, slot) + splat_word(first + 1)))
 
 
 @helper

@@ -15,21 +15,35 @@ from heedful._kernels.cpu.target import PANEL
 
 
 @helper
-def score_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    """Fill `work.scores`. The backward pass calls it too, and so gets the same bits."""
-    scores, keys, stride = work.scores, work.keys + work.first_slot * work.key_stride, work.key_stride
-    matmul(scores, PANEL, Floats(0), keys, stride, 1, tile.q, PANEL, work.seen, tile.width, job.dim, work.ahead)
-    finish_scores(job, work, tile)
+def load_queries(job: AttentionJob, work: Workspace) -> None:
+    for index in range(work.tile_count):
+        tile = tile_at(work, index)
+        read_rows(job, work, tile, work.rows, job.q, 0, job.dim, tile.scales)
+        transpose(tile.q, PANEL, work.rows, work.dim, tile.count, job.dim)
 
 
 @helper
-def _attend_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    stage_block(job, work)
-    score_tile(job, work, tile)
+def multiply_scores(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    """Fill `work.scores` with q . k. The backward pass calls it too, and so gets the same bits."""
+    scores, keys, stride = work.scores, work.keys + work.first_slot * work.key_stride, work.key_stride
+    matmul(scores, PANEL, Floats(0), keys, stride, 1, tile.q, PANEL, work.seen, tile.width, job.dim, work.ahead)
+
+
+@helper
+def add_values(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    """Weigh the seen values by the softmax of the final scores."""
     softmax_step(job, work, tile)
     weights, values, stride = work.scores, work.values + work.first_slot * work.value_stride, work.value_stride
     rows = job.value_dim
     matmul(tile.sums, PANEL, work.keep, values, 1, stride, weights, PANEL, rows, tile.width, work.seen, work.ahead)
+
+
+@helper
+def write_results(job: AttentionJob, work: Workspace, item: int) -> None:
+    for index in range(work.tile_count):
+        tile = tile_at(work, index)
+        transpose(work.rows, work.value_dim, tile.sums, PANEL, job.value_dim, tile.count)
+        finish_tile(job, work, tile, work.rows, item)
 
 
 @helper
@@ -40,25 +54,21 @@ def _attend(job: AttentionJob, work: Workspace, item: int) -> None:
         wish_for_chunk(job, work, job.q, job.dim)
     start_item(job, work, item)
     wish_for_chunk(job, work, job.out, job.value_dim)
-    for index in range(work.tile_count):
-        tile = tile_at(work, index)
-        read_rows(job, work, tile, work.rows, job.q, 0, job.dim, tile.scales)
-        transpose(tile.q, PANEL, work.rows, work.dim, tile.count, job.dim)
-
+    load_queries(job, work)
     for start in range(work.first_key, work.end_key, BLOCK_KEYS):
         end = smaller(start + BLOCK_KEYS, work.end_key)
         select_block(job, work, start, end)
         wish_for_keys(job, work, job.k, job.v, end, smaller(end + BLOCK_KEYS, work.end_key))
         for index in range(work.tile_count):
-            if select_slots(job, work, tile_at(work, index)):
+            tile = tile_at(work, index)
+            if select_slots(job, work, tile):
                 if job.bias.given:
                     wish_for_pairs(job, work, job.bias, index, end)
-                _attend_tile(job, work, tile_at(work, index))
-
-    for index in range(work.tile_count):
-        tile = tile_at(work, index)
-        transpose(work.rows, work.value_dim, tile.sums, PANEL, job.value_dim, tile.count)
-        finish_tile(job, work, tile, work.rows, item)
+                stage_block(job, work, job.k, job.v)
+                multiply_scores(job, work, tile)
+                finish_scores(job, work, tile)
+                add_values(job, work, tile)
+    write_results(job, work, item)
 
 
 attention_forward = kernel_over(_attend)

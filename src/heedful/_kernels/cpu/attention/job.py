@@ -72,3 +72,19 @@ class AttentionJob(NamedTuple):
     wave: int = 0
     first_chunk: int = 0
     end_chunk: int = 0
+
+    # Neighborhoods; `neighborhood/plan.py` explains the schedule. The first three have rows for each part
+    d_rpb: Operand = ABSENT
+    d_extra_k: Operand = ABSENT
+    d_extra_v: Operand = ABSENT
+    rpb: Operand = ABSENT
+    extra_k: Operand = ABSENT
+    extra_v: Operand = ABSENT
+    entries: int = 0  # in one head's rpb
+    extra_count: int = 0
+    axes: Numbers = Numbers()  # three Axis records
+    axis_count: int = 0
+    tile_rows: int = 0
+    band: int = 0
+    phases: int = 1
+    phase: int = 0

@@ -11,7 +11,7 @@ from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
 from heedful._kernels.cpu.jobs import Numbers, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Plan, allocate, run
-from heedful._kernels.cpu.layouts import Layout, Memory, Result, layouts_of, outline_of, result
+from heedful._kernels.cpu.layouts import Layout, Memory, Result, ceil_div, layouts_of, outline_of, result
 from heedful._kernels.cpu.target import PANEL, TARGET, padded
 from heedful._spec import dropout
 from heedful._spec.arrays import Array
@@ -23,7 +23,7 @@ BACKWARD = Kernel("heedful._kernels.cpu.attention.backward", "attention_backward
 
 _DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = 512
-_ITEMS_PER_THREAD = 4  # enough that the threads finish close together
+ITEMS_PER_THREAD = 4  # enough that the threads finish close together
 _UNBOUNDED = 2 * FARTHEST
 
 
@@ -64,7 +64,7 @@ def _measure(call: AttentionCall, packing: _Packing | None) -> _Work:
     return _Work(problems, queries * (heads // kv_heads), keys, 2 * (seen + 1) * (dim + value_dim), has_gaps)
 
 
-def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **schedule: Any) -> AttentionJob:
+def job_for(call: AttentionCall, arrays: dict[str, Layout | Result | None], **schedule: Any) -> AttentionJob:
     *batch, heads, q_length, dim = call.q.shape
     kv_heads, k_length, value_dim = call.v.shape[-3:]
     named = dict(zip(call._fields[:ARRAYS], call.arrays, strict=True)) | arrays
@@ -91,18 +91,14 @@ def _job(call: AttentionCall, arrays: dict[str, Layout | Result | None], **sched
     )
 
 
-def _ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def _cut_rows(rows: int, row_floats: int, least_chunks: int) -> tuple[int, int]:
     """The tiles per chunk and the number of chunks: even in size, and as large as fits the cache."""
-    tiles = _ceil_div(rows, PANEL)
+    tiles = ceil_div(rows, PANEL)
     if tiles <= 1:
         return 1, 1
-    chunks = max(_ceil_div(tiles, max(TARGET.shape.cache_bytes // (4 * PANEL * row_floats), 1)), least_chunks)
-    chunk_tiles = _ceil_div(tiles, chunks)
-    return chunk_tiles, _ceil_div(tiles, chunk_tiles)
+    chunks = max(ceil_div(tiles, max(TARGET.shape.cache_bytes // (4 * PANEL * row_floats), 1)), least_chunks)
+    chunk_tiles = ceil_div(tiles, chunks)
+    return chunk_tiles, ceil_div(tiles, chunk_tiles)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -111,12 +107,12 @@ def _plan_forward(
 ) -> Plan:
     call = AttentionCall._make((*layouts_of(outline), *scalars))
     work, rows, value_dim = _measure(call, packing), call.q.shape[:-1], call.v.shape[-1]
-    wanted_items = _ITEMS_PER_THREAD * threads if threads > 1 else 1
-    least_chunks = _ceil_div(wanted_items, max(work.problems, 1))
+    wanted_items = ITEMS_PER_THREAD * threads if threads > 1 else 1
+    least_chunks = ceil_div(wanted_items, max(work.problems, 1))
     chunk_tiles, chunks = _cut_rows(work.rows, call.q.shape[-1] + value_dim, least_chunks)
     items, splits = work.problems * chunks if work.rows else 0, 1
     if threads > 1 and chunk_tiles == 1 and items:
-        splits = max(min(work.keys // _LEAST_SPLIT_KEYS, _ceil_div(_ITEMS_PER_THREAD * wanted_items, items)), 1)
+        splits = max(min(work.keys // _LEAST_SPLIT_KEYS, ceil_div(ITEMS_PER_THREAD * wanted_items, items)), 1)
     partial_shape = items * splits, min(work.rows, PANEL), padded(value_dim) + 2
     results = {
         "out": result((*rows, value_dim), call.q.dtype, call.heads_last, work.has_gaps),
@@ -125,7 +121,7 @@ def _plan_forward(
         "partials": result(partial_shape, "float32") if splits > 1 else None,
         "arrivals": result((items,), "int64", zeroed=True) if splits > 1 else None,
     }
-    job = _job(call, {**results}, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
+    job = job_for(call, {**results}, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
     # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
     kernel = DECODE if work.rows <= _DECODE_ROWS and not stats else FORWARD
     item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
@@ -154,8 +150,8 @@ def _teams(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Numbers, int
 
 def _count_parts(teams: int, work: _Work, threads: int) -> int:
     """The fewest parts that keep the threads nearly as busy as any number would."""
-    most = max(min(_ceil_div(work.rows, PANEL), _ceil_div(work.keys, BLOCK_KEYS), threads), 1)
-    busy = [teams * parts / _ceil_div(teams * parts, threads) for parts in range(1, most + 1)]
+    most = max(min(ceil_div(work.rows, PANEL), ceil_div(work.keys, BLOCK_KEYS), threads), 1)
+    busy = [teams * parts / ceil_div(teams * parts, threads) for parts in range(1, most + 1)]
     return next(parts for parts, value in enumerate(busy, 1) if value >= 0.85 * max(busy))
 
 
@@ -178,7 +174,7 @@ def _plan_backward(
     teams = work.problems // team_size
     parts = _count_parts(teams, work, threads) if teams else 1
     row_floats = 3 * call.q.shape[-1] + 2 * call.v.shape[-1]
-    chunk_tiles, chunks = _cut_rows(work.rows, row_floats, 1 if parts == 1 else _ITEMS_PER_THREAD * parts)
+    chunk_tiles, chunks = _cut_rows(work.rows, row_floats, 1 if parts == 1 else ITEMS_PER_THREAD * parts)
     results = {
         "d_q": result(call.q.shape, dtype if parts == 1 else "float32", call.heads_last, work.has_gaps),
         "d_k": result(call.k.shape, dtype if chunks == 1 else "float32", call.heads_last, work.has_gaps),
@@ -188,11 +184,11 @@ def _plan_backward(
         "d_sinks": result((*rows, 1), "float32", zeroed=True) if wanted[2] else None,
     }
     saved = dict(zip(("out", "stats", "d_out", "d_lse"), layouts_of(outline[ARRAYS:]), strict=True))
-    job = _job(call, {**saved, **results}, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
+    job = job_for(call, {**saved, **results}, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
     job = job._replace(problem_order=order, team_size=team_size)
 
     chunk_flops = 2.5 * team_size * padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / parts + 1
-    item_chunks = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), _ceil_div(chunks, parts))
+    item_chunks = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), ceil_div(chunks, parts))
     jobs = [
         pack(job._replace(wave=wave, first_chunk=first, end_chunk=min(first + item_chunks * parts, chunks)))
         for wave in range(parts)

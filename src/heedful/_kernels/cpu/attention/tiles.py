@@ -75,7 +75,7 @@ def write_lanes(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand
 
 
 @helper
-def _read_head_options(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+def read_head_options(job: AttentionJob, work: Workspace, tile: Tile) -> None:
     if job.scales.given:
         read_lanes(job, work, tile, tile.scales, job.scales, 0)
     else:
@@ -118,7 +118,7 @@ def deal_tiles(job: AttentionJob, work: Workspace) -> None:
             member += 1
             if member == group:
                 query, member = query + 1, 0
-        _read_head_options(job, work, tile)
+        read_head_options(job, work, tile)
 
 
 @helper

@@ -57,6 +57,7 @@ class Workspace(Record):
     next_item: int  # -1 if it is not known yet
     tiles: int
     tile_bytes: int
+    extension: int  # the address of the room that the kernel asked for
     dim: int  # job.dim, rounded up to whole vectors: the row stride in scratch
     value_dim: int
 
@@ -119,7 +120,7 @@ def tile_at(work: Workspace, index: int) -> Tile:
 
 
 @helper
-def _allocate(job: AttentionJob) -> tuple[Workspace, int]:
+def _allocate(job: AttentionJob, extension_bytes: int) -> tuple[Workspace, int]:
     """A workspace and the address to free. That is 0 if there was no room."""
     dim, value_dim = whole_vectors(job.dim), whole_vectors(job.value_dim)
     backward, widest = job.d_out.given, larger(larger(dim, value_dim), BLOCK_KEYS)
@@ -128,13 +129,14 @@ def _allocate(job: AttentionJob) -> tuple[Workspace, int]:
     tiles = (
         _WORKSPACE_BYTES + _LOOKAHEAD_BYTES + 4 * (PANEL * widest + (2 * block_floats if backward else block_floats))
     )
-    allocation = malloc(CACHE_LINE + tiles + job.chunk_tiles * tile_bytes)
+    allocation = malloc(CACHE_LINE + tiles + job.chunk_tiles * tile_bytes + extension_bytes)
     if allocation == 0:
         return Workspace(0), 0
 
     start = (allocation + CACHE_LINE) & -CACHE_LINE
     work = Workspace(start)
     work.tiles, work.tile_bytes = start + tiles, tile_bytes
+    work.extension = work.tiles + job.chunk_tiles * tile_bytes
     work.dim, work.value_dim = dim, value_dim
     work.ahead = Lookahead(start + _WORKSPACE_BYTES)
     work.rows = Floats(start + _WORKSPACE_BYTES + _LOOKAHEAD_BYTES)
@@ -153,11 +155,19 @@ def _allocate(job: AttentionJob) -> tuple[Workspace, int]:
     return work, allocation
 
 
-def kernel_over(run_item: Callable[[AttentionJob, Workspace, int], None]) -> Callable[[Queue, AttentionJob], None]:
+@inline
+def _no_extension(job: AttentionJob) -> int:
+    return 0
+
+
+def kernel_over(
+    run_item: Callable[[AttentionJob, Workspace, int], None],
+    extension_bytes: Callable[[AttentionJob], int] = _no_extension,
+) -> Callable[[Queue, AttentionJob], None]:
     """The kernel that gives each thread a workspace and calls `run_item` until the queue is empty."""
 
     def kernel(queue: Queue, job: AttentionJob) -> None:
-        work, allocation = _allocate(job)
+        work, allocation = _allocate(job, extension_bytes(job))
         if allocation == 0:
             queue.out_of_memory = True
             return

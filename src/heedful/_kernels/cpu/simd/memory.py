@@ -2,6 +2,7 @@
 
 import operator
 import typing
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from llvmlite import ir
@@ -189,6 +190,16 @@ def free(b: Builder, address: int) -> None:
 @primitive
 def address_of(b: Builder, pointer: Floats) -> int:
     return b.ptrtoint(pointer, I64)
+
+
+def records_in_numbers(python_class: type[T]) -> Callable[[Numbers, int], T]:
+    """For a NamedTuple of integers: a primitive that finds one of several that were laid end to end in a job."""
+    record(python_class)
+
+    def at(b: Builder, numbers: Numbers, index: int) -> python_class:  # type: ignore[valid-type]
+        return b.bitcast(b.gep(numbers, [b.mul(index, I64(len(python_class.__annotations__)))]), _BYTES)
+
+    return primitive(at)
 
 
 def emit_prefetch(b: Builder, address: Any, level: int) -> None:

@@ -29,6 +29,10 @@ FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 class Mask:
     """One truth value per lane."""
 
+    if TYPE_CHECKING:
+
+        def __and__(self, other: "Mask") -> "Mask": ...
+
 
 @machine_type(FLOATS)
 class Vec:
@@ -88,6 +92,7 @@ for _key, _emit in (operator.add, Builder.add), (operator.sub, Builder.sub), (op
 _operator(operator.truediv, Vec, Vec, Vec, Builder.fdiv)
 _operator(operator.lt, Mask, Vec, Vec, lambda b, x, y: b.fcmp_ordered("<", x, y))
 _operator(operator.eq, Mask, Vec, Vec, lambda b, x, y: b.fcmp_ordered("==", x, y))
+_operator(operator.and_, Mask, Mask, Mask, Builder.and_)
 _operator(operator.xor, Words, Words, Words, Builder.xor)
 _operator(operator.and_, Words, Words, Words, Builder.and_)
 _operator(operator.lshift, Words, Words, int, lambda b, x, n: b.shl(x, emit_splat(b, b.trunc(n, I32))))
@@ -123,6 +128,32 @@ def load_words(b: Builder, pointer: Ints, index: int) -> Words:
 @primitive
 def store_words(b: Builder, pointer: Ints, index: int, value: Words) -> None:
     emit_store(b, pointer, index, value)
+
+
+@primitive
+def lane_numbers(b: Builder) -> Words:
+    return WORDS(list(range(LANES)))
+
+
+def _emit_entry(b: Builder, table: Any, indices: Any, lane: int) -> Any:
+    return b.gep(table, [b.sext(b.load(b.gep(indices, [I64(lane)])), I64)])
+
+
+@primitive
+def gather(b: Builder, table: Floats, indices: Ints) -> Vec:
+    """table[indices[lane]]. Plain loads: many processors' own gather instruction is slower."""
+    result = FLOATS(ir.Undefined)
+    for lane in range(LANES):
+        result = b.insert_element(result, b.load(_emit_entry(b, table, indices, lane)), I32(lane))
+    return result
+
+
+@primitive
+def scatter_add(b: Builder, table: Floats, indices: Ints, values: Floats) -> None:
+    """table[indices[lane]] += values[lane], in the order of the lanes."""
+    for lane in range(LANES):
+        entry = _emit_entry(b, table, indices, lane)
+        b.store(b.fadd(b.load(entry), b.load(b.gep(values, [I64(lane)]))), entry)
 
 
 @primitive

@@ -1,0 +1,116 @@
+"""Blocks of a box's halo and of the extra keys, and which of their keys each query sees."""
+
+from heedful._kernels.cpu.attention.blocks import finish_block
+from heedful._kernels.cpu.attention.dropout import hash_keys
+from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
+from heedful._kernels.cpu.attention.workspace import Tile, Workspace, sample_address
+from heedful._kernels.cpu.neighborhood.boxes import Box, Reach, axis_at, box_of, token_offset
+from heedful._kernels.cpu.simd.functions import INFINITY
+from heedful._kernels.cpu.simd.language import helper, inline
+from heedful._kernels.cpu.simd.memory import Bytes, Ints, address_of
+from heedful._kernels.cpu.simd.vectors import (
+    from_bits,
+    gather,
+    lane_numbers,
+    load,
+    load_words,
+    select,
+    smaller,
+    splat,
+    splat_word,
+    store,
+)
+from heedful._kernels.cpu.target import LANES, PANEL
+
+
+@inline
+def halo_size(box: Box) -> int:
+    return box.keys[0] * box.keys[1] * box.keys[2]
+
+
+@helper
+def select_halo_block(job: AttentionJob, work: Workspace, start: int) -> None:
+    """Give a slot to each key of the halo's block at `start` that is not padding."""
+    box, has_padding, stride = box_of(work), job.key_mask.given, job.key_mask.column_stride
+    key_mask = Bytes(sample_address(job, work, job.key_mask) if has_padding else 0)
+    end, width, count = smaller(start + BLOCK_KEYS, halo_size(box)), box.keys[2], 0
+    outer, middle, inner = axis_at(job, 0), axis_at(job, 1), axis_at(job, 2)
+    own_entry = (outer.kernel - 1) * outer.entry_step + (middle.kernel - 1) * middle.entry_step + inner.kernel - 1
+    places, row, c = box.slot_places, start // width, start % width
+    a, b = row // box.keys[1], row % box.keys[1]
+    for index in range(end - start):
+        x, y, z = box.first_key[0] + a, box.first_key[1] + b, box.first_key[2] + c
+        token = token_offset(job, box, 0, x) + token_offset(job, box, 1, y) + token_offset(job, box, 2, z)
+        work.slots_before[index], work.slot_keys[count] = count, token
+        places[count], places[BLOCK_KEYS + count], places[2 * BLOCK_KEYS + count] = x, y, z
+        box.slot_entries[count] = own_entry + x * outer.entry_step + y * middle.entry_step + z
+        if not has_padding or key_mask[token * stride]:
+            count += 1
+        c += 1
+        if c == width:
+            b, c = b + 1, 0
+            if b == box.keys[1]:
+                a, b = a + 1, 0
+    finish_block(job, work, start, end, count)
+
+
+@helper
+def select_extra_block(job: AttentionJob, work: Workspace, start: int) -> None:
+    """Give a slot to each extra key of the block at `start`. Every tile sees them all."""
+    count = smaller(job.extra_count - start, BLOCK_KEYS)
+    for slot in range(count):
+        work.slot_keys[slot] = start + slot
+    work.slot_count, work.first_slot, work.seen, work.staged = count, 0, count, False
+    if job.seeds.given:
+        hash_keys(work, job.k_length)
+
+
+@inline
+def pair_entries(work: Workspace) -> Ints:
+    """A panel of each pair's entry in `rpb`, which `hide_others` fills."""
+    return Ints(address_of(work.pairs))
+
+
+@inline
+def _hide(work: Workspace, tile: Tile, reach: Reach, start: int, end: int, axes: int, with_rpb: bool) -> None:
+    box, scores = box_of(work), work.scores
+    places, slot_entries = box.slot_places + work.first_slot, box.slot_entries + work.first_slot
+    for lane in range(0, tile.width, LANES):
+        firsts, widths = reach.firsts + lane, reach.widths + lane
+        x, y, z = load_words(firsts, 0), load_words(firsts, PANEL), load_words(firsts, 2 * PANEL)
+        x_width, y_width, z_width = load_words(widths, 0), load_words(widths, PANEL), load_words(widths, 2 * PANEL)
+        entries, spare = load_words(reach.entries, lane), from_bits(lane_numbers() + splat_word(box.spare_entry + lane))
+        for slot in range(start, end):
+            index = slot * PANEL + lane
+            inside = splat_word(places[slot]) - x < x_width  # unsigned, so it checks both sides
+            if axes > 1:
+                inside = inside & (splat_word(places[BLOCK_KEYS + slot]) - y < y_width)
+            if axes > 2:
+                inside = inside & (splat_word(places[2 * BLOCK_KEYS + slot]) - z < z_width)
+            store(scores, index, select(inside, load(scores, index), splat(-INFINITY)))
+            if with_rpb:
+                store(work.pairs, index, select(inside, from_bits(entries + splat_word(slot_entries[slot])), spare))
+
+
+@helper
+def hide_others(job: AttentionJob, work: Workspace, tile: Tile, reach: Reach) -> None:
+    """Hide the scores of the keys outside each query's window, and add `rpb` to the rest."""
+    box, seen = box_of(work), work.seen
+    if job.rpb.given:  # the arguments are constants, so that each case gets a loop with no branch in it
+        _hide(work, tile, reach, 0, seen, 3, True)
+        scores, table, entries = work.scores, box.rpb, pair_entries(work)
+        for lane in range(0, tile.width, LANES):
+            for index in range(lane, seen * PANEL, PANEL):
+                store(scores, index, load(scores, index) + gather(table, entries + index))
+    elif job.axis_count == 3:
+        _hide(work, tile, reach, 0, seen, 3, False)
+    elif job.axis_count == 2:
+        _hide(work, tile, reach, 0, seen, 2, False)
+    else:  # on a line, every query sees the middle of the tile's reach
+        places, start, end = box.slot_places + work.first_slot, 0, seen
+        while start < end and places[start] < reach.firsts[tile.count - 1]:
+            start += 1
+        while start < end and places[end - 1] >= reach.firsts[0] + reach.widths[0]:
+            end -= 1
+        _hide(work, tile, reach, 0, start, 1, False)
+        _hide(work, tile, reach, end, seen, 1, False)

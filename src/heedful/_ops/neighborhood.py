@@ -1,0 +1,67 @@
+"""Neighborhood attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from heedful._frameworks import framework_of
+from heedful._kernels.operations import NEIGHBORHOOD
+from heedful._ops.dispatch import compute, with_seeds
+from heedful._spec.arrays import Array
+from heedful._spec.checks import check_flag
+from heedful._spec.neighborhood import neighborhood_call
+
+PerAxis = int | Sequence[int]
+
+
+def neighborhood_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    kernel_size: PerAxis,
+    *,
+    dilation: PerAxis = 1,
+    stride: PerAxis = 1,
+    causal: bool | Sequence[bool] = False,
+    rpb: Array | None = None,
+    key_mask: Array | None = None,
+    extra_keys: Array | None = None,
+    extra_values: Array | None = None,
+    scale: float | Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Softmax attention in which each token of a 1-, 2- or 3-D map sees a window around itself.
+
+    At a border the window shifts inwards, and keeps its size. Window arguments take one value, or one for each axis.
+
+    Args:
+        q: (batch, *spatial, H, D), a PyTorch tensor or a NumPy array.
+        k: (batch, *spatial, Hkv, D). Query head h uses key head h // (H / Hkv).
+        v: (batch, *spatial, Hkv, Dv).
+        kernel_size: the keys in a window. An even one has the odd key before the query.
+        dilation: the distance between them. kernel_size x dilation must fit the axis.
+        stride: this many neighboring queries share a window. At most `kernel_size`, which gives separate blocks.
+        causal: the window ends at the query.
+        rpb: (H, 2 * kernel_size - 1, ...), added to the scaled score at (key - query) / dilation + kernel_size - 1.
+            Differentiable.
+        key_mask: bool or 0/1, (batch, *spatial). Padded keys may hold NaN; windows do not shift to avoid them.
+        extra_keys: (batch, n, Hkv, D), seen by every query.
+        extra_values: (batch, n, Hkv, Dv).
+        scale, dropout, seed: as in `attention`.
+        return_lse: also return the log of each softmax denominator, (batch, *spatial, H). Differentiable.
+        backend: "cpu" or "reference" to force one.
+
+    Returns:
+        The output, (batch, *spatial, H, Dv); with `return_lse`, (output, lse).
+    """
+    framework, with_lse = framework_of(q), check_flag("return_lse", return_lse)
+    windows, others = (kernel_size, dilation, stride, causal), (extra_keys, extra_values, scale, dropout, seed)
+    call = neighborhood_call(framework, framework.adopt("q", q), k, v, windows, rpb, key_mask, *others)
+    if call.dropout:
+        call = call._replace(seeds=with_seeds(framework, call.dense).seeds)
+    out, lse, *_ = compute(framework, NEIGHBORHOOD, call, with_lse, backend)
+    rows = (out.shape[0], *call.lengths, out.shape[-2])
+    out = out.reshape((*rows, out.shape[-1]))
+    return (out, framework.contiguous(lse.swapaxes(-2, -3)).reshape(rows)) if with_lse else out
