@@ -9,7 +9,7 @@ TORCH := torch==2.13.0
 demo: $(VENV)/bench.installed
 	$(BIN)/heedful bench --quick
 
-test: $(VENV)/dev.installed
+test: $(VENV)/dev.installed $(VENV)/natten.built
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/dev.installed
@@ -20,6 +20,12 @@ lint: $(VENV)/dev.installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# A peer. Built in isolation it would download a second PyTorch, and with a GPU in sight it would compile its CUDA kernels.
+$(VENV)/natten.built: $(VENV)/dev.installed
+	$(BIN)/pip install --quiet --upgrade "setuptools>=77"
+	CUDA_VISIBLE_DEVICES= $(BIN)/pip install --quiet --no-build-isolation --no-deps "natten==0.21.*"
+	@touch $@
 
 $(VENV)/%.installed: pyproject.toml Makefile | $(BIN)/pip
 	@echo "Installing heedful[$*] into $(VENV); the first time takes a few minutes."

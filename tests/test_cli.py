@@ -7,6 +7,10 @@ from typer.testing import CliRunner
 
 from heedful._bench import catalog, exact, peers
 from heedful._cli import app
+from heedful._kernels.cpu.catalog import KERNELS
+from heedful._kernels.cpu.kernel import Kernel
+from heedful._kernels.cpu.linear import plan as linear_plan
+from heedful._kernels.cpu.neighborhood import plan as neighborhood_plan
 
 
 def invoke(*arguments):
@@ -112,3 +116,38 @@ def test_a_shape_too_large_for_memory_fails_without_a_traceback():
     assert finished.returncode == 1
     assert "allocate" in finished.stderr
     assert "Traceback" not in finished.stderr
+
+
+def test_check_passes_with_progress_and_covers_every_kernel(monkeypatch):
+    loaded, load = set(), Kernel.load
+    monkeypatch.setattr(Kernel, "load", lambda kernel: loaded.add(kernel.name) or load(kernel))
+    result = invoke("check", "--json")
+    outcomes = json.loads(result.stdout)["checks"]
+    assert result.exit_code == 0, [outcome for outcome in outcomes if not outcome["passed"]]
+    assert f"{len(outcomes)}/{len(outcomes)}" in result.stderr
+    assert {outcome["platform"] for outcome in outcomes} >= {"numpy/cpu", "torch/cpu", "torch/native"}
+    assert loaded == {kernel.name for kernel in KERNELS} - {"fma_peak"}
+
+
+def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
+    monkeypatch.setattr(linear_plan, "_decay_gradient", lambda xp, call, q_shares, *others: q_shares)
+    monkeypatch.setattr(neighborhood_plan, "run", lambda *arguments: 1 / 0)
+    result = invoke("check")
+    assert result.exit_code == 1
+    assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "15 failed"))
+
+
+def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch(tmp_path):
+    first, second = (run("-m", "heedful", "warmup", "--json", HEEDFUL_CACHE_DIR=tmp_path) for _ in range(2))
+    assert json.loads(first.stdout)["kernels"] == {kernel.name: "compiled" for kernel in KERNELS}
+    assert set(json.loads(second.stdout)["kernels"].values()) == {"cached"}
+    assert all(kernel.name in second.stderr for kernel in KERNELS)
+    hide = "import sys; sys.modules['torch'] = sys.modules['numba'] = None; from heedful._cli import main; main()"
+    assert "12 passed, 0 failed" in run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path).stdout
+
+
+def test_warmup_fails_if_it_cannot_keep_its_work(tmp_path):
+    (tmp_path / "file").touch()
+    finished = run("-m", "heedful", "warmup", HEEDFUL_CACHE_DIR=tmp_path / "file" / "folder")
+    assert (finished.returncode, finished.stdout) == (1, "")
+    assert "writable folder" in finished.stderr

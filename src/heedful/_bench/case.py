@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 Run = Callable[[], Sequence[Any]]  # one call, returning its results as tensors
-TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2, "float16": 5e-3}
 
 
 class Unavailable(Exception):
@@ -44,7 +43,7 @@ def imported(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise Unavailable(f"{name} is not installed; it comes with heedful's bench extra") from error
+        raise Unavailable(f"{name} is not installed; `make test` installs every peer") from error
 
 
 def normal_tensors(dtype: str, trained: bool) -> Callable[..., Tensor]:

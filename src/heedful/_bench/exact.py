@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from heedful._bench import peers
-from heedful._bench.case import TOLERANCES, Contender, Workload, normal_tensors, with_gradients
+from heedful._bench.case import Contender, Workload, normal_tensors, with_gradients
+from heedful._diagnose.checks import TOLERANCES
 from heedful._ops.attention import attention
 
 

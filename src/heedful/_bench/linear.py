@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from heedful._bench.case import TOLERANCES, Contender, Workload, imported, normal_tensors, with_gradients
+from heedful._bench.case import Contender, Workload, imported, normal_tensors, with_gradients
+from heedful._diagnose.checks import TOLERANCES
 from heedful._ops.attention import attention
 from heedful._ops.linear import linear_attention, random_projection
 
 _PEER_CHUNK = 128
+_LONGEST_FOR_PERFORMER = 4096  # a call then takes seconds
 _LONGEST_WITH_PEERS = 65536  # beyond it they take minutes, or gigabytes
 
 
@@ -102,7 +104,7 @@ class LinearCase:
             contenders["sdpa"] = lambda: contender(lambda: sdpa(q, k, v, is_causal=causal), False)
             contenders["heedful-exact"] = lambda: contender(lambda: attention(q, k, v, causal=causal), False)
             # Its epsilon changes the results, and its causal training keeps a state for every token.
-            if not quick and not (causal and self.train):
+            if not quick and not (causal and self.train) and length <= _LONGEST_FOR_PERFORMER:
                 contenders["performer-pytorch"] = lambda: contender(_performer_pytorch(*inputs), False)
         products = 10 if self.train else 4  # two projections, the update and the read; the projection takes no gradient
         return Workload(contenders, products * 2 * self.features * dim * batch * heads * length, TOLERANCES[self.dtype])

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from heedful._bench.case import TOLERANCES, Contender, Workload, imported, normal_tensors, with_gradients
+from heedful._bench.case import Contender, Workload, imported, normal_tensors, with_gradients
+from heedful._diagnose.checks import TOLERANCES
 from heedful._frameworks.torch import arrays
 from heedful._kernels.reference.neighborhood import neighbor_pairs
 from heedful._ops.neighborhood import neighborhood_attention

@@ -5,11 +5,15 @@ import sys
 import typer
 
 from heedful._cli.bench import bench
+from heedful._cli.check import check
 from heedful._cli.info import info
+from heedful._cli.warmup import warmup
 
 app = typer.Typer(help="Attention that is really faster.", no_args_is_help=True, add_completion=False)
 app.command()(bench)
+app.command()(check)
 app.command()(info)
+app.command()(warmup)
 
 
 def main() -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from heedful._cli.bench_table import print_report
+from heedful._cli.progress import stages
 from heedful._spec.call import LARGEST_HEAD
 
 if TYPE_CHECKING:  # the cases need PyTorch
@@ -65,17 +65,11 @@ def _run(cases: dict[str, "Case"], rounds: int, quick: bool) -> dict[str, Any]:
     from heedful._bench import machine
     from heedful._bench.runner import run_case
 
-    console, results = Console(stderr=True, highlight=False), []
-    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    # A refreshing thread would take time from the contenders.
-    with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as progress:
-        task = progress.add_task("", total=len(cases) * rounds)
-        for number, (name, case) in enumerate(cases.items(), 1):
-            label = f"{number}/{len(cases)} {name}"
-            progress.update(task, description=label, refresh=True)
-            if not console.is_terminal:
-                console.print(label)
-            results.append(run_case(name, case, rounds, quick, lambda: progress.update(task, advance=1, refresh=True)))
+    results = []
+    with stages(len(cases), rounds) as progress:
+        for name, case in cases.items():
+            progress.begin(name)
+            results.append(run_case(name, case, rounds, quick, progress.advance))
     about = {"cpu": machine.processor(), "threads": torch.get_num_threads(), "versions": machine.versions()}
     return {"format": _REPORT_FORMAT, **about, "rounds": rounds, "cases": results}
 

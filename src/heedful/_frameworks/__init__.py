@@ -32,7 +32,7 @@ class Framework(Arrays, Protocol):
 
 
 def framework_of(array: object, name: str = "q") -> Framework:
-    if "torch" in sys.modules:
+    if sys.modules.get("torch") is not None:
         import torch
 
         if isinstance(array, torch.Tensor):

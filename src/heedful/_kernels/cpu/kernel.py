@@ -45,7 +45,8 @@ class Kernel:
     def source(self) -> Any:
         return getattr(importlib.import_module(self._module), self.name)
 
-    def _compile(self) -> bytes:
+    def compile(self) -> bytes:
+        """Its machine code, which also goes into the cache."""
         print(f"heedful: compiling {self.name} for this CPU ...", file=sys.stderr, flush=True)
         start = time.perf_counter()
         from heedful._kernels.cpu.simd import build
@@ -63,7 +64,7 @@ class Kernel:
             return self._function
         with _loading:
             if self._function is None:
-                code = cache.read(self.name) or self._compile()
+                code = cache.read(self.name) or self.compile()
                 _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
                 _engine().finalize_object()
                 self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_engine().get_function_address(self.name))

@@ -15,11 +15,9 @@ from heedful._kernels.cpu.target import PANEL
 
 
 @helper
-def load_queries(job: AttentionJob, work: Workspace) -> None:
-    for index in range(work.tile_count):
-        tile = tile_at(work, index)
-        read_rows(job, work, tile, work.rows, job.q, 0, job.dim, tile.scales)
-        transpose(tile.q, PANEL, work.rows, work.dim, tile.count, job.dim)
+def load_queries(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    read_rows(job, work, tile, work.rows, job.q, 0, job.dim, tile.scales)
+    transpose(tile.q, PANEL, work.rows, work.dim, tile.count, job.dim)
 
 
 @helper
@@ -39,11 +37,9 @@ def add_values(job: AttentionJob, work: Workspace, tile: Tile) -> None:
 
 
 @helper
-def write_results(job: AttentionJob, work: Workspace, item: int) -> None:
-    for index in range(work.tile_count):
-        tile = tile_at(work, index)
-        transpose(work.rows, work.value_dim, tile.sums, PANEL, job.value_dim, tile.count)
-        finish_tile(job, work, tile, work.rows, item)
+def write_results(job: AttentionJob, work: Workspace, tile: Tile, item: int) -> None:
+    transpose(work.rows, work.value_dim, tile.sums, PANEL, job.value_dim, tile.count)
+    finish_tile(job, work, tile, work.rows, item)
 
 
 @helper
@@ -54,7 +50,8 @@ def _attend(job: AttentionJob, work: Workspace, item: int) -> None:
         wish_for_chunk(job, work, job.q, job.dim)
     start_item(job, work, item)
     wish_for_chunk(job, work, job.out, job.value_dim)
-    load_queries(job, work)
+    for index in range(work.tile_count):
+        load_queries(job, work, tile_at(work, index))
     for start in range(work.first_key, work.end_key, BLOCK_KEYS):
         end = smaller(start + BLOCK_KEYS, work.end_key)
         select_block(job, work, start, end)
@@ -68,7 +65,8 @@ def _attend(job: AttentionJob, work: Workspace, item: int) -> None:
                 multiply_scores(job, work, tile)
                 finish_scores(job, work, tile)
                 add_values(job, work, tile)
-    write_results(job, work, item)
+    for index in range(work.tile_count):
+        write_results(job, work, tile_at(work, index), item)
 
 
 attention_forward = kernel_over(_attend)

@@ -25,26 +25,25 @@ def select_item(job: AttentionJob, work: Workspace, item: int) -> None:
 
 
 @helper
-def start_softmax(job: AttentionJob, work: Workspace, with_sinks: bool) -> None:
-    for index in range(work.tile_count):
-        tile = tile_at(work, index)
-        fill(tile.sums, PANEL * work.value_dim, 0.0)
-        if with_sinks:
-            read_lanes(job, work, tile, tile.peaks, job.sinks, 0)
-        else:
-            fill(tile.peaks, tile.width, -INFINITY)
-        for lane in range(0, tile.width, LANES):
-            sink = load(tile.peaks, lane)
-            peak = maximum(sink, splat(LOWEST))  # a finite peak: -inf minus -inf would be NaN
-            store(tile.peaks, lane, peak)
-            store(tile.totals, lane, exp(sink - peak))
+def start_softmax(job: AttentionJob, work: Workspace, tile: Tile, with_sinks: bool) -> None:
+    fill(tile.sums, PANEL * work.value_dim, 0.0)
+    if with_sinks:
+        read_lanes(job, work, tile, tile.peaks, job.sinks, 0)
+    else:
+        fill(tile.peaks, tile.width, -INFINITY)
+    for lane in range(0, tile.width, LANES):
+        sink = load(tile.peaks, lane)
+        peak = maximum(sink, splat(LOWEST))  # a finite peak: -inf minus -inf would be NaN
+        store(tile.peaks, lane, peak)
+        store(tile.totals, lane, exp(sink - peak))
 
 
 @helper
 def start_item(job: AttentionJob, work: Workspace, item: int) -> None:
     select_item(job, work, item)
     deal_tiles(job, work)
-    start_softmax(job, work, job.sinks.given and item % job.splits == 0)
+    for index in range(work.tile_count):
+        start_softmax(job, work, tile_at(work, index), job.sinks.given and item % job.splits == 0)
 
 
 @helper

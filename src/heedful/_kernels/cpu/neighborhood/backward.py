@@ -1,6 +1,5 @@
 """The backward kernel. Each part of a problem has its own sums for the gradients of `rpb` and the extra keys."""
 
-from heedful._kernels.cpu.attention.blocks import select_range
 from heedful._kernels.cpu.attention.forward import multiply_scores
 from heedful._kernels.cpu.attention.gradients import (
     add_slot_gradients,
@@ -10,16 +9,15 @@ from heedful._kernels.cpu.attention.gradients import (
     stage_with_gradients,
     start_tile,
 )
-from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
+from heedful._kernels.cpu.attention.job import AttentionJob
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, sample_address, tile_at
-from heedful._kernels.cpu.neighborhood.boxes import box_of, kernel_over_boxes, reach_at
+from heedful._kernels.cpu.neighborhood.boxes import box_of, reach_at
 from heedful._kernels.cpu.neighborhood.halo import (
     halo_size,
     hide_others,
     pair_entries,
-    select_extra_block,
-    select_halo_block,
 )
+from heedful._kernels.cpu.neighborhood.walk import walking_kernel
 from heedful._kernels.cpu.simd.language import helper
 from heedful._kernels.cpu.simd.rows import fill, write_row
 from heedful._kernels.cpu.simd.vectors import scatter_add, whole_vectors
@@ -45,35 +43,26 @@ def _write_entries(job: AttentionJob, work: Workspace) -> None:
 
 
 @helper
-def _differentiate_box(job: AttentionJob, work: Workspace) -> None:
-    box = box_of(work)
-    for index in range(work.tile_count):
-        start_tile(job, work, tile_at(work, index))
-    for start in range(0, halo_size(box), BLOCK_KEYS):
-        select_halo_block(job, work, start)
-        for index in range(work.tile_count):
-            tile, reach = tile_at(work, index), reach_at(work, index)
-            if select_range(work, reach.first, reach.end):
-                stage_with_gradients(job, work, job.k, job.v)
-                multiply_scores(job, work, tile)
-                hide_others(job, work, tile, reach)
-                differentiate_weights(job, work, tile)
-                if job.d_rpb.given:
-                    _add_to_entries(work, tile)
-                differentiate_product(job, work, tile)
-        add_slot_gradients(job, work, job.d_k, job.d_v, 0)
-    for start in range(0, job.extra_count, BLOCK_KEYS):
-        select_extra_block(job, work, start)
-        stage_with_gradients(job, work, job.extra_k, job.extra_v)
-        for index in range(work.tile_count):
-            multiply_scores(job, work, tile_at(work, index))
-            differentiate_weights(job, work, tile_at(work, index))
-            differentiate_product(job, work, tile_at(work, index))
-        add_slot_gradients(job, work, job.d_extra_k, job.d_extra_v, box.part * job.extra_count)
-    for index in range(work.tile_count):
-        finish_tile(job, work, tile_at(work, index))
-    if job.d_rpb.given:
+def _differentiate(job: AttentionJob, work: Workspace, index: int, extra: bool) -> None:
+    tile = tile_at(work, index)
+    stage_with_gradients(job, work, job.extra_k if extra else job.k, job.extra_v if extra else job.v)
+    multiply_scores(job, work, tile)
+    if not extra:
+        hide_others(job, work, tile, reach_at(work, index))
+    differentiate_weights(job, work, tile)
+    if job.d_rpb.given and not extra:
+        _add_to_entries(work, tile)
+    differentiate_product(job, work, tile)
+
+
+@helper
+def _end_block(job: AttentionJob, work: Workspace, extra: bool) -> None:
+    if extra:
+        add_slot_gradients(job, work, job.d_extra_k, job.d_extra_v, box_of(work).part * job.extra_count)
+        return
+    add_slot_gradients(job, work, job.d_k, job.d_v, 0)
+    if job.d_rpb.given and work.block_start + work.block_span == halo_size(box_of(work)):
         _write_entries(job, work)
 
 
-neighborhood_backward = kernel_over_boxes(_differentiate_box)
+neighborhood_backward = walking_kernel(start_tile, _differentiate, _end_block, finish_tile)

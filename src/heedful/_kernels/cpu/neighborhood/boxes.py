@@ -30,6 +30,7 @@ class Box(Record):
     slot_places: Annotated[Ints, 3 * BLOCK_KEYS]  # (axis, slot)
     slot_entries: Annotated[Ints, BLOCK_KEYS]  # a pair's entry in `rpb` is its slot's plus its lane's
 
+    next_box: int  # about how many tokens on the next box lies
     part: int
     rpb: Floats  # the tables of the problem's heads, then one spare entry per lane, for hidden pairs
     d_rpb: Floats
@@ -145,6 +146,8 @@ def _start_item(job: AttentionJob, work: Workspace, item: int) -> None:
     box = box_of(work)
     box.part, box.spare_entry = item % job.parts, _table_floats(job) - PANEL
     box.rpb = Floats(work.extension + _BOX_BYTES + job.chunk_tiles * _REACH_BYTES)
+    inner = axis_at(job, job.axis_count - 1)
+    box.next_box = inner.box * inner.dilation
     box.d_rpb = box.rpb + _table_floats(job)
     fill(box.rpb, 2 * _table_floats(job), 0.0)
     if job.rpb.given:

@@ -19,7 +19,7 @@ FORWARD = Kernel("heedful._kernels.cpu.neighborhood.forward", "neighborhood_forw
 BACKWARD = Kernel("heedful._kernels.cpu.neighborhood.backward", "neighborhood_backward")
 
 # Rough costs, in units of one query against one key.
-_STAGING_A_KEY, _STARTING_A_TILE, _ONE_VECTOR_TILE = 8, 200, 1.4
+_STAGING_A_KEY, _BROADCASTING_A_KEY, _STARTING_A_TILE, _ONE_VECTOR_TILE = 8, 1.5, 200, 1.3
 _DEEPEST_BOX = 64  # so that a halo is still in the cache when the next box needs it
 
 
@@ -62,7 +62,9 @@ def _choose_tile(windows: tuple[Window, ...], group: int) -> tuple[int, int, int
         for rows in range(LANES, PANEL + 1, LANES):
             straddles = rows % section != 0 and section % rows != 0
             keys = reach * _halo(first, ceil_div(rows, section) + straddles)
-            tile_cost = keys * rows * (_ONE_VECTOR_TILE if rows == LANES else 1) + _STARTING_A_TILE
+            tile_cost = (
+                keys * (rows * (_ONE_VECTOR_TILE if rows == LANES else 1) + _BROADCASTING_A_KEY) + _STARTING_A_TILE
+            )
             box_cost = ceil_div(_places(first) * section, rows) * tile_cost + _places(first) * reach * _STAGING_A_KEY
             choices.append((boxes * box_cost, rows, extents[0], extents[1], keys))
     return min(choices)[1:]

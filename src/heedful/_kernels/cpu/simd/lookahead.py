@@ -9,46 +9,53 @@ from heedful._kernels.cpu.jobs import Operand
 from heedful._kernels.cpu.simd.dtypes import element_bytes
 from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.memory import Longs, Record, record
+from heedful._kernels.cpu.simd.vectors import larger, smaller
 from heedful._kernels.cpu.target import LANES
 
 PIECE_BYTES = 16 * LANES  # with one piece per PIECE_STEPS steps of a product, about what one core can pull from memory
 PIECE_STEPS = 8
-_CAPACITY = 32
+_CAPACITY = 4096
 
 
 @record
 class Lookahead(Record):
-    """A stack of runs of evenly spaced pieces. The latest wish is the most urgent."""
+    """A stack of the addresses of pieces. The latest wish is the most urgent. Its owner starts `count` at 0."""
 
     count: int
+    idle: Annotated[Longs, 1]
     addresses: Annotated[Longs, _CAPACITY]
-    strides: Annotated[Longs, _CAPACITY]
-    pieces: Annotated[Longs, _CAPACITY]
+
+
+@inline
+def wish_for_row(ahead: Lookahead, address: int, size: int) -> None:
+    """Ask for `size` bytes. It is only a hint: the addresses need not exist."""
+    top, addresses = ahead.count, ahead.addresses
+    pieces = smaller((size + PIECE_BYTES - 1) // PIECE_BYTES, _CAPACITY - top)
+    for piece in range(pieces):
+        addresses[top + piece] = address + (pieces - 1 - piece) * PIECE_BYTES
+    ahead.count = top + pieces
 
 
 @helper
 def wish_for(ahead: Lookahead, operand: Operand, address: int, rows: int, columns: int) -> None:
-    """Ask for `rows` rows from `address` on. It is only a hint: the addresses need not exist."""
+    """Ask for `rows` rows from `address` on."""
     stride, row_bytes = operand.row_stride, columns * element_bytes(operand.dtype)
-    if stride == row_bytes:
-        rows, stride, row_bytes = (rows * row_bytes + PIECE_BYTES - 1) // PIECE_BYTES, PIECE_BYTES, PIECE_BYTES
-    if rows > 0 and stride != 0:
-        for offset in range(0, row_bytes, PIECE_BYTES):
-            top = ahead.count
-            if top < _CAPACITY:
-                ahead.addresses[top], ahead.strides[top], ahead.pieces[top] = address + offset, stride, rows
-                ahead.count = top + 1
+    if rows > 0 and stride == row_bytes:
+        wish_for_row(ahead, address, rows * row_bytes)
+    elif stride != 0:
+        for row in range(rows - 1, -1, -1):
+            wish_for_row(ahead, address + row * stride, row_bytes)
 
 
 @inline
-def take_pieces(ahead: Lookahead, count: int, idle: int) -> tuple[int, int]:
-    """The address and stride of the next `count` pieces; with nothing to fetch, the `idle` address over and over."""
-    top = ahead.count - 1
-    if top < 0:
-        return idle, 0
-    address, stride = ahead.addresses[top], ahead.strides[top]
-    ahead.addresses[top] = address + count * stride
-    ahead.pieces[top] -= count
-    if ahead.pieces[top] <= 0:
-        ahead.count = top
-    return address, stride
+def take_pieces(ahead: Lookahead, count: int, idle: int) -> tuple[Longs, int]:
+    """Where the next `count` pieces are listed, and the step through that list.
+
+    With too few left, some that were taken before come again; with none, the `idle` address, over and over.
+    """
+    top = ahead.count
+    if top == 0 or count > _CAPACITY:
+        ahead.idle[0] = idle
+        return ahead.idle, 0
+    ahead.count = larger(top - count, 0)
+    return ahead.addresses + (larger(top, count) - 1), -1

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from heedful._kernels.cpu.simd.language import I64, Builder, helper, primitive
 from heedful._kernels.cpu.simd.lookahead import PIECE_BYTES, PIECE_STEPS, Lookahead, take_pieces
-from heedful._kernels.cpu.simd.memory import CACHE_LINE, Floats, address_of, emit_prefetch
+from heedful._kernels.cpu.simd.memory import CACHE_LINE, Floats, Longs, address_of, emit_prefetch
 from heedful._kernels.cpu.simd.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store, smaller
 from heedful._kernels.cpu.target import LANES, TARGET
 
@@ -61,12 +61,12 @@ def _emit_sums(b: Builder, rows: int, vectors: int, arguments: Sequence[Any]) ->
         return [_opaque(b, b.add(offset, a_step)), b.gep(panel, [panel_step]), wanted, *sums]
 
     def one_piece(state: State) -> State:
-        wanted = state[2]
+        wanted, address = state[2], b.load(state[2])
         for offset in range(0, PIECE_BYTES, PIECE_BYTES // PIECE_STEPS):
             if offset % CACHE_LINE == 0:
-                emit_prefetch(b, b.add(wanted, I64(offset)), level=2)
+                emit_prefetch(b, b.add(address, I64(offset)), level=2)
             state = one_step(state)
-        return [*state[:2], b.add(wanted, wanted_stride), *state[3:]]
+        return [*state[:2], b.gep(wanted, [wanted_stride]), *state[3:]]
 
     state = [I64(0), panel, wanted, *[FLOATS(None)] * (rows * vectors)]
     if rows == _HEIGHTS[vectors - 1]:
@@ -116,7 +116,7 @@ def _register_tile(
     panel: Floats,
     panel_step: int,
     steps: int,
-    wanted: int,
+    wanted: Longs,
     wanted_stride: int,
 ) -> None:
     """Run the tile that was generated for this many rows and vectors."""

@@ -20,9 +20,10 @@ from heedful._kernels.cpu.simd.language import (
     primitive,
 )
 from heedful._kernels.cpu.simd.memory import Floats, Ints
-from heedful._kernels.cpu.target import LANES
+from heedful._kernels.cpu.target import LANES, TARGET
 
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+_SLOW_MASKED_STORES = LANES == 8 and "avx" in TARGET.features  # on AMD's processors, six times a blend and a store
 
 
 @machine_type(ir.VectorType(I1, LANES))
@@ -117,6 +118,8 @@ def load(b: Builder, pointer: Floats, index: int) -> Vec:
 
 @primitive
 def store(b: Builder, pointer: Floats, index: int, value: Vec) -> None:
+    if _SLOW_MASKED_STORES:  # hide the value's origin, or LLVM turns a stored `select` into one
+        value = b.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=x,0", [value], side_effect=False)
     emit_store(b, pointer, index, value)
 
 

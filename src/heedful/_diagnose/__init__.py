@@ -1,0 +1,1 @@
+"""Finding out whether heedful works on this machine."""

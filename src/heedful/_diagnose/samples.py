@@ -1,0 +1,61 @@
+"""The calls that `heedful check` makes: small, ragged, and between them using every kernel and option."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from heedful._ops.attention import attention, varlen_attention
+from heedful._ops.cosine import cosine_attention
+from heedful._ops.linear import linear_attention, random_projection
+from heedful._ops.neighborhood import neighborhood_attention
+
+
+class Sample(NamedTuple):
+    function: Callable[..., Any]
+    shapes: Mapping[str, tuple[int, ...]]  # of the random inputs, all of which take gradients
+    options: dict[str, Any]  # NumPy arrays among them are converted, and keep their dtypes
+    has_native_kernel: bool = False
+
+
+def _qkv(*shape: int) -> dict[str, tuple[int, ...]]:
+    return dict.fromkeys("qkv", shape)
+
+
+def _last_token(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    past, new = ([x[..., tokens, :] for x in (q, k, v)] for tokens in (slice(-1), slice(-1, None)))
+    return linear_attention(*new, state=linear_attention(*past, return_state=True, **options)[1], **options)
+
+
+def _decayed(rates: Any, **arguments: Any) -> Any:
+    return linear_attention(log_decay=-rates * rates, **arguments)
+
+
+def samples() -> dict[str, Sample]:
+    def padding(*shape: int) -> Any:
+        return np.random.default_rng(0).random(shape) < 0.8
+
+    rows, grouped = _qkv(2, 4, 131, 40), {"q": (2, 4, 131, 40), "k": (2, 2, 131, 40), "v": (2, 2, 131, 24)}
+    favor = {"feature_map": "favor", "projection": random_projection(50, 40), "causal": True}
+    scores = {"softcap": 5.0, "alibi": np.full(4, 0.1, np.float32), "window": (40, 9), "dropout": 0.2, "seed": 1}
+    extras = dict.fromkeys(("extra_keys", "extra_values"), (1, 3, 2, 24))
+    return {
+        "attention": Sample(attention, grouped, {"causal": True, "key_mask": padding(2, 131)}, True),
+        "attention, all options": Sample(attention, {**rows, "bias": (131, 131), "sinks": (4,)}, scores),
+        "attention, decoding": Sample(attention, {**_qkv(1, 2, 1100, 32), "q": (1, 4, 1, 32)}, {}, True),
+        "varlen": Sample(varlen_attention, _qkv(150, 2, 32), {"cu_seqlens_q": np.array([0, 5, 5, 150])}),
+        "cosine": Sample(cosine_attention, rows, {}, True),
+        "linear, favor": Sample(linear_attention, grouped, {**favor, "key_mask": padding(2, 131)}),
+        "linear, decay": Sample(_decayed, {**rows, "rates": (4, 131)}, {"causal": True}),
+        "linear, cross": Sample(linear_attention, {**rows, "q": (2, 4, 9, 40)}, {}),
+        "linear, one step": Sample(_last_token, rows, favor),
+        "neighborhood, 1-D": Sample(neighborhood_attention, _qkv(1, 200, 2, 24), {"kernel_size": 33, "causal": True}),
+        "neighborhood, 2-D": Sample(
+            neighborhood_attention,
+            {**_qkv(1, 15, 14, 2, 24), "rpb": (2, 9, 9)},
+            {"kernel_size": 5, "dilation": 2, "key_mask": padding(1, 15, 14)},
+        ),
+        "neighborhood, 3-D": Sample(
+            neighborhood_attention, {**_qkv(1, 5, 6, 7, 2, 24), **extras}, {"kernel_size": 4, "stride": 2}
+        ),
+    }
