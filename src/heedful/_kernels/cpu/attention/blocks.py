@@ -12,7 +12,7 @@ from heedful._kernels.cpu.jobs import FLOAT32, Operand
 from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.lookahead import wish_for
 from heedful._kernels.cpu.simd.memory import Bytes, Floats
-from heedful._kernels.cpu.simd.rows import read_row, transpose
+from heedful._kernels.cpu.simd.rows import copy_plain_row, is_plain, read_row, transpose
 from heedful._kernels.cpu.simd.vectors import larger, load, smaller, splat, store_sums, whole_vectors
 from heedful._kernels.cpu.target import LANES, PANEL
 
@@ -53,6 +53,10 @@ def has_holes(work: Workspace) -> bool:
 def copy_slots(job: AttentionJob, work: Workspace, target: Floats, operand: Operand, count: int) -> None:
     """Copy the block's keys or values to float32 rows of whole vectors, one per slot."""
     address, keys = keys_address(job, work, operand), work.slot_keys
+    if is_plain(operand, count):
+        for slot in range(work.slot_count):
+            copy_plain_row(target + slot * count, address + keys[slot] * operand.row_stride, count, 1.0)
+        return
     for slot in range(work.slot_count):
         read_row(target + slot * whole_vectors(count), operand, address + keys[slot] * operand.row_stride, count, 1.0)
 

@@ -7,7 +7,7 @@ from heedful._kernels.cpu.jobs import Operand
 from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.lookahead import wish_for
 from heedful._kernels.cpu.simd.memory import Floats, Longs
-from heedful._kernels.cpu.simd.rows import fill, read_row, write_row
+from heedful._kernels.cpu.simd.rows import copy_plain_row, fill, is_plain, read_row, write_row
 from heedful._kernels.cpu.simd.vectors import larger, smaller, whole_vectors
 from heedful._kernels.cpu.target import PANEL
 
@@ -36,6 +36,10 @@ def read_rows(
 ) -> None:
     """Copy `count` columns of the tile's rows, each row times its factor and padded to whole vectors."""
     address, stride = rows_address(job, work, operand) + first * operand.column_stride, whole_vectors(count)
+    if is_plain(operand, count):
+        for lane in range(tile.count):
+            copy_plain_row(target + lane * stride, address + row_offset(operand, tile, lane), count, factors[lane])
+        return
     for lane in range(tile.count):
         read_row(target + lane * stride, operand, address + row_offset(operand, tile, lane), count, factors[lane])
 

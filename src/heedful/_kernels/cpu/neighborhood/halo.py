@@ -28,29 +28,49 @@ def halo_size(box: Box) -> int:
     return box.keys[0] * box.keys[1] * box.keys[2]
 
 
+@inline
+def halo_run(job: AttentionJob, box: Box, index: int, end: int) -> tuple[int, int, int, int]:
+    """The places of the halo's key at `index`, and how many keys before `end` run on from it along the last axis."""
+    row, c = index // box.keys[2], index % box.keys[2]
+    a, b = row // box.keys[1], row % box.keys[1]
+    rest = box.keys[2] - c if job.axis_count == 3 else box.keys[1] - b if job.axis_count == 2 else end
+    return box.first_key[0] + a, box.first_key[1] + b, box.first_key[2] + c, smaller(rest, end - index)
+
+
+@inline
+def _entry(job: AttentionJob, index: int, place: int) -> int:
+    axis = axis_at(job, index)
+    return (place + axis.kernel - 1) * axis.entry_step
+
+
 @helper
 def select_halo_block(job: AttentionJob, work: Workspace, start: int) -> None:
     """Give a slot to each key of the halo's block at `start` that is not padding."""
     box, has_padding, stride = box_of(work), job.key_mask.given, job.key_mask.column_stride
     key_mask = Bytes(sample_address(job, work, job.key_mask) if has_padding else 0)
-    end, width, count = smaller(start + BLOCK_KEYS, halo_size(box)), box.keys[2], 0
-    outer, middle, inner = axis_at(job, 0), axis_at(job, 1), axis_at(job, 2)
-    own_entry = (outer.kernel - 1) * outer.entry_step + (middle.kernel - 1) * middle.entry_step + inner.kernel - 1
-    places, row, c = box.slot_places, start // width, start % width
-    a, b = row // box.keys[1], row % box.keys[1]
-    for index in range(end - start):
-        x, y, z = box.first_key[0] + a, box.first_key[1] + b, box.first_key[2] + c
+    end, index, count = smaller(start + BLOCK_KEYS, halo_size(box)), start, 0
+    places, last, step = box.slot_places, job.axis_count - 1, axis_at(job, job.axis_count - 1).dilation
+    slot_keys, slots_before, entries, run_places = (
+        work.slot_keys,
+        work.slots_before,
+        box.slot_entries,
+        places + last * BLOCK_KEYS,
+    )
+    while index < end:
+        x, y, z, run = halo_run(job, box, index, end)
         token = token_offset(job, box, 0, x) + token_offset(job, box, 1, y) + token_offset(job, box, 2, z)
-        work.slots_before[index], work.slot_keys[count] = count, token
-        places[count], places[BLOCK_KEYS + count], places[2 * BLOCK_KEYS + count] = x, y, z
-        box.slot_entries[count] = own_entry + x * outer.entry_step + y * middle.entry_step + z
-        if not has_padding or key_mask[token * stride]:
-            count += 1
-        c += 1
-        if c == width:
-            b, c = b + 1, 0
-            if b == box.keys[1]:
-                a, b = a + 1, 0
+        entry, place = (
+            _entry(job, 0, x) + _entry(job, 1, y) + _entry(job, 2, z),
+            x if last == 0 else y if last == 1 else z,
+        )
+        for along in range(run):
+            slots_before[index - start + along], slot_keys[count] = count, token
+            places[count], places[BLOCK_KEYS + count] = x, y
+            run_places[count], entries[count] = place + along, entry + along
+            if not has_padding or key_mask[token * stride]:
+                count += 1
+            token += step
+        index += run
     finish_block(job, work, start, end, count)
 
 
@@ -96,13 +116,13 @@ def _hide(work: Workspace, tile: Tile, reach: Reach, start: int, end: int, axes:
 def hide_others(job: AttentionJob, work: Workspace, tile: Tile, reach: Reach) -> None:
     """Hide the scores of the keys outside each query's window, and add `rpb` to the rest."""
     box, seen = box_of(work), work.seen
-    if job.rpb.given:  # the arguments are constants, so that each case gets a loop with no branch in it
-        _hide(work, tile, reach, 0, seen, 3, True)
+    if job.rpb.given:
+        _hide(work, tile, reach, 0, seen, job.axis_count, True)
         scores, table, entries = work.scores, box.rpb, pair_entries(work)
         for lane in range(0, tile.width, LANES):
             for index in range(lane, seen * PANEL, PANEL):
                 store(scores, index, load(scores, index) + gather(table, entries + index))
-    elif job.axis_count == 3:
+    elif job.axis_count == 3:  # as constants, so that each gets a loop with no branch in it
         _hide(work, tile, reach, 0, seen, 3, False)
     elif job.axis_count == 2:
         _hide(work, tile, reach, 0, seen, 2, False)

@@ -12,10 +12,10 @@ from heedful._kernels.cpu.attention.tiles import row_offset, rows_address
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, tile_at
 from heedful._kernels.cpu.jobs import Operand, Queue
 from heedful._kernels.cpu.neighborhood.boxes import axis_at, box_of, kernel_over_boxes, reach_at, token_offset
-from heedful._kernels.cpu.neighborhood.halo import halo_size, select_extra_block, select_halo_block
+from heedful._kernels.cpu.neighborhood.halo import halo_run, halo_size, select_extra_block, select_halo_block
 from heedful._kernels.cpu.simd.dtypes import element_bytes
 from heedful._kernels.cpu.simd.language import helper
-from heedful._kernels.cpu.simd.lookahead import wish_for_row
+from heedful._kernels.cpu.simd.lookahead import wish_for_rows
 from heedful._kernels.cpu.simd.vectors import smaller
 
 TileStep = Callable[[AttentionJob, Workspace, Tile], None]
@@ -29,26 +29,21 @@ def _wish_for_queries(job: AttentionJob, work: Workspace, tile: Tile, operand: O
             count * element_bytes(operand.dtype),
         )
         for lane in range(tile.count):
-            wish_for_row(work.ahead, address + row_offset(operand, tile, lane), size)
+            wish_for_rows(work.ahead, address + row_offset(operand, tile, lane), 1, 0, size)
 
 
 @helper
 def _wish_for_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Operand, start: int, shift: int) -> None:
     """Prefetch the halo's block at `start`, moved on by `shift` tokens."""
-    box, axis, ahead = box_of(work), job.axis_count - 1, work.ahead
+    box, step = box_of(work), axis_at(job, job.axis_count - 1).dilation
     key_rows, value_rows = keys_address(job, work, keys), keys_address(job, work, values)
     key_size, value_size = job.dim * element_bytes(keys.dtype), job.value_dim * element_bytes(values.dtype)
-    end, step = smaller(start + BLOCK_KEYS, halo_size(box)), axis_at(job, axis).dilation
-    while start < end:  # one run along the last axis at a time
-        token, rest = shift, start
-        for index in range(axis, -1, -1):
-            token += token_offset(job, box, index, box.first_key[index] + rest % box.keys[index])
-            rest //= box.keys[index]
-        run = smaller(box.keys[axis] - start % box.keys[axis], end - start)
-        for _ in range(run):
-            wish_for_row(ahead, value_rows + token * values.row_stride, value_size)
-            wish_for_row(ahead, key_rows + token * keys.row_stride, key_size)
-            token += step
+    end = smaller(start + BLOCK_KEYS, halo_size(box))
+    while start < end:
+        x, y, z, run = halo_run(job, box, start, end)
+        token = shift + token_offset(job, box, 0, x) + token_offset(job, box, 1, y) + token_offset(job, box, 2, z)
+        wish_for_rows(work.ahead, value_rows + token * values.row_stride, run, step * values.row_stride, value_size)
+        wish_for_rows(work.ahead, key_rows + token * keys.row_stride, run, step * keys.row_stride, key_size)
         start += run
 
 
@@ -61,7 +56,7 @@ def _tiles_before(work: Workspace, index: int, end: int) -> int:
 
 
 @helper
-def _wish_for_rows(job: AttentionJob, work: Workspace, start: int, started: int, finished: int) -> None:
+def _wish_for_next(job: AttentionJob, work: Workspace, start: int, started: int, finished: int) -> None:
     """Prefetch what the end of the block at `start` writes, and what the next block reads."""
     box, end, shift, backward = box_of(work), start + BLOCK_KEYS, 0, job.d_out.given
     work.ahead.count = 0
@@ -105,7 +100,7 @@ def walking_kernel(
             for index in range(started, _tiles_before(work, started, start + BLOCK_KEYS)):
                 start_tile(job, work, tile_at(work, index))
                 started += 1
-            _wish_for_rows(job, work, start, started, finished)
+            _wish_for_next(job, work, start, started, finished)
             for index in range(finished, started):
                 if select_range(work, reach_at(work, index).first, reach_at(work, index).end):
                     run_tile(job, work, index, False)

@@ -27,24 +27,25 @@ class Lookahead(Record):
 
 
 @inline
-def wish_for_row(ahead: Lookahead, address: int, size: int) -> None:
-    """Ask for `size` bytes. It is only a hint: the addresses need not exist."""
+def wish_for_rows(ahead: Lookahead, address: int, rows: int, stride: int, size: int) -> None:
+    """Ask for rows of `size` bytes, if there is room. It is only a hint: the addresses need not exist."""
     top, addresses = ahead.count, ahead.addresses
-    pieces = smaller((size + PIECE_BYTES - 1) // PIECE_BYTES, _CAPACITY - top)
-    for piece in range(pieces):
-        addresses[top + piece] = address + (pieces - 1 - piece) * PIECE_BYTES
-    ahead.count = top + pieces
+    for offset in range(0, size, PIECE_BYTES):
+        rows = smaller(rows, _CAPACITY - top)
+        for row in range(rows):
+            addresses[top + row] = address + offset + (rows - 1 - row) * stride
+        top += rows
+    ahead.count = top
 
 
 @helper
 def wish_for(ahead: Lookahead, operand: Operand, address: int, rows: int, columns: int) -> None:
-    """Ask for `rows` rows from `address` on."""
-    stride, row_bytes = operand.row_stride, columns * element_bytes(operand.dtype)
-    if rows > 0 and stride == row_bytes:
-        wish_for_row(ahead, address, rows * row_bytes)
-    elif stride != 0:
-        for row in range(rows - 1, -1, -1):
-            wish_for_row(ahead, address + row * stride, row_bytes)
+    """Ask for `rows` rows of an operand from `address` on."""
+    stride, size = operand.row_stride, columns * element_bytes(operand.dtype)
+    if stride == size:
+        rows, stride, size = (rows * size + PIECE_BYTES - 1) // PIECE_BYTES, PIECE_BYTES, PIECE_BYTES
+    if rows > 0 and stride != 0:
+        wish_for_rows(ahead, address, rows, stride, size)
 
 
 @inline

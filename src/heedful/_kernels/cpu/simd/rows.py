@@ -50,6 +50,21 @@ def read_row(target: Floats, operand: Operand, address: int, count: int, factor:
 
 
 @inline
+def is_plain(operand: Operand, count: int) -> bool:
+    """Its rows are float32 in whole pairs of vectors, as they mostly are, so that `copy_plain_row` can read them."""
+    return operand.dtype == FLOAT32 and operand.column_stride == 4 and count % (2 * LANES) == 0
+
+
+@inline
+def copy_plain_row(target: Floats, address: int, count: int, factor: float) -> None:
+    """`read_row` without its branches, which take longer than the copying of a short row."""
+    source, factors = Floats(address), splat(factor)
+    for column in range(0, count, 2 * LANES):
+        store(target, column, load(source, column) * factors)
+        store(target, column + LANES, load(source, column + LANES) * factors)
+
+
+@inline
 def _write_vectors(address: int, dtype: int, source: Floats, count: int, factors: Vec, add: bool) -> None:
     size, last = element_bytes(dtype), count - LANES
     ending = load(source, last) * factors
