@@ -5,7 +5,7 @@ import pytest
 from processes import run
 from typer.testing import CliRunner
 
-from heedful._bench import catalog, exact, peers
+from heedful._bench import catalog, exact, models, peers
 from heedful._cli import app
 from heedful._kernels.cpu.catalog import KERNELS
 from heedful._kernels.cpu.kernel import Kernel
@@ -50,7 +50,7 @@ def test_a_shape_of_ones_own_beside_every_peer(options):
         assert entry["gflops"] * 1e9 * entry["seconds"] == pytest.approx(4 * 16 * 2 * pairs)
 
 
-@pytest.mark.parametrize("name", catalog.CASES)
+@pytest.mark.parametrize("name", [name for name in catalog.CASES if name not in models.CASES])
 def test_each_case_agrees_with_its_peers_at_a_small_size(name):
     from heedful._bench.runner import _agreeing
 
@@ -64,6 +64,18 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
     _, entries = _agreeing(small.prepare(quick=True))
     assert len(entries) > 1
     assert {entry["status"] for entry in entries.values()} == {"ok"}
+
+
+@pytest.mark.parametrize("name", [name for name in models.CASES if not name.endswith("4k") and name != "bert"])
+@pytest.mark.filterwarnings("ignore")
+def test_each_model_case_agrees_with_its_peers_at_a_small_size(name):
+    from heedful._bench.runner import _agreeing
+
+    case = models.CASES[name]
+    small = dataclasses.replace(case, batch=min(case.batch, 4), length=min(case.length, 24), layers=1)
+    _, entries = _agreeing(small.prepare(quick=name != "minilm-padded"))
+    assert len(entries) > 1
+    assert {entry["status"] for entry in entries.values()} == {"ok"}, entries
 
 
 def test_a_missing_peer_is_named_and_a_wrong_result_is_not_timed(monkeypatch):
@@ -118,7 +130,7 @@ def test_a_shape_too_large_for_memory_fails_without_a_traceback():
     assert "Traceback" not in finished.stderr
 
 
-def test_check_passes_with_progress_and_covers_every_kernel(monkeypatch):
+def test_check_passes_with_progress_and_covers_every_attention_kernel(monkeypatch):
     loaded, load = set(), Kernel.load
     monkeypatch.setattr(Kernel, "load", lambda kernel: loaded.add(kernel.name) or load(kernel))
     result = invoke("check", "--json")
@@ -126,7 +138,7 @@ def test_check_passes_with_progress_and_covers_every_kernel(monkeypatch):
     assert result.exit_code == 0, [outcome for outcome in outcomes if not outcome["passed"]]
     assert f"{len(outcomes)}/{len(outcomes)}" in result.stderr
     assert {outcome["platform"] for outcome in outcomes} >= {"numpy/cpu", "torch/cpu", "torch/native"}
-    assert loaded == {kernel.name for kernel in KERNELS} - {"fma_peak"}
+    assert loaded == {kernel.name for kernel in KERNELS} - {"fma_peak", "encoder_head", "encoder_tail"}
 
 
 def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):

@@ -96,6 +96,20 @@ def test_a_long_sequence_keeps_its_accuracy():
     torch.testing.assert_close(last.double(), torch.cat(exact, 1), rtol=0, atol=2e-6)
 
 
+@pytest.mark.parametrize("name", ["elu", "favor"])
+def test_the_decays_gradient_keeps_its_accuracy_over_a_long_sequence(name):
+    inputs, options = qkv((), 2, queries=8200, dim=16), map_options(name, 16, 19)
+    options |= {"causal": True, "log_decay": torch.tensor([[-3.0], [-0.1]])}
+    found, exact = (results(in_pieces(), *inputs, options, dtype)["d_log_decay"] for dtype in (None, torch.float64))
+    assert (found - exact).abs().max() < 2e-4 * exact.abs().max()
+
+
+def test_a_callables_wider_features_are_not_cast_down():
+    q, k, v = qkv(dtype=torch.float16)
+    found = linear_attention(4 * q, 4 * k, v, feature_map=lambda x: x.float().exp())
+    torch.testing.assert_close(found, formula(4 * q.float(), 4 * k.float(), v.float(), feature_map=torch.exp)[0].half())
+
+
 def test_projections_are_orthogonal_in_blocks_with_the_rows_of_a_gaussian():
     projection = random_projection(8 * 4000 + 3, 8, seed=5)
     assert (projection.shape, projection.dtype) == ((32003, 8), np.float32)

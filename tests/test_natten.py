@@ -98,6 +98,15 @@ def test_the_unfused_functions_under_autocast_and_with_bad_input():
         compat.natten1dav(q, q, 3, 1)
 
 
+def test_the_unfused_functions_compile_and_map():
+    def attend(x):
+        return compat.natten2dav(compat.natten2dqkrpb(x, x, None, 3, 1).softmax(-1), x, 3, 1)
+
+    x = torch.randn(3, 1, 2, 6, 6, 8)
+    torch.testing.assert_close(torch.compile(attend, fullgraph=True, backend="aot_eager")(x[1]), attend(x[1]))
+    torch.testing.assert_close(torch.vmap(attend)(x)[1], attend(x[1]))
+
+
 def test_the_layer_is_the_formula():
     layer = NeighborhoodAttention(24, 4, kernel_size=(3, 4), dilation=(2, 1), rpb=True, kv_heads=2, dropout=0.5).eval()
     x, extra, real = torch.randn(2, 7, 8, 24), torch.randn(2, 3, 24), torch.rand(2, 7, 8) < 0.7

@@ -73,17 +73,27 @@ def test_a_state_dict_resumes_the_schedule():
     assert all(torch.equal(first(x), second(x)) for _ in range(7))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_each_call_with_its_own_projection(reentrant):
-    plain, x = PerformerAttention(16, 2, redraw_interval=1), torch.randn(1, 5, 16, requires_grad=True)
+@pytest.mark.parametrize("way", ["plain", "reentrant", "compiled inside", "compiled outside"])
+def test_checkpointing_repeats_each_call_with_its_own_projection(way):
+    plain, x = PerformerAttention(16, 2, redraw_interval=2), torch.randn(1, 5, 16, requires_grad=True)
     saving = copy.deepcopy(plain)
-    plain(plain(plain(x))).sum().backward()
-    y = x
-    for _ in range(3):
-        y = checkpoint(saving, y, use_reentrant=reentrant)
-    y.sum().backward()
+    inner = torch.compile(saving, fullgraph=True, backend="aot_eager") if way == "compiled inside" else saving
+
+    def call(y):
+        return checkpoint(inner, y, use_reentrant=way == "reentrant")
+
+    outer = torch.compile(call, fullgraph=True) if way == "compiled outside" else call
+    for _ in range(2):
+        plain(plain(plain(x))).sum().backward()
+        outer(outer(outer(x))).sum().backward()
     torch.testing.assert_close(saving.state_dict(), plain.state_dict())
     torch.testing.assert_close(saving.k_proj.weight.grad, plain.k_proj.weight.grad)
+
+
+def test_no_redraw_happens_under_a_state():
+    layer, x = PerformerAttention(16, 2, causal=True, redraw_interval=1), torch.randn(1, 9, 16)
+    second = layer(x[:, 5:], state=layer(x[:, :5], return_state=True)[1])
+    torch.testing.assert_close(second, layer.eval()(x)[:, 5:])
 
 
 def test_the_layer_compiles_and_is_built_on_meta():
@@ -102,6 +112,8 @@ def test_the_layer_compiles_and_is_built_on_meta():
         ({"local_heads": 5}, {}, "local_heads"),
         ({"local_heads": 1, "kv_heads": 2}, {}, "multiple of 2"),
         ({"window": (3, 3)}, {}, "window"),
+        ({"window": (-1, 0), "local_heads": 1}, {}, "window"),
+        ({"feature_map": "elu", "seed": 1}, {}, "seed"),
         ({"redraw_interval": 0}, {}, "redraw_interval"),
         ({"rotary": True, "head_dim": 3}, {}, "even head size"),
         ({"rotary": True}, {"context": torch.zeros(1, 5, 32)}, "context"),

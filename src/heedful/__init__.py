@@ -3,6 +3,7 @@
 The public API is what this module exports, and `heedful.nn`, `heedful.compat` and `heedful.hf`.
 """
 
+from heedful._models import accelerate, acceleration_report, linearize, restore
 from heedful._ops.attention import attention, attention_weights, explain, varlen_attention
 from heedful._ops.cosine import cosine_attention
 from heedful._ops.dispatch import Explanation
@@ -16,15 +17,19 @@ __version__ = "0.1.0"
 __all__ = [
     "Explanation",
     "FallbackWarning",
+    "accelerate",
+    "acceleration_report",
     "attention",
     "attention_weights",
     "cosine_attention",
     "explain",
     "get_num_threads",
     "linear_attention",
+    "linearize",
     "merge_attention",
     "neighborhood_attention",
     "random_projection",
+    "restore",
     "set_num_threads",
     "varlen_attention",
 ]

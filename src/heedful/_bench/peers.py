@@ -27,10 +27,33 @@ def flex_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Contender:
     return Contender(lambda: (compiled(q, k, v, block_mask=blocks),))
 
 
-def onnx_runtime(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Contender:
+def onnx_session(model: bytes | str) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a benchmark should send nothing anywhere
-    onnx, runtime = imported("onnx"), imported("onnxruntime")
+    runtime = imported("onnxruntime")
     runtime.disable_telemetry_events()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, leave the cores to the others
+    return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def import_openvino() -> Any:
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("openvino_telemetry", None)  # importing OpenVINO would else report that over the network
+    return imported("openvino")
+
+
+def openvino_compiled(model: Any) -> Any:
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    return (
+        import_openvino()
+        .Core()
+        .compile_model(model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()})
+    )
+
+
+def onnx_runtime(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Contender:
+    onnx = imported("onnx")
     heads, length = q.shape[1:3]
     inputs = {name: x.transpose(1, 2).flatten(2).contiguous().numpy() for name, x in zip("qkv", (q, k, v), strict=True)}
     make, float32, shape = onnx.helper, onnx.TensorProto.FLOAT, inputs["q"].shape
@@ -51,10 +74,7 @@ def onnx_runtime(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Contender:
         make.make_graph([node], "attention", ports[:-1], ports[-1:]), opset_imports=opsets, ir_version=9
     )
 
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, leave the cores to the others
-    session = runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = onnx_session(model.SerializeToString())
 
     def run() -> list[Any]:
         return session.run(["o"], inputs)
@@ -63,13 +83,9 @@ def onnx_runtime(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Contender:
 
 
 def openvino(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Contender:
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault("openvino_telemetry", None)  # importing OpenVINO would else report that over the network
-    ov, ops = imported("openvino"), imported("openvino.opset13")
+    ov, ops = import_openvino(), imported("openvino.opset13")
     ports = [ops.parameter(list(x.shape), ov.Type.f32) for x in (q, k, v)]
-    model = ov.Model([ops.scaled_dot_product_attention(*ports, causal=causal)], ports)
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    compiled = ov.Core().compile_model(model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()})
+    compiled = openvino_compiled(ov.Model([ops.scaled_dot_product_attention(*ports, causal=causal)], ports))
     request, inputs = compiled.create_infer_request(), [x.numpy() for x in (q, k, v)]
     return Contender(
         lambda: (torch.from_numpy(request.infer(inputs, share_inputs=True, share_outputs=True)[0]),), own_allocator=True

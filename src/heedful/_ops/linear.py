@@ -63,6 +63,8 @@ def linear_attention(
     if with_lse and feature_map == "identity":
         raise ValueError("return_lse needs positive weights, got feature_map='identity'; use 'favor', 'relu' or 'elu'")
     out, lse, values, *rows = compute(framework, LINEAR, call, with_lse, backend)
+    if callable(feature_map):  # its features may be wider than the inputs
+        out = framework.xp.astype(out, framework.autocast(v, v, v)[0].dtype, copy=False)
     results = [out, lse[..., 0]] if with_lse else [out]
     if call.with_state:
         first, *others = state_keys(feature_map, projection)
@@ -75,7 +77,9 @@ def random_projection(num_features: int, dim: int, *, seed: int = 0, orthogonal:
 
     With `orthogonal`, the rows within each block of `dim` are orthogonal, which lowers the estimate's variance.
     """
-    check_sizes(num_features=num_features or 0, dim=dim or 0)
+    if num_features is None or dim is None:
+        raise TypeError(f"num_features and dim must be positive integers, got {num_features} and {dim}")
+    check_sizes(num_features=num_features, dim=dim)
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
         raise TypeError(f"seed must be an integer, got {type_name(seed)}")
     generator = np.random.default_rng(int(seed) % 2**64)

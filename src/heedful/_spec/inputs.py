@@ -66,7 +66,7 @@ def check_inputs(arrays: Arrays, q: Array, k: Array, v: Array, heads_last: bool)
 def check_key_mask(arrays: Arrays, key_mask: Any, q: Array, k: Array) -> Array:
     """The padding as bools of shape (*batch, 1, 1, Lk)."""
     key_mask = check_array(arrays, "key_mask", key_mask, q)
-    cure = "pass additive values as bias"
+    cure = "for zeros and ones, pass `mask != 0`; additive values go in exact attention's bias"
     check_dtype(arrays, "key_mask", key_mask, ("bool", *INTEGERS), "bool, or integers that are 0 or 1", cure)
     shape, target = tuple(key_mask.shape), (*q.shape[:-3], k.shape[-2])
     if shape[-1:] != target[-1:] or not broadcasts_to(shape, target):

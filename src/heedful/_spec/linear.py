@@ -161,11 +161,14 @@ def _with_own_features(arrays: Arrays, call: LinearCall, feature_map: Any) -> Li
             raise ValueError(
                 f"feature_map may change only the last axis, but turned {tuple(given.shape)} into {tuple(found.shape)}"
             )
-        mapped.append(xp.astype(found.swapaxes(-2, -3) if call.heads_last else found, call.v.dtype, copy=False))
+        mapped.append(found.swapaxes(-2, -3) if call.heads_last else found)
     q, k = mapped
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(f"feature_map must give q and k as many features, got {q.shape[-1]} and {k.shape[-1]}")
-    return call._replace(q=q, k=k)
+    dtype = xp.result_type(q.dtype, k.dtype, call.v.dtype)
+    q, k, v = (xp.astype(rows, dtype, copy=False) for rows in (q, k, call.v))
+    log_decay = None if call.log_decay is None else accumulating(arrays, call.log_decay, q)
+    return call._replace(q=q, k=k, v=v, log_decay=log_decay)
 
 
 def linear_call(

@@ -146,6 +146,8 @@ def _flattened(arrays: Arrays, name: str, value: Any, q: Array, trailing: int) -
             f"{name} must be (batch, *spatial{', heads, dim' if trailing else ''}) with q's spatial axes {lengths}, "
             f"got {shape}, which differs on spatial axis {axis}"
         )
+    if not trailing and q.shape[0] != 1 and shape[0] not in (1, q.shape[0]):
+        raise ValueError(f"{name} must be (batch, *spatial) = {(q.shape[0], *lengths)}, got {shape}")
     return array.reshape((shape[0], math.prod(lengths), *shape[len(shape) - trailing :]))
 
 

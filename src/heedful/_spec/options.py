@@ -109,7 +109,7 @@ def _clamped(value: Any) -> int:
     return FARTHEST if value > FARTHEST else -FARTHEST if value < -FARTHEST else value
 
 
-def _window(arrays: Arrays, window: Any) -> tuple[int | None, int | None]:
+def check_window(arrays: Arrays, window: Any) -> tuple[int | None, int | None]:
     expected = "window must be a pair (left, right) of integers >= 0, with None for no bound"
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"{expected}, got {window!r}; the last n keys, the query's own included, are (n - 1, 0)")
@@ -151,7 +151,7 @@ def _with_score_options(
 
 
 def _sides(arrays: Arrays, causal: Any, window: Any) -> tuple[int | None, int | None]:
-    left, right = (None, None) if window is None else _window(arrays, window)
+    left, right = (None, None) if window is None else check_window(arrays, window)
     return left, 0 if check_flag("causal", causal) else right
 
 

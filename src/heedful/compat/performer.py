@@ -141,7 +141,7 @@ class _Attention(nn.Module):
             if pos_emb is not None:
                 sin, cos = pos_emb.chunk(2, -1)
                 q, k = rotate(q, cos, sin, interleaved=True), rotate(k, cos, sin, interleaved=True)
-            projection = self.schedule(self.fast_attention, "projection_matrix")
+            projection = self.schedule(self.fast_attention.projection_matrix)
             outputs.append(self.fast_attention(q, k, v, key_mask=key_mask, projection=projection))
         if self.local_attn is not None:
             outputs.append(self.local_attn(*(t[:, self.global_heads :] for t in heads), key_mask))

@@ -51,6 +51,8 @@ class MaskRule:
     def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
         self._dense: Tensor | None = None
+        self._hides_nothing: bool | None = None
+        self.packing: Any = None  # kept for the encoder fast path, whose layers all get the same mask
         self.shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
         window = _window_of(request["mask_function"])
         self._options: dict[str, Any]
@@ -70,6 +72,17 @@ class MaskRule:
     def options(self) -> dict[str, Any]:
         """For `heedful.attention`. The model may have edited the dense form in place, so that one wins."""
         return {**self._options} if self._dense is None else {"bias": self._dense}
+
+    def hides_nothing(self) -> bool:
+        """Whether that is cheap to know, and so. Every layer asks, so it is worked out once."""
+        if self._hides_nothing is None:
+            left, right = self._options.get("window", (0, 0))
+            offset, padding = self._options.get("q_offset"), self._options.get("key_mask")
+            open_ended = (
+                isinstance(offset, int) and left is None and (right is None or offset + right >= self.shape[3] - 1)
+            )
+            self._hides_nothing = open_ended and (padding is None or (padding.is_cpu and bool(padding.all())))
+        return self._hides_nothing and self._dense is None
 
     def dense(self) -> Tensor:
         if self._dense is None:

@@ -12,6 +12,7 @@ from heedful._ops.linear import FeatureMap, linear_attention
 from heedful._spec.checks import check_sizes
 from heedful._spec.inputs import check_key_mask
 from heedful._spec.linear import check_feature_map, state_keys
+from heedful._spec.options import check_window
 from heedful.nn._projections import MultiHead
 from heedful.nn._redraw import RedrawSchedule, draw, successor
 from heedful.nn._rotary import cos_and_sin, rotate
@@ -62,12 +63,14 @@ class PerformerAttention(MultiHead):
     ) -> None:
         super().__init__(dim, heads, kv_heads, head_dim, context_dim, bias=bias, device=device, dtype=dtype)
         check_feature_map(feature_map)
-        check_sizes(num_features=num_features)
+        check_sizes(num_features=num_features, redraw_interval=redraw_interval)
         projected, group = feature_map in ("favor", "relu"), heads // self.kv_heads
         if num_features is not None and not projected:
             raise ValueError(f"num_features is for the feature maps 'favor' and 'relu', got {feature_map!r}")
         if not isinstance(local_heads, int) or local_heads not in range(0, heads + 1, group):
             raise ValueError(f"local_heads must be a multiple of {group} from 0 to {heads}, got {local_heads!r}")
+        if seed is not None and not projected:
+            raise ValueError(f"seed is for the projection of 'favor' and 'relu', got {feature_map!r}")
         if window is not None and not local_heads:
             raise ValueError("window is for the local heads, got local_heads=0; make some of the heads local")
         if rotary and (self.head_dim % 2 or not rotary_base > 0):
@@ -75,7 +78,8 @@ class PerformerAttention(MultiHead):
                 f"rotary needs an even head size and a base above 0, got {self.head_dim} and {rotary_base}"
             )
         self.feature_map, self.causal, self.normalize, self.backend = feature_map, causal, normalize, backend
-        self.local_heads, self.window = local_heads, window or (_DEFAULT_WINDOW if local_heads else None)
+        self.local_heads = local_heads
+        self.window = check_window(arrays, _DEFAULT_WINDOW if window is None else window) if local_heads else None
         self.rotary, self.rotary_base, self.seed = rotary, rotary_base, seed
         self.num_features = (num_features or _DEFAULT_FEATURES) if projected else None
         room = self.num_features and torch.empty(self.num_features, self.head_dim, device=device, dtype=dtype)
@@ -140,7 +144,8 @@ class PerformerAttention(MultiHead):
 
     def _attend_linearly(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, State]:
         own = {name: getattr(self, name) for name in ("feature_map", "causal", "normalize", "backend")}
-        projection = None if self.schedule is None else self.schedule(self, "projection")
+        # A state fits only the projection that made it.
+        projection = None if self.schedule is None else self.schedule(self.projection, options["state"] is None)
         result = linear_attention(q, k, v, projection=projection, layout="blhd", **own, **options)
         return result if options["return_state"] else (result, {})
 

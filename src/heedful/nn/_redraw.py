@@ -1,5 +1,6 @@
 """Redrawing a layer's random features on a schedule."""
 
+import weakref
 import zlib
 
 import torch
@@ -11,6 +12,7 @@ from heedful._ops.linear import random_projection
 from heedful._spec.checks import check_sizes
 
 _CALLS_REMEMBERED = 256
+_histories: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, Tensor]] = weakref.WeakKeyDictionary()
 
 
 def draw(features: int, dim: int, seed: int | None = None) -> Tensor:
@@ -25,19 +27,42 @@ def successor(projection: Tensor) -> Tensor:
     return draw(len(projection), projection.shape[1], seed).to(projection)
 
 
-LIBRARY.define("redrawn_if(Tensor projection, Tensor due) -> Tensor")
-LIBRARY.impl(
-    "redrawn_if", lambda old, due: successor(old) if due else old.contiguous().clone(), "CompositeExplicitAutograd"
-)
-torch.library.register_fake("heedful::redrawn_if", lambda old, due: old.new_empty(old.shape), lib=LIBRARY)
-
-
-class RedrawSchedule(nn.Module):
-    """Counts a layer's training calls, and replaces its projection after every `interval` of them.
+def _scheduled(projection: Tensor, calls: Tensor, ticket: Tensor, interval: int, counts: bool) -> Tensor:
+    """Count a call, redraw if that is due, and return a copy of the call's projection.
 
     Activation checkpointing repeats a call during the backward pass, perhaps after a redraw. It also repeats the
     call's random numbers, so each call draws a ticket, by which its repeat finds the projection that it had.
     """
+    history = _histories.setdefault(calls.untyped_storage(), {})
+    if torch._C._current_graph_task_id() != -1:
+        return history.get(int(ticket), projection).clone()
+    if counts:
+        if calls >= interval:
+            projection.data.copy_(successor(projection))
+            calls.data.zero_()
+        calls.data.add_(1)
+    latest = next(reversed(history.values()), projection)
+    history[int(ticket)] = (
+        latest
+        if history and latest.dtype == projection.dtype and torch.equal(latest, projection)
+        else projection.clone()
+    )
+    if len(history) > _CALLS_REMEMBERED:
+        del history[next(iter(history))]
+    return projection.clone()
+
+
+# Its writes are not declared: a compiler that knew of them would repeat them with a checkpointed call.
+LIBRARY.define(
+    "scheduled_projection(Tensor projection, Tensor calls, Tensor ticket, int interval, bool counts) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+LIBRARY.impl("scheduled_projection", _scheduled, "CompositeExplicitAutograd")
+torch.library.register_fake("heedful::scheduled_projection", lambda old, *_: torch.empty_like(old), lib=LIBRARY)
+
+
+class RedrawSchedule(nn.Module):
+    """Counts a layer's training calls, and redraws its projection in place after every `interval` of them."""
 
     calls: Tensor
 
@@ -46,32 +71,16 @@ class RedrawSchedule(nn.Module):
         check_sizes(redraw_interval=interval)
         self.interval = interval
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64, device=device), persistent)
-        self._by_ticket: dict[int, Tensor] = {}
 
     def reset_parameters(self) -> None:
         self.calls.zero_()
 
-    def forward(self, owner: nn.Module, name: str) -> Tensor:
-        """The projection for this call. It is the buffer `name` of `owner`."""
-        projection: Tensor = getattr(owner, name)
-        if not self.training or self.interval is None or projection.is_meta or arrays.under_transform():
-            return projection
-        due = self.calls >= self.interval
-        if arrays.is_compiling():  # a compiled graph saves the result, and does not run this code again
-            current = torch.ops.heedful.redrawn_if(projection, due)
-            projection.copy_(current)
-        else:
-            ticket = int(torch.randint(2**62, (), device="cpu"))
-            if torch._C._current_graph_task_id() != -1:
-                return self._by_ticket.get(ticket, projection)
-            if due:  # not in place: a backward pass may still need the old one
-                with torch.inference_mode(False):
-                    setattr(owner, name, successor(projection))
-            current = self._by_ticket[ticket] = getattr(owner, name)
-            if len(self._by_ticket) > _CALLS_REMEMBERED:
-                del self._by_ticket[next(iter(self._by_ticket))]
-        self.calls.copy_(torch.where(due, 1, self.calls + 1))
-        return current
+    def forward(self, projection: Tensor, counts: bool = True) -> Tensor:
+        """The projection for this call: a copy wherever a backward pass may need it after a redraw."""
+        if not self.training or self.interval is None or arrays.under_transform():
+            return projection.clone() if torch.is_grad_enabled() else projection
+        ticket = torch.randint(2**31, (), device="cpu")
+        return torch.ops.heedful.scheduled_projection(projection, self.calls, ticket, self.interval, counts)
 
     def extra_repr(self) -> str:
         return f"interval={self.interval}"

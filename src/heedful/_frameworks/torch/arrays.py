@@ -37,7 +37,7 @@ def device_type(array: Tensor) -> str:
     return "cpu" if array.is_cpu else array.device.type
 
 
-def _is_autocasting(like: Tensor) -> bool:
+def is_autocasting(like: Tensor) -> bool:
     kind = device_type(like)
     return (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
 
@@ -47,14 +47,14 @@ def from_numpy(array: Any, like: Tensor) -> Tensor:
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if _is_autocasting(q):
+    if is_autocasting(q):
         dtype = torch.get_autocast_dtype(device_type(q))
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
     return q, k, v
 
 
 def exact_arithmetic(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(device_type(like), enabled=False) if _is_autocasting(like) else contextlib.nullcontext()
+    return torch.autocast(device_type(like), enabled=False) if is_autocasting(like) else contextlib.nullcontext()
 
 
 def is_compiling() -> bool:
@@ -74,9 +74,14 @@ def _is_intercepted() -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
 
 
+def is_traced() -> bool:
+    """Something is tracing or transforming operators."""
+    return is_compiling() or _is_intercepted() or under_transform()
+
+
 def is_plain_eager() -> bool:
     """Nothing is tracing, transforming or watching operators."""
-    return not (is_compiling() or _is_intercepted() or under_transform() or torch._C._autograd._profiler_enabled())
+    return not (is_traced() or torch._C._autograd._profiler_enabled())
 
 
 def holds_its_values(array: Tensor) -> bool:

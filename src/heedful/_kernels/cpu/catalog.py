@@ -1,6 +1,7 @@
 """Every CPU kernel."""
 
 from heedful._kernels.cpu.attention import plan as exact
+from heedful._kernels.cpu.encoder import plan as encoder
 from heedful._kernels.cpu.linear import plan as linear
 from heedful._kernels.cpu.neighborhood import plan as neighborhood
 from heedful._kernels.cpu.peak import PEAK
@@ -13,5 +14,7 @@ KERNELS = (
     linear.STEP,
     neighborhood.FORWARD,
     neighborhood.BACKWARD,
+    encoder.HEAD,
+    encoder.TAIL,
     PEAK,
 )

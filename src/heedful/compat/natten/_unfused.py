@@ -20,6 +20,16 @@ _QUERIES, _KEYS, _PAIRS = range(3)
 _RUN = 32
 
 
+class _Integers:
+    """What `key_range` needs of an array namespace, for plain integers: tracing cannot read a tensor's values."""
+
+    minimum = staticmethod(min)
+
+    @staticmethod
+    def clip(value: int, min: int) -> int:
+        return max(value, min)
+
+
 def _neighbors(window: Window, device: torch.device | str) -> Tensor:
     """(query, place in its window) -> key."""
     first = key_range(arrays.xp, window, torch.arange(window.length, device=device)[:, None])[0]
@@ -28,12 +38,13 @@ def _neighbors(window: Window, device: torch.device | str) -> Tensor:
 
 def _runs(window: Window, device: torch.device) -> Iterator[tuple[slice, slice, Tensor]]:
     """Slices of queries and of their keys, and where in the second each query's window is."""
-    neighbors, step = _neighbors(window, "cpu"), window.dilation
+    neighbors, step = _neighbors(window, device), window.dilation
     for lattice in range(step):
         for start in range(lattice, window.length, _RUN * step):
             queries = slice(start, start + _RUN * step, step)
-            first, last = int(neighbors[queries].min()), int(neighbors[queries].max())
-            yield queries, slice(first, last + 1, step), ((neighbors[queries] - first) // step).to(device)
+            last_query = range(window.length)[queries][-1]
+            first, last = key_range(_Integers, window, start)[0], key_range(_Integers, window, last_query)[1]
+            yield queries, slice(first, last + 1, step), (neighbors[queries] - first) // step
 
 
 def _product(wanted: int, windows: Windows, sides: list[Any]) -> Tensor:
@@ -63,8 +74,11 @@ def _product(wanted: int, windows: Windows, sides: list[Any]) -> Tensor:
 class _Product(torch.autograd.Function):
     """Takes the windows and the three sides, with None for the one to compute."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(windows: Windows, *sides: Any) -> Tensor:
+    def forward(windows: Windows, queries: Any, keys: Any, pairs: Any) -> Tensor:
+        sides = queries, keys, pairs
         given = [side for side in sides if side is not None]
         dtype = torch.promote_types(given[0].dtype, torch.float32)
         with arrays.exact_arithmetic(given[0]):

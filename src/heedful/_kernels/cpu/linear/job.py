@@ -11,7 +11,7 @@ sources of their own chunk directly. Three sweeps give the results and all the g
 | KEYS    | queries, last first, with the gradient of    | keys    | d_k, and d_v as their out  |
 |         | [weighted sum of v, sum of weights] as values |         |                            |
 
-So the backward pass stores no state of the forward pass, and is stabilised by the same code.
+So the backward pass needs no state from the forward pass, and is stabilised by the same code.
 """
 
 from typing import NamedTuple
@@ -71,6 +71,9 @@ class LinearJob(NamedTuple):
     d_v: Operand = ABSENT
     q_shares: Operand = ABSENT  # each token's sum of weight x weight's gradient, from which the decay's follows
     k_shares: Operand = ABSENT
+    checkpoints: Operand = ABSENT  # the state and its peaks before every `spacing`-th token, at most 64 of them
+    anchors: Operand = ABSENT  # the decay's gradient at those tokens
+    spacing: int = 0
 
     sweep: int = OUTPUTS
     first: int = 0  # steps of the sweep. Without causality, it takes all the sources and then all the readers

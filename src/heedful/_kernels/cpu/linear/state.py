@@ -74,3 +74,10 @@ def rescale_state(job: LinearJob, work: Workspace) -> None:
         if not all_lanes(keep == splat(1.0)):  # without decay, peaks soon stop moving
             for index in range(feature, (job.value_dim + 1) * stride, stride):
                 store(state, index, load(state, index) * keep)
+
+
+@helper
+def settle_state(job: LinearJob, work: Workspace) -> None:
+    """Apply the pending decay, and make the reference the peaks."""
+    move_reference(job, work, Floats(0))
+    rescale_state(job, work)

@@ -1,21 +1,21 @@
 """The chunked kernel, forward and backward. An item is one head of one sample; `job.py` explains the sweeps."""
 
 from heedful._kernels.cpu.jobs import Operand
+from heedful._kernels.cpu.linear.anchors import save_checkpoint, steps_to_anchor, write_anchor
 from heedful._kernels.cpu.linear.job import CHUNK, OUTPUTS, QUERIES, LinearJob
 from heedful._kernels.cpu.linear.readers import stage_readers, write_gradients, write_sums
 from heedful._kernels.cpu.linear.sources import absorb_sources, select_chunk, stage_sources
 from heedful._kernels.cpu.linear.state import (
-    move_reference,
     read_peaks,
     read_state_row,
     rescale_state,
+    settle_state,
     write_peaks,
     write_state_row,
 )
 from heedful._kernels.cpu.linear.tokens import decay_before, wish_for_keys, wish_for_queries
 from heedful._kernels.cpu.linear.workspace import Workspace, kernel_over
 from heedful._kernels.cpu.simd.language import helper
-from heedful._kernels.cpu.simd.memory import Floats
 from heedful._kernels.cpu.simd.vectors import larger, smaller
 
 
@@ -56,7 +56,9 @@ def _sweep(job: LinearJob, work: Workspace) -> None:
     sources = job.q_length if work.reversed else job.k_length
     step, end = job.first, smaller(job.end, sources)
     while step < end:
-        select_chunk(job, work, step, smaller(end - step, CHUNK))
+        if job.anchors.given and not work.reversed and step % job.spacing == 0:
+            save_checkpoint(job, work, step)
+        select_chunk(job, work, step, smaller(smaller(end - step, CHUNK), steps_to_anchor(job, work, step)))
         _wish_for_tokens(
             job, work, step + work.count, end, job.causal or not work.reversed, job.causal or work.reversed
         )
@@ -66,10 +68,11 @@ def _sweep(job: LinearJob, work: Workspace) -> None:
             _serve_readers(job, work)
         absorb_sources(job, work)
         step += work.count
+        if job.anchors.given and work.reversed and (sources - step) % job.spacing == 0:
+            write_anchor(job, work, step)
     if work.reversed and end == sources:
         work.pending += decay_before(job, work, end)  # from the first token to the state before it
-    move_reference(job, work, Floats(0))
-    rescale_state(job, work)
+    settle_state(job, work)
 
     work.slots, end = 0, job.end - sources
     for step in range(larger(job.first - sources, 0), end, CHUNK):  # only without causality

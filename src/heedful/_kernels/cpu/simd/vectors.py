@@ -188,6 +188,11 @@ def absolute(b: Builder, x: Vec) -> Vec:
 
 
 @primitive
+def square_root(b: Builder, x: Vec) -> Vec:
+    return intrinsic(b, f"llvm.sqrt.v{LANES}f32", FLOATS, x)
+
+
+@primitive
 def copy_sign(b: Builder, magnitude: Vec, sign: Vec) -> Vec:
     return intrinsic(b, f"llvm.copysign.v{LANES}f32", FLOATS, magnitude, sign)
 

@@ -1,0 +1,54 @@
+"""Changing whole PyTorch models in place. PyTorch and Transformers are imported only when these are called."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from heedful._models.survey import AccelerationReport
+
+Model = TypeVar("Model", bound="nn.Module")
+
+
+def accelerate(model: Model) -> Model:
+    """Make a model faster, in place, and return it. Its `state_dict` and its results at real tokens stay the same.
+
+    Every attention within reach runs on heedful, and known encoder layers skip their padding and run fused.
+    `acceleration_report` tells what changed. If this fails, the model is left as it was.
+    """
+    from heedful._models import survey
+
+    survey.accelerate(model)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate` and `linearize`, in place, and return the model."""
+    from heedful._models import patches
+
+    patches.undo_all(patches.checked_model(model))
+    return model
+
+
+def acceleration_report(model: "nn.Module") -> "AccelerationReport":
+    """What heedful has changed in a model as it is now, and what it has left and why. `str()` gives a summary."""
+    from heedful._models import survey
+
+    return survey.report(model)
+
+
+def linearize(model: Model, *, num_features: int = 256, window: int | None = None, seed: int = 0) -> Model:
+    """Give a BERT, GPT-2 or T5 model Performer self-attention, in place, and return it. It needs fine-tuning then.
+
+    Args:
+        num_features: the rows of each layer's random projection, which joins the `state_dict`.
+        window: keys up to this far from a query stay exact; with 0, none do. None is the smallest window that keeps
+            the model's position bias.
+        seed: of the projections.
+
+    The arguments are recorded in the model's config. After `from_pretrained`, `linearize(model)` takes them from there.
+    """
+    from heedful._models import linearized
+
+    linearized.linearize(model, num_features, window, seed)
+    return model

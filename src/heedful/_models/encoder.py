@@ -1,0 +1,140 @@
+"""Running a described encoder layer on packed tokens, with our kernels or with PyTorch's own products."""
+
+import functools
+import time
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from heedful._frameworks.torch import arrays, memory
+from heedful._kernels.cpu.encoder.plan import ACTIVATIONS, HEAD, TAIL, LayerJob, run_half
+from heedful._kernels.cpu.layouts import result
+from heedful._kernels.cpu.target import PANEL
+from heedful._models.families import Affine, Layer
+from heedful._models.packing import Packing
+
+_ACTIVATION_NAMES: dict[Any, str] = {
+    functional.relu: "relu",
+    functional.gelu: "gelu",
+    functional.silu: "silu",
+    "ReLU": "relu",
+    **dict.fromkeys(("GELU", "GELUActivation"), "gelu"),
+    **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation"), "gelu_tanh"),
+    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
+    "QuickGELUActivation": "quick_gelu",
+}
+_CLEAR_LEAD = 1.15  # PyTorch's products must win by this much in a timing that is too short to be exact
+
+
+def _activation_name(activation: Any) -> str | None:
+    if getattr(activation, "approximate", None) == "tanh":
+        return "gelu_tanh"
+    return _ACTIVATION_NAMES.get(type(activation).__name__ if isinstance(activation, nn.Module) else activation)
+
+
+def _with_pytorch(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
+    def project(linear: Any, rows: Tensor) -> Tensor:
+        return functional.linear(rows, linear.weight, linear.bias)
+
+    def drop(rows: Tensor, index: int) -> Tensor:
+        return functional.dropout(rows, layer.dropouts[index]) if training and layer.dropouts[index] else rows
+
+    def attend(rows: Tensor) -> Tensor:
+        q, k, v = (project(linear, rows).unflatten(1, (-1, layer.head_dim)) for linear in layer.qkvo[:3])
+        out = packing.attend(q, k, v, bias, scale=layer.scale, dropout=layer.dropouts[0] if training else 0.0)
+        return drop(project(layer.qkvo[3], out.flatten(1)), 1)
+
+    def mlp(rows: Tensor) -> Tensor:
+        up, activation, down = layer.mlp
+        hidden = activation(project(up, rows))
+        return drop(project(down, drop(hidden if layer.gate is None else hidden * project(layer.gate, rows), 2)), 3)
+
+    rows = packing.pack(x)
+    for branch, norm, gain in zip((attend, mlp), layer.norms, layer.gains, strict=True):
+        change = branch(norm(rows) if layer.pre_norm else rows)
+        rows = rows + (change if gain is None else change * gain)
+        rows = rows if layer.pre_norm else norm(rows)
+    return packing.pad(rows)
+
+
+def _kernel_inputs(layer: Layer, x: Tensor, tokens: int) -> tuple[LayerJob, dict[str, Any]] | None:
+    """The job and its weights, or None if the kernels cannot serve. They check no size, so this does."""
+    (up, _, down), dim, name = layer.mlp, x.shape[-1], _activation_name(layer.mlp[1])
+    inner, hidden, kinds = len(layer.qkvo[0].weight), len(up.weight), {type(norm).__name__ for norm in layer.norms}
+    if name is None or kinds not in ({"LayerNorm"}, {"T5LayerNorm"}):
+        return None
+    parts = dict(zip("qkv", layer.qkvo, strict=False), o=layer.qkvo[3], up=up, gate=layer.gate, down=down)
+    parts |= {"first_norm": layer.norms[0], "second_norm": layer.norms[1]}
+    shapes: dict[str, tuple[int, ...]] = {**dict.fromkeys("qkv", (inner, dim)), "o": (dim, inner)}
+    shapes |= {"up": (hidden, dim), "gate": (hidden, dim), "down": (dim, hidden)}
+    wanted: list[tuple[str, Any, Any]] = [
+        (key, gain, (dim,)) for key, gain in zip(("first_gain", "second_gain"), layer.gains, strict=True)
+    ]
+    for key, part in parts.items():
+        if part is not None:
+            shape = shapes.get(key, (dim,))
+            wanted += (key, part.weight, shape), (f"{key}_bias", getattr(part, "bias", None), shape[:1])
+    for _, tensor, shape in [*wanted, ("x", x, x.shape)]:
+        if tensor is not None and (
+            tensor.shape != shape
+            or tensor.dtype != torch.float32
+            or not tensor.is_cpu
+            or arrays.requires_gradient(tensor)
+        ):
+            return None
+    centered = "LayerNorm" in kinds
+    first, second = (norm.eps if centered else norm.variance_epsilon for norm in layer.norms)
+    job = LayerJob(tokens, dim, inner, hidden, ACTIVATIONS.index(name), layer.pre_norm, centered, first, second)
+    return job, {key: tensor for key, tensor, _ in wanted}
+
+
+def _with_kernels(
+    layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, job: LayerJob, weights: dict[str, Any]
+) -> Tensor:
+    inputs = {**weights, "x": x.flatten(0, 1), "places": packing.places}
+    qkv = memory.allocate(*result((job.tokens, 3 * job.inner), "float32"))
+    run_half(HEAD, job, {**inputs, "out": qkv}, memory)
+    q, k, v = qkv.view(job.tokens, 3, -1, layer.head_dim).unbind(1)
+    attended = packing.attend(q, k, v, bias, scale=layer.scale).flatten(1)
+    del qkv, q, k, v
+    out = memory.allocate(*result(x.shape, "float32", zeroed=packing.places is not None))
+    run_half(TAIL, job, {**inputs, "attended": attended, "out": out.flatten(0, 1)}, memory)
+    return out
+
+
+@functools.cache
+def kernels_are_faster(threads: int) -> bool:
+    """Time a small layer both ways, once: which library multiplies faster depends on the processor."""
+    placed: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
+    square, up, down = (
+        Affine(torch.full(shape, 0.01, **placed), None) for shape in ((384, 384), (768, 384), (384, 768))
+    )
+    norm, x = nn.LayerNorm(384, elementwise_affine=False), torch.ones(threads, 96, 384, **placed)
+    layer = Layer(
+        (square, square, square, square), 64, 1.0, (up, functional.gelu, down), (norm, norm), False, (0, 0, 0, 0)
+    )
+    packing = Packing(threads, 96, None, False)
+    inputs = _kernel_inputs(layer, x, packing.tokens)
+    assert inputs is not None
+    ours, theirs = [], []
+    for _ in range(7):
+        start = time.perf_counter()
+        _with_kernels(layer, x, packing, None, *inputs)
+        middle = time.perf_counter()
+        _with_pytorch(layer, x, packing, None, False)
+        ours.append(middle - start)
+        theirs.append(time.perf_counter() - middle)
+    return min(ours) < _CLEAR_LEAD * min(theirs)
+
+
+def run_layer(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
+    """x and the result are padded, (batch, length, dim). The kernels read and write only the packed tokens' rows."""
+    threads = memory.threads()
+    # With fewer tokens than a panel for each thread, PyTorch's products win by sharing out the weights.
+    if packing.tokens >= PANEL * threads and not (training and any(layer.dropouts)) and not arrays.is_autocasting(x):
+        inputs = _kernel_inputs(layer, x, packing.tokens)
+        if inputs and not (bias is not None and arrays.requires_gradient(bias)) and kernels_are_faster(threads):
+            return _with_kernels(layer, x, packing, bias, *inputs)
+    return _with_pytorch(layer, x, packing, bias, training)

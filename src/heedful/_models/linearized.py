@@ -1,0 +1,180 @@
+"""Performer attention inside BERT, GPT-2 and T5, with its state as `generate`'s cache."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, EncoderDecoderCache
+
+from heedful._models.near_and_far import Keys, Past, Rule, attend_both_ways, attend_causally
+from heedful._models.patches import all_or_nothing, checked_model, original_class, patch_of
+from heedful._models.survey import is_pretrained, use_heedful
+from heedful._ops.linear import random_projection
+from heedful._spec.checks import check_sizes
+from heedful.hf._mask import MaskRule
+
+_HEAD_SIZES = {
+    "BertSelfAttention": "attention_head_size",
+    "GPT2Attention": "head_dim",
+    "T5Attention": "key_value_proj_dim",
+}
+_DEFAULTS = {"num_features": 256, "window": None, "seed": 0}
+_RECORD = "heedful_linearized"
+
+
+class RecurrentLayer(CacheLayerMixin):  # type: ignore[misc]
+    """A cache layer whose size is fixed. `update` only counts: the attention itself advances `past`."""
+
+    is_sliding = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.past: Past | None = None
+        self.seen = 0
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.seen += key_states.shape[-2]
+        return key_states, value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return query_length, self.seen
+
+    def get_seq_length(self) -> int:
+        return self.seen
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        self.past, self.seen = None, 0
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.past = self.past and tree_map(function, self.past)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._map(lambda x: x[beam_idx.to(x.device)])
+
+    batch_select_indices = reorder_cache
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._map(lambda x: x.repeat_interleave(repeats, 0))
+
+    def crop(self, max_length: int) -> None:
+        raise ValueError("a linearized model's cache cannot take tokens back; generate without an assistant")
+
+
+def _cache_layer(cache: Any, index: int) -> RecurrentLayer:
+    layers = (cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache).layers
+    layers.extend(DynamicLayer() for _ in range(len(layers), index + 1))
+    if type(layers[index]) is DynamicLayer and layers[index].get_seq_length() == 0:
+        layers[index] = RecurrentLayer()
+    if not isinstance(layers[index], RecurrentLayer):
+        raise ValueError(f"a linearized model needs its own cache or an empty dynamic one, got a {layers[index]}")
+    return layers[index]
+
+
+def _real_keys(mask: Any, k: Tensor) -> Tensor:
+    options = mask.options() if isinstance(mask, MaskRule) else {}
+    if mask is not None and options.get("window") not in ((None, None), (None, 0)):
+        raise ValueError("a linearized model takes only a padding mask of shape (batch, length); pass that")
+    real = options.get("key_mask")
+    return k.new_ones(k.shape[:2], dtype=torch.bool) if real is None else real[:, -k.shape[1] :] != 0
+
+
+def _attend(module: Any, cache: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
+    rule, keys = Rule(module.favor_projection, module.favor_window, **options), Keys(k, v, _real_keys(mask, k))
+    if not (mask.options()["window"] == (None, 0) if mask is not None else getattr(module, "is_causal", False)):
+        return attend_both_ways(rule, q, keys)
+    out, past = attend_causally(rule, q, keys, cache and cache.past)
+    if cache is not None:
+        cache.past = past
+    return out
+
+
+def _t5_buckets(module: Any, reach: int, device: Any) -> Tensor:
+    """For the keys from `reach` before a query to `reach` after it."""
+    offsets, buckets = torch.arange(-reach, reach + 1, device=device), module.relative_attention_num_buckets
+    return module._relative_position_bucket(
+        offsets, not module.is_decoder, buckets, module.relative_attention_max_distance
+    )
+
+
+def _least_window(module: Any) -> int:
+    """Beyond it, the position bias is constant on each side."""
+    if original_class(module).__name__ != "T5Attention":
+        return 0
+    reach = module.relative_attention_max_distance + module.relative_attention_num_buckets
+    buckets, offsets = _t5_buckets(module, reach, "cpu"), torch.arange(-reach, reach + 1, device="cpu")
+    return int(offsets[buckets != torch.where(offsets < 0, buckets[0], buckets[-1])].abs().max())
+
+
+def _linear_attention(base: Any) -> dict[str, Any]:
+    names = list(inspect.signature(base.forward).parameters)[1:]
+
+    @functools.wraps(base.forward)
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if module.config._attn_implementation != "heedful":
+            raise ValueError('a linearized model needs attn_implementation="heedful"; to undo it, call heedful.restore')
+        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+        cache = arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
+        if base.__name__ == "T5Attention" and arguments.get("position_bias") is None:
+            # The stack hands the first layer's bias on to the others, and takes this table just as well.
+            table = module.relative_attention_bias
+            arguments["position_bias"] = table(_t5_buckets(module, module.favor_window + 1, table.weight.device)).T
+        layer = None if cache is None else _cache_layer(cache, module.layer_idx)
+        return base.forward(module, **arguments, heedful_attend=functools.partial(_attend, module, layer))
+
+    return {"forward": forward}
+
+
+def _self_attentions(model: nn.Module) -> list[Any]:
+    return [
+        module
+        for name, module in model.named_modules()
+        if type(module).__name__ in _HEAD_SIZES
+        and original_class(module).__module__.startswith("transformers.")
+        and not (name.endswith("EncDecAttention") or getattr(module, "is_cross_attention", False))
+    ]
+
+
+def linearize(model: nn.Module, num_features: int, window: int | None, seed: int) -> None:
+    modules = _self_attentions(checked_model(model))
+    if not modules:
+        raise ValueError(
+            f"linearize knows BERT, GPT-2 and T5, and found none of their layers in {type(model).__name__}"
+        )
+    if any(map(patch_of, modules)):
+        raise ValueError("this model is already linearized; call heedful.restore first")
+    settings: dict[str, Any] = {"num_features": num_features, "window": window, "seed": seed}
+    if settings == _DEFAULTS:
+        settings = getattr(modules[0].config, _RECORD, None) or settings
+    num_features, window, seed = (settings[name] for name in _DEFAULTS)
+    check_sizes(num_features=num_features)
+    least = max(map(_least_window, modules))
+    if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < least):
+        reason = "; its position bias varies up to that distance" if least else ""
+        raise ValueError(
+            f"window must be None or an integer of at least {least} for this model, got {window!r}{reason}"
+        )
+    if isinstance(seed, bool) or not isinstance(seed, int):
+        raise TypeError(f"seed must be an integer, got {seed!r}")
+
+    with all_or_nothing() as changes:
+        for part in filter(is_pretrained, model.modules()):
+            if _self_attentions(part):
+                use_heedful(changes, part)
+                if getattr(part.config, _RECORD, None) != settings:
+                    changes.set(part, part.config, _RECORD, settings)
+        for index, module in enumerate(modules):
+            size = getattr(module, _HEAD_SIZES[type(module).__name__])
+            projection = torch.from_numpy(random_projection(num_features, size, seed=seed * len(modules) + index))
+            changes.add_buffer(module, "favor_projection", projection.to(next(module.parameters()).device))
+            changes.set(module, module, "favor_window", _least_window(module) if window is None else window)
+            changes.patch(module, _linear_attention)

@@ -1,0 +1,119 @@
+"""Reversible changes to modules.
+
+A module gets new behaviour by becoming an instance of a subclass of its own class. Unlike a `forward` set on the
+instance, that survives `deepcopy`, pickling, `DataParallel` and `torch.compile`.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from heedful._spec.checks import type_name
+
+Patch = Callable[[type], dict[str, Any]]  # from a class to the methods that override its own
+_RECORD = "_heedful_changes"
+
+
+class _Change(NamedTuple):
+    target: Any
+    name: str
+    existed: bool
+    before: Any
+
+    def __reduce__(self) -> Any:
+        return _unpickled_change, tuple(self)
+
+    def undo(self) -> None:
+        if self.existed:
+            setattr(self.target, self.name, self.before)
+        elif hasattr(self.target, self.name):
+            delattr(self.target, self.name)
+
+
+def _unpickled_change(*fields: Any) -> _Change:
+    if fields[1] == "_attn_implementation_internal":  # the config names an implementation that must be registered
+        importlib.import_module("heedful.hf")
+    return _Change(*fields)
+
+
+def checked_model(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type_name(model)}; for a pipeline, pass its .model")
+    return model
+
+
+def _blank(base: type, patch: Patch) -> Any:
+    return object.__new__(_subclass(base, patch))
+
+
+@functools.cache
+def _subclass(base: type, patch: Patch) -> type:
+    def reduce(module: nn.Module, protocol: int) -> Any:
+        return _blank, (base, patch), module.__getstate__()
+
+    own = {
+        "__reduce_ex__": reduce,
+        "__module__": __name__,
+        "_heedful_base": base,
+        "_heedful_patch": staticmethod(patch),
+    }
+    return type(base)(base.__name__, (base,), {**patch(base), **own})
+
+
+def original_class(module: nn.Module) -> type:
+    return vars(type(module)).get("_heedful_base", type(module))
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    return getattr(type(module), "_heedful_patch", None)
+
+
+def changed_names(module: nn.Module) -> list[str]:
+    return [change.name for change in vars(module).get(_RECORD, ())]
+
+
+def undo_all(model: nn.Module) -> None:
+    for module in model.modules():
+        for change in reversed(vars(module).pop(_RECORD, ())):
+            change.undo()
+
+
+class Changes:
+    """Each change is recorded on a module, for `undo_all`."""
+
+    def __init__(self) -> None:
+        self.owners: list[nn.Module] = []
+
+    def _record(self, owner: nn.Module, target: Any, name: str) -> None:
+        change = _Change(target, name, hasattr(target, name), getattr(target, name, None))
+        vars(owner).setdefault(_RECORD, []).append(change)
+        self.owners.append(owner)
+
+    def set(self, owner: nn.Module, target: Any, name: str, value: Any) -> None:
+        self._record(owner, target, name)
+        setattr(target, name, value)
+
+    def add_buffer(self, module: nn.Module, name: str, value: Any) -> None:
+        self._record(module, module, name)
+        module.register_buffer(name, value)
+
+    def patch(self, module: nn.Module, patch: Patch) -> None:
+        if patch_of(module) is None:
+            self.set(module, module, "__class__", _subclass(original_class(module), patch))
+
+
+@contextlib.contextmanager
+def all_or_nothing() -> Iterator[Changes]:
+    changes = Changes()
+    try:
+        yield changes
+    except BaseException:
+        for owner in reversed(changes.owners):
+            vars(owner)[_RECORD].pop().undo()
+            if not vars(owner)[_RECORD]:
+                del vars(owner)[_RECORD]
+        raise

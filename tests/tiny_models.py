@@ -1,0 +1,74 @@
+"""A tiny random model of each family, and inputs for it."""
+
+import torch
+import transformers as hf
+
+WIDTHS = {"hidden_size": 36, "num_attention_heads": 3, "num_hidden_layers": 2, "intermediate_size": 50}
+TEXT, IMAGE = WIDTHS | {"vocab_size": 99}, WIDTHS | {"image_size": 32, "patch_size": 4}
+T5 = {
+    "vocab_size": 99,
+    "d_model": 36,
+    "d_kv": 10,
+    "d_ff": 50,
+    "num_layers": 2,
+    "num_heads": 3,
+    "decoder_start_token_id": 0,
+}
+TWO_SIDED = {"vocab_size": 99, "d_model": 36} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 2, "attention_heads": 3, "ffn_dim": 50}.items()
+}
+SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 98}
+WHISPER = TWO_SIDED | SPECIAL | {"num_mel_bins": 8, "max_source_positions": 60, "decoder_start_token_id": 1}
+ENCODERS = {
+    "bert": lambda: hf.BertModel(hf.BertConfig(**TEXT)),
+    "bert-tanh": lambda: hf.BertModel(hf.BertConfig(**TEXT, hidden_act="gelu_new")),
+    "bert-mish": lambda: hf.BertModel(hf.BertConfig(**TEXT, hidden_act="mish")),
+    "bert-wide": lambda: hf.BertModel(hf.BertConfig(**TEXT | {"hidden_size": 402, "intermediate_size": 901})),
+    "roberta": lambda: hf.RobertaModel(hf.RobertaConfig(**TEXT, hidden_act="silu")),
+    "xlm-roberta": lambda: hf.XLMRobertaModel(hf.XLMRobertaConfig(**TEXT)),
+    "distilbert": lambda: hf.DistilBertModel(
+        hf.DistilBertConfig(vocab_size=99, dim=36, n_heads=3, n_layers=2, hidden_dim=50)
+    ),
+    "mpnet": lambda: hf.MPNetModel(hf.MPNetConfig(**TEXT)),
+    "vit": lambda: hf.ViTModel(hf.ViTConfig(**IMAGE)),
+    "dinov2": lambda: hf.Dinov2Model(hf.Dinov2Config(**IMAGE)),
+    "clip-text": lambda: hf.CLIPTextModel(hf.CLIPTextConfig(**TEXT, **SPECIAL)),
+    "clip-vision": lambda: hf.CLIPVisionModel(hf.CLIPVisionConfig(**IMAGE)),
+    "t5": lambda: hf.T5EncoderModel(hf.T5Config(**T5)),
+    "t5-gated": lambda: hf.T5EncoderModel(hf.T5Config(**T5, feed_forward_proj="gated-gelu")),
+    "bart": lambda: hf.BartModel(hf.BartConfig(**TWO_SIDED)).encoder,
+    "whisper": lambda: hf.WhisperModel(hf.WhisperConfig(**WHISPER)).encoder,
+}
+GENERATORS = {
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=99, n_embd=36, n_head=3, n_layer=2, **SPECIAL)),
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, **SPECIAL, num_key_value_heads=1)),
+    "mistral": lambda: hf.MistralForCausalLM(
+        hf.MistralConfig(**TEXT, **SPECIAL, num_key_value_heads=1, sliding_window=7)
+    ),
+    "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(**T5)),
+    "bart": lambda: hf.BartForConditionalGeneration(hf.BartConfig(**TWO_SIDED)),
+    "whisper": lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER, begin_suppress_tokens=None)),
+}
+
+
+def build(make, spread=1.0):
+    """With every weight random and large enough to matter: fresh biases are zeros, and norms ones."""
+    model = make().eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_(torch.randn_like(weight) * spread * weight[0].numel() ** -0.5)
+    return model
+
+
+def inputs_for(model, padding="right", batch=8, length=50):
+    if model.config.model_type == "whisper":
+        return {"input_features": torch.randn(batch, 8, 120)}
+    if hasattr(model.config, "patch_size"):
+        return {"pixel_values": torch.randn(batch, 3, 32, 32)}
+    right = torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))
+    real = {"right": right, "left": right.flip(1), "holes": torch.rand(batch, length) < 0.7, "none": right | True}[
+        padding
+    ]
+    return {"input_ids": torch.randint(3, 98, (batch, length)), "attention_mask": real.long()}
