@@ -20,7 +20,7 @@ from heedful.compat.bettertransformer import BetterTransformer
 def kernels(monkeypatch):
     """The names of the kernels that have run."""
     ran, load = [], Kernel.load
-    monkeypatch.setattr(encoder, "kernels_are_faster", lambda threads: True)
+    monkeypatch.setattr(encoder, "kernels_are_faster", lambda *sizes: True)
     monkeypatch.setattr(Kernel, "load", lambda kernel: ran.append(kernel.name) or load(kernel))
     heedful.set_num_threads(2)
     return ran
@@ -335,6 +335,6 @@ def test_the_host_is_timed_once(monkeypatch, kernels):
     encoder.kernels_are_faster.cache_clear()
     state, slow = torch.get_rng_state(), encoder._with_kernels
     monkeypatch.setattr(encoder, "_with_kernels", lambda *arguments: [slow(*arguments) for _ in range(20)])
-    assert not encoder.kernels_are_faster(1)
+    assert not encoder.kernels_are_faster(1, 16)
     encoder.kernels_are_faster.cache_clear()
     assert torch.equal(state, torch.get_rng_state())

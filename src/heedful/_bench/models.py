@@ -52,6 +52,8 @@ class ModelCase:
         config = kind.config_class(**sizes | ({"num_hidden_layers": self.layers} if self.layers else {}))
         if name == "BertModel":
             config.max_position_embeddings = max(self.length, 512)
+        if config.is_encoder_decoder:
+            config.num_decoder_layers = config.num_layers
         return kind(config).eval()
 
     def _inputs(self) -> dict[str, Tensor]:

@@ -25,6 +25,7 @@ _ACTIVATION_NAMES: dict[Any, str] = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
     "QuickGELUActivation": "quick_gelu",
 }
+_FEWEST_TOKENS = 16
 _CLEAR_LEAD = 1.15  # PyTorch's products must win by this much in a timing that is too short to be exact
 
 
@@ -34,7 +35,7 @@ def _activation_name(activation: Any) -> str | None:
     return _ACTIVATION_NAMES.get(type(activation).__name__ if isinstance(activation, nn.Module) else activation)
 
 
-def _with_pytorch(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
+def with_pytorch(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
     def project(linear: Any, rows: Tensor) -> Tensor:
         return functional.linear(rows, linear.weight, linear.bias)
 
@@ -105,17 +106,23 @@ def _with_kernels(
 
 
 @functools.cache
-def kernels_are_faster(threads: int) -> bool:
-    """Time a small layer both ways, once: which library multiplies faster depends on the processor."""
+def kernels_are_faster(threads: int, tokens: int) -> bool:
+    """Time a small layer both ways, once: which library multiplies faster depends on the processor.
+
+    It also depends on the tokens: our threads share those out, so with few of them, some have no work.
+    """
     placed: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
     square, up, down = (
         Affine(torch.full(shape, 0.01, **placed), None) for shape in ((384, 384), (768, 384), (384, 768))
     )
-    norm, x = nn.LayerNorm(384, elementwise_affine=False), torch.ones(threads, 96, 384, **placed)
+    norm, x = (
+        nn.LayerNorm(384, elementwise_affine=False),
+        torch.ones(tokens // _FEWEST_TOKENS, _FEWEST_TOKENS, 384, **placed),
+    )
     layer = Layer(
         (square, square, square, square), 64, 1.0, (up, functional.gelu, down), (norm, norm), False, (0, 0, 0, 0)
     )
-    packing = Packing(threads, 96, None, False)
+    packing = Packing(len(x), _FEWEST_TOKENS, None, False)
     inputs = _kernel_inputs(layer, x, packing.tokens)
     assert inputs is not None
     ours, theirs = [], []
@@ -123,7 +130,7 @@ def kernels_are_faster(threads: int) -> bool:
         start = time.perf_counter()
         _with_kernels(layer, x, packing, None, *inputs)
         middle = time.perf_counter()
-        _with_pytorch(layer, x, packing, None, False)
+        with_pytorch(layer, x, packing, None, False)
         ours.append(middle - start)
         theirs.append(time.perf_counter() - middle)
     return min(ours) < _CLEAR_LEAD * min(theirs)
@@ -132,9 +139,13 @@ def kernels_are_faster(threads: int) -> bool:
 def run_layer(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
     """x and the result are padded, (batch, length, dim). The kernels read and write only the packed tokens' rows."""
     threads = memory.threads()
-    # With fewer tokens than a panel for each thread, PyTorch's products win by sharing out the weights.
-    if packing.tokens >= PANEL * threads and not (training and any(layer.dropouts)) and not arrays.is_autocasting(x):
+    timed_tokens = _FEWEST_TOKENS * (8 * threads if packing.tokens >= PANEL * threads else 1)
+    if not (training and any(layer.dropouts)) and not arrays.is_autocasting(x):
         inputs = _kernel_inputs(layer, x, packing.tokens)
-        if inputs and not (bias is not None and arrays.requires_gradient(bias)) and kernels_are_faster(threads):
+        if (
+            inputs
+            and not (bias is not None and arrays.requires_gradient(bias))
+            and kernels_are_faster(threads, timed_tokens)
+        ):
             return _with_kernels(layer, x, packing, bias, *inputs)
-    return _with_pytorch(layer, x, packing, bias, training)
+    return with_pytorch(layer, x, packing, bias, training)

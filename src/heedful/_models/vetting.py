@@ -9,7 +9,7 @@ from torch.nn.modules import module as registry
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from heedful._frameworks.torch import arrays
-from heedful._models.encoder import run_layer
+from heedful._models.encoder import with_pytorch
 from heedful._models.families import Affine, Layer, family_of
 from heedful._models.packing import Packing
 from heedful._models.patches import original_class, patch_of
@@ -58,7 +58,7 @@ def _first_verdict(module: nn.Module, parts: list[nn.Module], layer: Layer, ordi
     try:
         with torch.no_grad(), arrays.exact_arithmetic(x):
             module.train(False)
-            expected, found = ordinary(module, x), run_layer(layer, x, Packing(1, 5, None, False), None, False)
+            expected, found = ordinary(module, x), with_pytorch(layer, x, Packing(1, 5, None, False), None, False)
             same = (found - expected).abs().max() <= (1e-4 if x.dtype.itemsize > 2 else 5e-2) * expected.abs().max()
     except Exception as error:
         return f"a trial run failed: {error}"

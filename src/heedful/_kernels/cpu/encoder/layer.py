@@ -17,7 +17,7 @@ from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.lookahead import Lookahead
 from heedful._kernels.cpu.simd.memory import CACHE_LINE, Floats, free, malloc, size_of, take_item
 from heedful._kernels.cpu.simd.rows import fill
-from heedful._kernels.cpu.simd.vectors import larger, smaller, whole_vectors
+from heedful._kernels.cpu.simd.vectors import larger, smaller
 from heedful._kernels.cpu.target import LANES, PANEL
 
 _SLICE = 384  # hidden features at a time: the MLP's wide activations never leave the cache
@@ -44,7 +44,8 @@ def _allocate(job: LayerJob) -> tuple[Block, int]:
 
 @inline
 def _first_token(job: LayerJob, item: int) -> int:
-    return smaller(whole_vectors(item * job.tokens // job.blocks), job.tokens)
+    """Blocks are whole panels, since a narrower register tile is slower."""
+    return smaller(item * ((job.tokens + PANEL - 1) // PANEL) // job.blocks * PANEL, job.tokens)
 
 
 def _kernel_over(run_block: Callable[[LayerJob, Block], None]) -> Callable[[Queue, LayerJob], None]:

@@ -11,8 +11,7 @@ from heedful._kernels.cpu.simd.vectors import smaller, whole_vectors
 from heedful._kernels.cpu.target import PANEL
 
 record(LayerJob)
-# A panel's slice of _STEPS stays in the first-level cache while _ROWS weights pass over it.
-_ROWS, _STEPS = 48, 192
+_ROWS, _STEPS = 24, 384  # a piece of the weights, which serves all the panels while the next is prefetched
 MOVED_COLUMNS = 256
 
 

@@ -7,14 +7,14 @@ from heedful._kernels.cpu.jobs import ABSENT, Operand, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.launch import PLANS_KEPT, Plan, run
 from heedful._kernels.cpu.layouts import Memory, ceil_div, layouts_of, outline_of
-from heedful._kernels.cpu.target import PANEL, padded
+from heedful._kernels.cpu.target import PANEL
 from heedful._spec.arrays import Array
 
 HEAD = Kernel("heedful._kernels.cpu.encoder.layer", "encoder_head")
 TAIL = Kernel("heedful._kernels.cpu.encoder.layer", "encoder_tail")
 ACTIVATIONS = "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"
 RELU, GELU, GELU_TANH, QUICK_GELU, SILU = range(len(ACTIVATIONS))
-_BLOCK_TOKENS = 120  # each block reads all the weights once, and should itself stay in the second-level cache
+_BLOCK_TOKENS = 192  # each block reads all the weights once, and should itself stay in the second-level cache
 
 
 class LayerJob(NamedTuple):
@@ -63,7 +63,7 @@ _ARRAYS = LayerJob._fields[LayerJob._fields.index("x") :]
 def _plan(kernel: Kernel, job: LayerJob, outline: tuple[Any, ...], threads: int) -> Plan:
     panels = ceil_div(job.tokens, PANEL)
     blocks = min(ceil_div(panels, threads * ceil_div(_BLOCK_TOKENS, PANEL)) * threads, panels)
-    job = job._replace(blocks=blocks, panels=ceil_div(padded(ceil_div(job.tokens, blocks)), PANEL))
+    job = job._replace(blocks=blocks, panels=ceil_div(panels, blocks))
     job = job._replace(**operands(dict(zip(_ARRAYS, layouts_of(outline), strict=True))))
     columns = 3 * job.inner if kernel is HEAD else job.inner + 2 * job.hidden
     return Plan(kernel, [], [pack(job)], blocks, 2 * job.dim * columns * job.panels * PANEL, threads)
