@@ -252,7 +252,9 @@ def test_nothing_to_change_and_no_model():
 )
 @pytest.mark.filterwarnings("ignore")
 def test_pytorchs_transformer(options, mask, training, kernels):
-    original, fast = pair(lambda: nn.Transformer(32, 4, 2, 1, 50, 0.0, **options))
+    original = build(lambda: nn.Transformer(32, 4, 2, 1, 50, 0.0, **options))
+    fast = copy.deepcopy(original)
+    heedful.accelerate(nn.ModuleList(fast.children()))  # apart, so that the encoder may skip its padding
     source, target, padding = (
         torch.randn(8, 40, 32),
         torch.randn(8, 9, 32),
@@ -271,6 +273,34 @@ def test_pytorchs_transformer(options, mask, training, kernels):
         assert_close(*(model.train(training)(source, target, **keywords) for model in (fast, original)))
     assert kernels.count("encoder_tail") == (0 if training else 2)
     assert kernels.count("attention_forward") >= 4
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_a_decoder_that_reads_the_padding_sees_what_it_saw_before(gradients):
+    original, fast = pair(lambda: nn.Transformer(32, 4, 2, 1, 50, batch_first=True))
+    inputs, padding = torch.randn(2, 3, 20, 32), torch.arange(20) >= torch.tensor([[20], [9], [4]])
+    with torch.set_grad_enabled(gradients):
+        assert_close(*(model(*inputs, src_key_padding_mask=padding) for model in (fast, original)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("_ff_block", torch.tanh), ("activation", nn.Softmax(1)), ("norm2", nn.LayerNorm((10, 32)))]
+)
+def test_an_odd_layer_neither_runs_fused_nor_stops_the_usual_ones(name, value):
+    original, x = nn.TransformerEncoderLayer(32, 4, 50, 0.0, batch_first=True), torch.randn(3, 10, 32)
+    usual = heedful.accelerate(copy.deepcopy(original))
+    setattr(original, name, value)
+    original.activation_relu_or_gelu *= name != "activation"  # as its constructor would have it
+    assert_close(heedful.accelerate(copy.deepcopy(original))(x), original(x))
+    assert not heedful.acceleration_report(usual).left
+
+
+def test_restore_refuses_to_drop_a_later_parametrization():
+    model = nn.utils.parametrizations.weight_norm(heedful.accelerate(nn.MultiheadAttention(8, 2)), "in_proj_weight")
+    with pytest.raises(ValueError, match="undo that"):
+        heedful.restore(model)
+    assert model.in_proj_weight.shape == (24, 8)
 
 
 @pytest.mark.parametrize("batch", [(), (3,)])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from linear_oracle import log_favor
 from tiny_models import ENCODERS, GENERATORS, build, inputs_for
+from transformers import T5EncoderModel
 
 import heedful
 from heedful._models.near_and_far import Keys, Rule, attend_both_ways, attend_causally
@@ -100,6 +101,23 @@ def test_saving_and_loading_keep_the_projection(family, tmp_path):
     other.load_state_dict(model.state_dict())
     for twin in heedful.linearize(type(model).from_pretrained(tmp_path)), other, copy.deepcopy(model):
         assert torch.equal(logits(twin, inputs), logits(model, inputs))
+
+
+def test_an_encoder_loaded_alone_keeps_its_projections_and_restore_drops_the_record(tmp_path):
+    model = heedful.linearize(build(MODELS["t5"]), num_features=16, seed=1)
+    model.save_pretrained(tmp_path)
+    alone = heedful.linearize(T5EncoderModel.from_pretrained(tmp_path))
+    torch.testing.assert_close(alone.encoder.state_dict(), model.encoder.state_dict())
+    assert len({float(x.sum()) for x in model.buffers()}) == 4
+    assert "heedful_linearized" not in heedful.restore(alone).config.to_dict()
+
+
+def test_a_part_of_a_model():
+    model = build(MODELS["bert"])
+    inputs = inputs_for(model)
+    expected = logits(heedful.linearize(copy.deepcopy(model)), inputs)
+    heedful.linearize(model.encoder)
+    assert torch.equal(logits(model, inputs), expected)
 
 
 def test_bad_arguments_leave_the_model_alone():

@@ -154,7 +154,7 @@ def linearize(model: nn.Module, num_features: int, window: int | None, seed: int
         raise ValueError("this model is already linearized; call heedful.restore first")
     settings: dict[str, Any] = {"num_features": num_features, "window": window, "seed": seed}
     if settings == _DEFAULTS:
-        settings = getattr(modules[0].config, _RECORD, None) or settings
+        settings = dict(getattr(modules[0].config, _RECORD, None) or settings)
     num_features, window, seed = (settings[name] for name in _DEFAULTS)
     check_sizes(num_features=num_features)
     least = max(map(_least_window, modules))
@@ -167,14 +167,18 @@ def linearize(model: nn.Module, num_features: int, window: int | None, seed: int
         raise TypeError(f"seed must be an integer, got {seed!r}")
 
     with all_or_nothing() as changes:
-        for part in filter(is_pretrained, model.modules()):
-            if _self_attentions(part):
-                use_heedful(changes, part)
-                if getattr(part.config, _RECORD, None) != settings:
-                    changes.set(part, part.config, _RECORD, settings)
-        for index, module in enumerate(modules):
+        owners = [part for part in model.modules() if is_pretrained(part) and _self_attentions(part)]
+        for owner in (*owners, *modules):  # a composite model's parts may hold copies of their configs
+            use_heedful(changes, owner)
+            if getattr(owner.config, _RECORD, None) is not settings:
+                vars(owner.config).pop(_RECORD, None)  # so that `restore` leaves none behind
+                changes.set(owner, owner.config, _RECORD, settings)
+        for module in modules:
+            # The same for a layer whatever is loaded around it, as when T5's encoder is loaded alone.
+            is_decoder = getattr(module, "is_decoder", False) or getattr(module, "is_causal", False)
+            own_seed = (seed << 16) + 2 * (module.layer_idx or 0) + bool(is_decoder)
             size = getattr(module, _HEAD_SIZES[type(module).__name__])
-            projection = torch.from_numpy(random_projection(num_features, size, seed=seed * len(modules) + index))
+            projection = torch.from_numpy(random_projection(num_features, size, seed=own_seed))
             changes.add_buffer(module, "favor_projection", projection.to(next(module.parameters()).device))
             changes.set(module, module, "favor_window", _least_window(module) if window is None else window)
             changes.patch(module, _linear_attention)

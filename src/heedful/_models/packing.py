@@ -15,7 +15,7 @@ class Packing:
     model, where the end marker may count as padding, the first after each real one.
     """
 
-    def __init__(self, batch: int, length: int, key_mask: Tensor | None, causal: bool) -> None:
+    def __init__(self, batch: int, length: int, key_mask: Tensor | None, causal: bool, keep_all: bool = False) -> None:
         self.batch, self.length, self.causal, self.tokens = batch, length, causal, batch * length
         self.key_mask: Tensor | None = None
         self.places: Tensor | None = None  # each token's row in the flattened input, unless that has no others
@@ -23,6 +23,8 @@ class Packing:
         if key_mask is None or key_mask.all():
             return
         self.key_mask = real = (key_mask != 0).expand(batch, length)
+        if keep_all:
+            return
         kept = real | real.roll(1, 1) if causal else real.clone()
         kept[:, 0] = True
         self.places = kept.flatten().nonzero()[:, 0]

@@ -77,6 +77,12 @@ def changed_names(module: nn.Module) -> list[str]:
 
 
 def undo_all(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if patch_of(module) and original_class(module) is type(module):
+            raise ValueError(
+                f"{name or 'the model'} has since become a {type(module).__name__}, as under a parametrization; "
+                "undo that before restoring"
+            )
     for module in model.modules():
         for change in reversed(vars(module).pop(_RECORD, ())):
             change.undo()

@@ -63,6 +63,11 @@ def _transformers_finding(model: Any) -> _Finding:
     return _Finding("its attention runs on heedful", lambda changes: use_heedful(changes, model), current == "heedful")
 
 
+def _keep_padding(changes: Changes, model: nn.Transformer) -> None:
+    for layer in filter(family_of, model.encoder.modules()):
+        changes.set(layer, layer, torch_layers.KEEPS_PADDING, True)
+
+
 def _finding(module: nn.Module, trial: bool) -> _Finding | None:
     def patched(patch: Any, summary: str) -> _Finding:
         return _Finding(
@@ -80,6 +85,9 @@ def _finding(module: nn.Module, trial: bool) -> _Finding | None:
         if isinstance(reason, str):
             return _Finding(f"it takes the ordinary path, because {reason}")
         return patched(layers.fast_layer, _FAST_PATH)
+    if isinstance(module, nn.Transformer):  # without memory_key_padding_mask, its decoder reads the padding
+        made = any(torch_layers.KEEPS_PADDING in vars(layer) for layer in module.encoder.modules())
+        return _Finding("its encoder computes its padding too", lambda changes: _keep_padding(changes, module), made)
     if isinstance(module, nn.TransformerEncoder) and (
         getattr(module, "use_nested_tensor", False) or "use_nested_tensor" in changed_names(module)
     ):
@@ -109,8 +117,10 @@ def _finding(module: nn.Module, trial: bool) -> _Finding | None:
 
 
 def _findings(model: nn.Module, trial: bool) -> Iterator[tuple[str, _Finding]]:
-    for name, module in checked_model(model).named_modules():
-        if finding := _finding(module, trial):
+    # These keep PyTorch's choice of when to nest their input, since that decides what their padding holds.
+    read_whole = [module.encoder for module in checked_model(model).modules() if isinstance(module, nn.Transformer)]
+    for name, module in model.named_modules():
+        if module not in read_whole and (finding := _finding(module, trial)):
             yield name, finding
 
 

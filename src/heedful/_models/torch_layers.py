@@ -17,6 +17,7 @@ from heedful._models.vetting import described, is_plain_input
 from heedful._ops.attention import attention
 from heedful._ops.sdpa import scaled_dot_product_attention
 
+KEEPS_PADDING = "_heedful_keeps_padding"  # set on the layers whose padded outputs a decoder may read
 _SDPA = torch._C._nn.scaled_dot_product_attention
 
 
@@ -93,7 +94,8 @@ def multihead(base: Any) -> dict[str, Any]:
 
 
 def ordinary(module: Any, x: Tensor) -> Tensor:
-    return nn.TransformerEncoderLayer.forward(module, x[0])[None]
+    batch_axis = 0 if module.self_attn.batch_first else 1
+    return nn.TransformerEncoderLayer.forward(module, x.movedim(0, batch_axis)).movedim(batch_axis, 0)
 
 
 def fast_layer(base: Any) -> dict[str, Any]:
@@ -110,7 +112,9 @@ def fast_layer(base: Any) -> dict[str, Any]:
             options = _visibility(x, x.shape[1], heads, None if is_causal else src_mask, src_key_padding_mask)
             layer = described(module, ordinary)
             if options is not None and not isinstance(layer, str):
-                packing = Packing(len(x), x.shape[1], options["key_mask"], bool(is_causal))
+                packing = Packing(
+                    len(x), x.shape[1], options["key_mask"], bool(is_causal), KEEPS_PADDING in vars(module)
+                )
                 out = run_layer(layer, x, packing, options["bias"], module.training)
                 return out if batch_first else out.transpose(0, 1).contiguous()
         return base.forward(module, src, src_mask, src_key_padding_mask, is_causal)

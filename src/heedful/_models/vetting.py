@@ -1,5 +1,7 @@
 """Whether a layer is, right now, exactly what its family's description says. If not, it takes the ordinary path."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +37,11 @@ def _parts(module: nn.Module, found: list[nn.Module]) -> list[nn.Module]:
     return found
 
 
+@functools.cache
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if inspect.isfunction(getattr(kind, name, None)))
+
+
 def _is_stock(function: Any) -> bool:
     """It is a library's own: its code says so, whatever `functools.wraps` has copied onto it."""
     while function is not None:
@@ -54,11 +61,11 @@ def _first_verdict(module: nn.Module, parts: list[nn.Module], layer: Layer, ordi
 
     # A new release may compute something else under the same names.
     weight, training = layer.qkvo[0].weight, module.training
-    x = torch.randn(1, 5, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
+    x = torch.randn(2, 5, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
     try:
         with torch.no_grad(), arrays.exact_arithmetic(x):
             module.train(False)
-            expected, found = ordinary(module, x), with_pytorch(layer, x, Packing(1, 5, None, False), None, False)
+            expected, found = ordinary(module, x), with_pytorch(layer, x, Packing(2, 5, None, False), None, False)
             same = (found - expected).abs().max() <= (1e-4 if x.dtype.itemsize > 2 else 5e-2) * expected.abs().max()
     except Exception as error:
         return f"a trial run failed: {error}"
@@ -75,8 +82,8 @@ def described(module: nn.Module, ordinary: Ordinary) -> Layer | str:
     for part in parts:
         if part.training != module.training:
             return "only some of it is in training mode"
-        if "forward" in vars(part):
-            return f"the forward of its {type(part).__name__} has been replaced"
+        if not _methods(original_class(part)).isdisjoint(vars(part)):
+            return f"a method of its {type(part).__name__} has been replaced"
         if any(
             type(weight) not in (nn.Parameter, Tensor) for weight in part._parameters.values() if weight is not None
         ):
@@ -88,10 +95,13 @@ def described(module: nn.Module, ordinary: Ordinary) -> Layer | str:
         weight = layer.qkvo[0].weight
         if weight.is_meta or (layer.clamps_float16 and weight.dtype == torch.float16):
             return "its weights have no values" if weight.is_meta else "it clamps its float16 activations"
+        if any(len(getattr(norm, "normalized_shape", ())) > 1 for norm in layer.norms):
+            return "a norm of it spans several tokens"
     except AttributeError as error:
         return f"it is not built as its family is ({error})"
     forwards = [original_class(part).forward for part in parts]  # type: ignore[attr-defined]
-    key = (*map(type, parts), *forwards, weight.dtype, getattr(parts[1], "add_zero_attn", None))
+    activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
+    key = (*map(type, parts), *forwards, activation, weight.dtype, getattr(parts[1], "add_zero_attn", None))
     if key not in _verdicts:
         verdict = _first_verdict(module, parts, layer, ordinary)
         if not all(weight.isfinite().all() for weight in module.parameters()):  # that says nothing of the class
