@@ -21,7 +21,7 @@ def calls(monkeypatch):
         seen.append(options)
         return heedful.attention(*arguments, **options)
 
-    monkeypatch.setattr(heedful.hf, "attention", spy)
+    monkeypatch.setattr(heedful.hf._attend, "attention", spy)
     return seen
 
 

@@ -20,7 +20,7 @@ from heedful._kernels.cpu.target import LANES
 
 # A reader's features underflow below exp(-87). Against sources of up to exp(40), that loses under exp(-47) of its sum.
 _MOST_EXCESS = 40.0
-_MOST_DECAY = 24.0
+_MOST_DECAY = 16.0  # up to here, float32 holds an exponent to a millionth
 
 
 @helper
