@@ -10,7 +10,8 @@ demo: $(VENV)/bench.installed
 	$(BIN)/heedful bench --quick
 
 test: $(VENV)/dev.installed $(VENV)/natten.built
-	$(BIN)/pytest $(ARGS)
+	@# Two processes share the cores, so neither's idle threads may spin.
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import check, qkv
+from oracle import BACKENDS, check, qkv
 
 import heedful
 
@@ -52,7 +52,7 @@ OPTIONS["everything"] = lambda *sizes: {
 @pytest.mark.parametrize(("queries", "keys"), [(130, 201), (2, 130)], ids=["tiled", "decoding"])
 @pytest.mark.parametrize(
     ("backend", "name"),
-    [(backend, name) for backend in ("cpu", "reference") for name in OPTIONS] + [("native", n) for n in NATIVE_OPTIONS],
+    [(backend, name) for backend in BACKENDS for name in OPTIONS] + [("native", n) for n in NATIVE_OPTIONS],
 )
 def test_option(backend, name, queries, keys, dtype):
     inputs = qkv(kv_heads=2, queries=queries, keys=keys, value_dim=48, dtype=dtype)
@@ -72,7 +72,7 @@ def test_extreme_head_sizes(queries, dim, value_dim):
     check(*qkv((1,), heads=2, queries=queries, keys=100, dim=dim, value_dim=value_dim), scale=torch.tensor(dim**-0.5))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("sizes", [{"queries": 0, "keys": 5}, {"keys": 0}, {"queries": 0}, {"batch": (0,)}], ids=str)
 def test_empty_inputs(sizes, backend):
     q, k, v = qkv(**sizes)
@@ -104,7 +104,7 @@ def test_one_problem_shared_among_threads(queries, keys, heads, dtype, threads):
     check(*inputs, key_mask=torch.arange(keys) > keys - 40)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "native", "reference"])
+@pytest.mark.parametrize("backend", [*BACKENDS, "native"])
 @pytest.mark.parametrize(
     ("q_batch", "kv_batch"), [((), ()), ((2, 1, 3), (2, 1, 3)), ((2, 3), (1, 3)), ((2, 1), (3,)), ((), (2,))], ids=str
 )

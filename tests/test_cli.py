@@ -1,11 +1,12 @@
 import dataclasses
 import json
+import sys
 
 import pytest
 from processes import run
 from typer.testing import CliRunner
 
-from heedful._bench import catalog, exact, models, peers
+from heedful._bench import catalog, exact, in_jax, models, peers
 from heedful._cli import app
 from heedful._kernels.cpu.catalog import KERNELS
 from heedful._kernels.cpu.kernel import Kernel
@@ -24,6 +25,7 @@ def test_info():
         "cpu",
         "native",
         "reference",
+        "xla",
     }
     assert all(backend["reason"] for backend in facts["backends"].values())
     assert all(word in invoke("info").stdout for word in ("numba", "threads", "cache", "backend triton"))
@@ -50,7 +52,7 @@ def test_a_shape_of_ones_own_beside_every_peer(options):
         assert entry["gflops"] * 1e9 * entry["seconds"] == pytest.approx(4 * 16 * 2 * pairs)
 
 
-@pytest.mark.parametrize("name", [name for name in catalog.CASES if name not in models.CASES])
+@pytest.mark.parametrize("name", [name for name in catalog.CASES if name not in models.CASES | in_jax.CASES])
 def test_each_case_agrees_with_its_peers_at_a_small_size(name):
     from heedful._bench.runner import _agreeing
 
@@ -64,6 +66,14 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
     _, entries = _agreeing(small.prepare(quick=True))
     assert len(entries) > 1
     assert {entry["status"] for entry in entries.values()} == {"ok"}
+
+
+@pytest.mark.parametrize("name", ["jax-vision", "jax-causal-train", "jax-linear-train"])
+def test_jax_cases_agree_with_their_peers_at_a_small_size(name):
+    from heedful._bench.runner import _agreeing
+
+    _, entries = _agreeing(dataclasses.replace(in_jax.CASES[name], shape=(2, 2, 50, 64)).prepare(quick=True))
+    assert [entry["status"] for entry in entries.values()] == ["ok"] * (2 if "linear" in name else 4)
 
 
 @pytest.mark.parametrize("name", [name for name in models.CASES if not name.endswith("4k") and name != "bert"])
@@ -131,19 +141,20 @@ def test_a_shape_too_large_for_memory_fails_without_a_traceback():
 
 
 def test_check_passes_with_progress_and_covers_every_attention_kernel(monkeypatch):
-    loaded, load = set(), Kernel.load
+    loaded, load = {"ffi_handler", "ffi_worker"}, Kernel.load  # JAX asks for those once in a process
     monkeypatch.setattr(Kernel, "load", lambda kernel: loaded.add(kernel.name) or load(kernel))
     result = invoke("check", "--json")
     outcomes = json.loads(result.stdout)["checks"]
     assert result.exit_code == 0, [outcome for outcome in outcomes if not outcome["passed"]]
     assert f"{len(outcomes)}/{len(outcomes)}" in result.stderr
-    assert {outcome["platform"] for outcome in outcomes} >= {"numpy/cpu", "torch/cpu", "torch/native"}
+    assert {outcome["platform"] for outcome in outcomes} >= {"numpy/cpu", "torch/cpu", "torch/native", "jax/cpu"}
     assert loaded == {kernel.name for kernel in KERNELS} - {"fma_peak", "encoder_head", "encoder_tail"}
 
 
 def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
-    monkeypatch.setattr(linear_plan, "_decay_gradient", lambda xp, call, q_shares, *others: q_shares)
-    monkeypatch.setattr(neighborhood_plan, "run", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(linear_plan, "_decay_gradient", lambda arrays, call, q_shares, *others: q_shares)
+    monkeypatch.setattr(neighborhood_plan, "launch", lambda *arguments: 1 / 0)
+    monkeypatch.setitem(sys.modules, "jax", None)
     result = invoke("check")
     assert result.exit_code == 1
     assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "15 failed"))
@@ -154,7 +165,7 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
     assert json.loads(first.stdout)["kernels"] == {kernel.name: "compiled" for kernel in KERNELS}
     assert set(json.loads(second.stdout)["kernels"].values()) == {"cached"}
     assert all(kernel.name in second.stderr for kernel in KERNELS)
-    hide = "import sys; sys.modules['torch'] = sys.modules['numba'] = None; from heedful._cli import main; main()"
+    hide = "import sys; sys.modules.update(torch=None, jax=None, numba=None); from heedful._cli import main; main()"
     assert "12 passed, 0 failed" in run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path).stdout
 
 

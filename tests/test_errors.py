@@ -39,7 +39,7 @@ def no_kernel_may_run(monkeypatch):
         ({"k": k.to("meta")}, ValueError, "k must be on q's device, cpu, got meta"),
         ({"v": v.numpy()}, TypeError, "v must be a PyTorch tensor.* got numpy.ndarray"),
         ({"q": q.numpy()}, TypeError, "k must be a NumPy array"),
-        ({"q": q.tolist()}, TypeError, "q must be a PyTorch tensor or a NumPy array, got list"),
+        ({"q": q.tolist()}, TypeError, "q must be a PyTorch tensor, a JAX array or a NumPy array, got list"),
         ({"k": k.to_sparse()}, TypeError, "k must be a dense tensor"),
         ({"mask": bools(5, 6)}, ValueError, r"mask must broadcast to .*\(2, 4, 5, 7\), got \(5, 6\)"),
         ({"mask": bools(4, 5, 7)}, ValueError, r"mask must have two axes.*mask\[:, None\]"),

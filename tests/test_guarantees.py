@@ -5,12 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from oracle import check, qkv, results
+from oracle import BACKENDS, check, qkv, results
 
 import heedful
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-BACKENDS = ["cpu", "reference"]
 LOWEST = torch.finfo(torch.float32).min
 
 

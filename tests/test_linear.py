@@ -4,15 +4,15 @@ import math
 
 import pytest
 import torch
+from array_api_compat import array_namespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from linear_oracle import check, map_options
-from oracle import qkv
+from oracle import BACKENDS, qkv
 
 from heedful._kernels.cpu.linear import plan
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-BACKENDS = ["cpu", "reference"]
 MAPS = ["favor", "elu", "relu", "projected", "identity"]
 
 
@@ -112,7 +112,8 @@ def test_a_sweep_that_returns_to_python_resumes(name, causal, monkeypatch):
 @pytest.mark.parametrize("layout", ["bhld", "blhd"])
 def test_a_callable_feature_map(layout, backend):
     def both_signs(x):
-        return torch.cat([x.softmax(-1), (-x).softmax(-1)], -1)
+        xp = array_namespace(x)
+        return xp.exp(xp.tanh(xp.concat([x, -x], axis=-1)))
 
     check(*qkv(kv_heads=2), backend, layout, cuts=(30, 31), causal=True, feature_map=both_signs)
 

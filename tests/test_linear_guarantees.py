@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import torch
 from linear_oracle import formula, in_pieces, map_options
-from oracle import qkv, results
+from oracle import BACKENDS, qkv, results
 
 import heedful
 from heedful import linear_attention, random_projection
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-BACKENDS = ["cpu", "reference"]
 FAVOR = map_options("favor", 32)
 
 
@@ -49,7 +48,7 @@ def test_a_sample_alone_equals_the_sample_beside_nan_on_any_number_of_threads(ca
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["favor", "elu", "projected", "identity", torch.sigmoid])
+@pytest.mark.parametrize("name", ["favor", "elu", "projected", "identity", lambda x: x * x + 1])
 @pytest.mark.parametrize("junk", [math.nan, math.inf])
 @pytest.mark.parametrize("causal", [False, True])
 def test_padding_may_hold_anything(causal, junk, name, backend):
@@ -155,7 +154,7 @@ def test_a_state_is_saved_reordered_and_continued_on_any_backend(name):
     torch.save(state, file)
     loaded = {key: x[beams] for key, x in torch.load(io.BytesIO(file.getvalue())).items()}
     kept, whole = copy.deepcopy(loaded), linear_attention(*inputs, **options)[beams, :, 69:]
-    for backend in BACKENDS:
+    for backend in "cpu", "reference":
         step = linear_attention(*(x[beams, :, 69:] for x in inputs), state=loaded, backend=backend, **options)
         torch.testing.assert_close(step, whole)
     assert_identical(loaded, kept)

@@ -7,13 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from neighborhood_oracle import TRAINED, check, maps, rpb_for
-from oracle import results
+from oracle import BACKENDS, results
 
 import heedful
 from heedful import neighborhood_attention
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-BACKENDS = ["cpu", "reference"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

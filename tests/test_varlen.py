@@ -3,7 +3,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
-from oracle import assert_accurate, formula, kept_weights, results
+from oracle import BACKENDS, assert_accurate, formula, kept_weights, results
 
 import heedful
 
@@ -40,7 +40,7 @@ def one_at_a_time(q, k, v, cu_q, cu_k, alibi=None, seed=None, **options):
     return torch.cat(outs), torch.cat([*lses, q.new_full((4, spare), -math.inf)], -1)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("spare_rows", [0, 7])
 @pytest.mark.parametrize("options", OPTIONS)

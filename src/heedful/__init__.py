@@ -1,6 +1,6 @@
 """Attention that is really faster.
 
-The public API is what this module exports, and `heedful.nn`, `heedful.compat` and `heedful.hf`.
+The public API is what this module exports, and `heedful.nn`, `heedful.flax`, `heedful.compat` and `heedful.hf`.
 """
 
 from heedful._models import accelerate, acceleration_report, linearize, restore

@@ -49,7 +49,8 @@ class NeighborhoodCase:
 
     def _masked_sdpa(self, rpb: list[Tensor]) -> Callable[..., Tensor]:
         windows = [Window(length, self.kernel, self.dilation, 1, 0) for length in self.shape[1:-2]]
-        visible, entries = neighbor_pairs(arrays, windows, "cpu", with_entries=self.rpb)
+        tokens = torch.arange(math.prod(self.shape[1:-2]))
+        visible, entries = neighbor_pairs(arrays.xp, windows, tokens[:, None], tokens, with_entries=self.rpb)
         additive = torch.zeros(visible.shape).masked_fill(~visible, -math.inf)  # or SDPA would make it in each call
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """`heedful info`."""
 
+import importlib.util
 import json
 from typing import Annotated, Any
 
@@ -36,6 +37,8 @@ def _facts() -> dict[str, Any]:
         for name, description in BACKENDS.items()
     }
     backends["native"] = {"available": torch_threads is not None, "reason": native}
+    if importlib.util.find_spec("jax") is None:
+        backends["xla"] = {"available": False, "reason": "it needs JAX, which is not installed"}
     return {
         "versions": machine.versions(),
         "cpu": machine.processor(),

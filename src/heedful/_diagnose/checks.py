@@ -1,5 +1,6 @@
 """Comparing each operation and its gradients with the reference in float64, on every backend that is here."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,13 +35,19 @@ class Outcome:
 
 def _platforms() -> list[tuple[Platform, Sequence[str]]]:
     found: list[tuple[Platform, Sequence[str]]] = [(Platform("numpy", "cpu", "cpu"), ["float32"])]
-    try:
+    with contextlib.suppress(ImportError, OSError):
         import torch
-    except (ImportError, OSError):
-        return found
-    found += [(Platform("torch", "cpu", "cpu"), list(TOLERANCES)), (Platform("torch", "cpu", "native"), ["float32"])]
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        found += [(Platform("torch", accelerator.type, backend), ["float32"]) for backend in ("native", "reference")]
+
+        found.append((Platform("torch", "cpu", "cpu"), list(TOLERANCES)))
+        found.append((Platform("torch", "cpu", "native"), ["float32"]))
+        if accelerator := torch.accelerator.current_accelerator(check_available=True):
+            found += [(Platform("torch", accelerator.type, name), ["float32"]) for name in ("native", "reference")]
+    with contextlib.suppress(ImportError, OSError):
+        import jax
+
+        found.append((Platform("jax", "cpu", "cpu"), ["float32"]))
+        if jax.default_backend() != "cpu":
+            found.append((Platform("jax", jax.default_backend(), "xla"), ["float32"]))
     return found
 
 
@@ -60,13 +67,31 @@ def _eighths(shape: Sequence[int], generator: np.random.Generator) -> Any:
     return np.round(generator.standard_normal(shape) * 8) / 8
 
 
-def _results(sample: Sample, platform: Platform, dtype: str) -> list[Any]:
-    """The outputs, without gradients and with them, and then the gradients; as float64 NumPy arrays."""
-    generator = np.random.default_rng(0)
-    inputs = {name: _eighths(shape, generator) for name, shape in sample.shapes.items()}
-    if platform.framework == "numpy":
-        arrays = {name: x.astype(dtype) for name, x in inputs.items()}
-        return [sample.function(**arrays, **sample.options, backend=platform.backend).astype(np.float64)]
+def _upstream(shape: Sequence[int]) -> Any:
+    return _eighths(shape, np.random.default_rng(1))
+
+
+def _in_numpy(sample: Sample, inputs: dict[str, Any], platform: Platform, dtype: str) -> list[Any]:
+    arrays = {name: x.astype(dtype) for name, x in inputs.items()}
+    return [sample.function(**arrays, **sample.options, backend=platform.backend)]
+
+
+def _in_jax(sample: Sample, inputs: dict[str, Any], platform: Platform, dtype: str) -> list[Any]:
+    import jax
+
+    def attend(arrays: list[Any]) -> Any:
+        return sample.function(**dict(zip(inputs, arrays, strict=True)), **sample.options, backend=platform.backend)
+
+    def results(arrays: list[Any]) -> list[Any]:
+        out, pull_back = jax.vjp(attend, arrays)
+        return [attend(arrays), out, *pull_back(_upstream(out.shape).astype(dtype))[0]]
+
+    device = jax.devices(platform.device)[0]
+    with jax.enable_x64(dtype == "float64"), jax.default_device(device), jax.default_matmul_precision("highest"):
+        return jax.jit(results)([x.astype(dtype) for x in inputs.values()])
+
+
+def _in_torch(sample: Sample, inputs: dict[str, Any], platform: Platform, dtype: str) -> list[Any]:
     import torch
 
     device, kind = platform.device, getattr(torch, dtype)
@@ -77,9 +102,16 @@ def _results(sample: Sample, platform: Platform, dtype: str) -> list[Any]:
     with torch.no_grad():  # inference may take another kernel
         inferred = sample.function(**trained, **options, backend=platform.backend)
     out = sample.function(**trained, **options, backend=platform.backend)
-    d_out = torch.tensor(_eighths(out.shape, generator), dtype=kind, device=device)
+    d_out = torch.tensor(_upstream(out.shape), dtype=kind, device=device)
     gradients = torch.autograd.grad(out, list(trained.values()), d_out)
     return [x.detach().cpu().double().numpy() for x in (inferred, out, *gradients)]
+
+
+def _results(sample: Sample, platform: Platform, dtype: str) -> list[Any]:
+    """The outputs, without gradients and with them, and then the gradients; as float64 NumPy arrays."""
+    generator, run = np.random.default_rng(0), {"numpy": _in_numpy, "torch": _in_torch, "jax": _in_jax}
+    inputs = {name: _eighths(shape, generator) for name, shape in sample.shapes.items()}
+    return [np.asarray(x, np.float64) for x in run[platform.framework](sample, inputs, platform, dtype)]
 
 
 def run_check(operation: str, platform: Platform, dtype: str) -> Outcome:

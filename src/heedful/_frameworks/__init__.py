@@ -13,6 +13,10 @@ from heedful._spec.checks import type_name
 
 
 class Framework(Arrays, Protocol):
+    @property
+    def KERNEL_BACKENDS(self) -> Sequence[str]:
+        """The backends that `run_kernels` takes."""
+
     def is_compiling(self) -> bool: ...
 
     def device_type(self, array: Array) -> str: ...
@@ -22,7 +26,7 @@ class Framework(Arrays, Protocol):
 
     def contiguous(self, array: Array) -> Array: ...
 
-    def run_on_cpu(self, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
+    def run_kernels(self, backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
         """The operation's outputs. `stats`, and those that were not asked for, are of no use to the caller."""
 
     def native_refusal(self, call: AttentionCall, with_lse: bool) -> str | None:
@@ -43,4 +47,9 @@ def framework_of(array: object, name: str = "q") -> Framework:
         import heedful._frameworks.numpy as numpy_front
 
         return numpy_front
-    raise TypeError(f"{name} must be a PyTorch tensor or a NumPy array, got {type_name(array)}; convert it first")
+    if sys.modules.get("jax") is not None and isinstance(array, sys.modules["jax"].Array):
+        import heedful._frameworks.jax as jax_front
+
+        return jax_front
+    kinds = "a PyTorch tensor, a JAX array or a NumPy array"
+    raise TypeError(f"{name} must be {kinds}, got {type_name(array)}; convert it first")

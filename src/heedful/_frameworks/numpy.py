@@ -15,6 +15,7 @@ from heedful._spec.arrays import Array
 from heedful._spec.call import AttentionCall
 
 KIND = "a NumPy array"
+KERNEL_BACKENDS = ("cpu",)
 xp: Any = np
 
 
@@ -33,6 +34,14 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 def dtype_name(array: Array) -> str:
     return _name_of(array.dtype)
+
+
+def device_of(array: Array) -> Any:
+    return array.device
+
+
+def has_int64() -> bool:
+    return True
 
 
 def adopt(name: str, array: Array) -> Array:
@@ -55,8 +64,8 @@ def has_values(array: Array) -> bool:
     return True
 
 
-def requires_gradient(array: Array) -> bool:
-    return False
+def refuse_gradient(array: Array, message: str) -> Array:
+    return array
 
 
 def stop_gradient(array: Array) -> Array:
@@ -90,8 +99,10 @@ class _Memory:
     def address_of(self, array: Array) -> int:
         return array.__array_interface__["data"][0]
 
-    def allocate(self, layout: Layout, zeroed: bool) -> Array:
-        flat = (np.zeros if zeroed else np.empty)(layout.shape, layout.dtype)
+    def allocate(self, layout: Layout, fill: float | None) -> Array:
+        flat = (np.zeros if fill == 0 else np.empty)(layout.shape, layout.dtype)
+        if fill:
+            flat.fill(fill)
         strides = tuple([stride * layout.stride_bytes for stride in layout.strides])
         return (
             flat if flat.size == 0 or flat.strides == strides else np.ndarray(flat.shape, flat.dtype, flat, 0, strides)
@@ -104,7 +115,7 @@ class _Memory:
         return None
 
 
-def run_on_cpu(operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
+def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
     return operation.forward(call, _Memory(), with_lse, False)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from heedful._kernels.cpu.attention import plan as attention_plan
-from heedful._kernels.cpu.layouts import Memory
+from heedful._kernels.cpu.launch import Launcher
 from heedful._kernels.cpu.linear import plan as linear_plan
 from heedful._kernels.cpu.neighborhood import plan as neighborhood_plan
 from heedful._kernels.reference import attention as attention_reference
@@ -35,9 +35,9 @@ class Operation:
     differentiable_outputs: int
     saved_outputs: tuple[int, ...]  # those that the backward pass reads
     later_shapes: Callable[[Any], Shapes]  # of the outputs after `lse`
-    forward: Callable[[Any, Memory, bool, bool], Sequence[Array]]  # (call, memory, with_lse, with_stats)
+    forward: Callable[[Any, Launcher, bool, bool], Sequence[Array]]  # (call, memory, with_lse, with_stats)
     # (arrays, call, memory, saved outputs then the outputs' gradients, which gradients after v's are wanted)
-    backward: Callable[[Arrays, Any, Memory, Sequence[Array], Sequence[bool]], list[Array]]
+    backward: Callable[[Arrays, Any, Launcher, Sequence[Array], Sequence[bool]], list[Array]]
     reference: Callable[[Arrays, Any], Sequence[Array]]  # the outputs before `stats`
     quadratic_reference: bool
 

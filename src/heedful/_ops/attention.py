@@ -44,7 +44,7 @@ def attention(
     All restrictions intersect. A query that sees no key gives zeros.
 
     Args:
-        q: (*batch, H, Lq, D), a PyTorch tensor or a NumPy array. Batch axes broadcast.
+        q: (*batch, H, Lq, D), a PyTorch tensor, a JAX array or a NumPy array. Batch axes broadcast.
         k: (*batch, Hkv, Lk, D). Query head h uses key head h // (H / Hkv).
         v: (*batch, Hkv, Lk, Dv).
         mask: bool, (Lq, Lk) or broadcasting from the full rank to (*batch, H, Lq, Lk). True means attend.
@@ -58,10 +58,11 @@ def attention(
         alibi: slopes, (H,) or (*batch, H).
         sinks: (H,), one more logit per head in the denominator. Differentiable.
         dropout: the probability of dropping a weight.
-        seed: an integer, or integers that broadcast to (*batch, H). None draws from the framework's generator.
+        seed: an integer, a JAX key, or integers that broadcast to (*batch, H). None draws from the framework's
+            generator; JAX has none.
         layout: "bhld", or "blhd" for (*batch, length, heads, dim). Masks, biases and `lse` stay heads-first.
         return_lse: also return the log of each softmax denominator, (*batch, H, Lq). Differentiable.
-        backend: "cpu", "native" or "reference" to force one; `explain` tells which None picks.
+        backend: "cpu", "native", "xla" or "reference" to force one; `explain` tells which None picks.
 
     Returns:
         The output, (*batch, H, Lq, Dv) in the inputs' layout, kind and dtype; with `return_lse`, (output, lse).

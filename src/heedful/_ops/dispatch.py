@@ -15,14 +15,11 @@ from heedful._spec.options import seeds_for
 BACKENDS = {  # in order of preference
     "cpu": "heedful's fused CPU kernels",
     "triton": "heedful's fused GPU kernels",
-    "xla": "blockwise attention in JAX",
     "native": "the framework's own fused kernel",
+    "xla": "blockwise attention in JAX",
     "reference": "the dense formula, whose memory grows with Lq x Lk",
 }
-MISSING_BACKENDS = {
-    "triton": "this version has no Triton kernels",
-    "xla": "this version has no JAX front end",
-}
+MISSING_BACKENDS = {"triton": "this version has no Triton kernels"}
 
 
 def _refusal(backend: str, framework: Framework, call: Any, with_lse: bool) -> str | None:
@@ -33,6 +30,8 @@ def _refusal(backend: str, framework: Framework, call: Any, with_lse: bool) -> s
     if backend == "native":
         exact = isinstance(call, AttentionCall)
         return framework.native_refusal(call, with_lse) if exact else "frameworks fuse exact attention only"
+    if backend == "xla" and backend not in framework.KERNEL_BACKENDS:
+        return f"it serves JAX arrays, and q is {framework.KIND}"
     return MISSING_BACKENDS.get(backend)
 
 
@@ -64,8 +63,8 @@ def compute(framework: Framework, operation: Operation, call: Any, with_lse: boo
     else:
         if isinstance(call, AttentionCall):
             call = with_seeds(framework, call)
-        if backend == "cpu":
-            outputs = framework.run_on_cpu(operation, call, with_lse)
+        if backend != "reference":
+            outputs = framework.run_kernels(backend, operation, call, with_lse)
         else:
             if forced is None and operation.quadratic_reference and not framework.is_compiling():
                 reasons = [_refusal(name, framework, call, with_lse) for name in ("cpu", "native")]

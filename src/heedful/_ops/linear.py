@@ -52,7 +52,7 @@ def linear_attention(
         state: what `return_state` gave for the tokens before these. It is never changed. Needs `causal`.
         return_state: also return the state after these tokens, a dict of arrays whose size is fixed.
         return_lse: also return the log of each sum of weights, (*batch, H, Lq). For positive feature maps.
-        backend: "cpu" or "reference" to force one.
+        backend: "cpu", "xla" or "reference" to force one.
 
     Returns:
         The output, (*batch, H, Lq, Dv) in the inputs' layout; then `lse` and the state, if they were asked for.

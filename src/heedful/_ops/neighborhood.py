@@ -37,7 +37,7 @@ def neighborhood_attention(
     At a border the window shifts inwards, and keeps its size. Window arguments take one value, or one for each axis.
 
     Args:
-        q: (batch, *spatial, H, D), a PyTorch tensor or a NumPy array.
+        q: (batch, *spatial, H, D), a PyTorch tensor, a JAX array or a NumPy array.
         k: (batch, *spatial, Hkv, D). Query head h uses key head h // (H / Hkv).
         v: (batch, *spatial, Hkv, Dv).
         kernel_size: the keys in a window. An even one has the odd key before the query.
@@ -51,7 +51,7 @@ def neighborhood_attention(
         extra_values: (batch, n, Hkv, Dv).
         scale, dropout, seed: as in `attention`.
         return_lse: also return the log of each softmax denominator, (batch, *spatial, H). Differentiable.
-        backend: "cpu" or "reference" to force one.
+        backend: "cpu", "xla" or "reference" to force one.
 
     Returns:
         The output, (batch, *spatial, H, Dv); with `return_lse`, (output, lse).

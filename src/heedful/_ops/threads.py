@@ -18,7 +18,7 @@ def get_num_threads() -> int:
     """The number of threads that the CPU kernels use.
 
     By default tensors follow `torch.get_num_threads()`, which is what this returns once PyTorch is imported.
-    NumPy arrays follow `OMP_NUM_THREADS`, or else the CPUs that the process may use.
+    NumPy and JAX arrays follow `OMP_NUM_THREADS`, or else the CPUs that the process may use.
     """
     torch = sys.modules.get("torch")
     return thread_count(process_threads if torch is None else torch.get_num_threads)

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-Array = Any  # a PyTorch tensor or a NumPy array
+Array = Any  # a PyTorch tensor, a JAX array or a NumPy array
 
 
 class Arrays(Protocol):
@@ -17,6 +17,12 @@ class Arrays(Protocol):
 
     def dtype_name(self, array: Array) -> str: ...
 
+    def device_of(self, array: Array) -> Any:
+        """Where to make an array that goes with this one; None if the framework places them itself."""
+
+    def has_int64(self) -> bool:
+        """JAX has none unless it is asked to."""
+
     def adopt(self, name: str, array: Array) -> Array:
         """The array in a form that every backend can read; raises if there is none."""
 
@@ -28,9 +34,18 @@ class Arrays(Protocol):
     def has_values(self, array: Array) -> bool:
         """Whether its values can be checked now: not while tracing, nor at the price of waiting for a device."""
 
-    def requires_gradient(self, array: Array) -> bool: ...
+    def refuse_gradient(self, array: Array, message: str) -> Array:
+        """The same values. A ValueError is raised as soon as it is known that their gradient is wanted."""
 
     def stop_gradient(self, array: Array) -> Array: ...
 
     def exact_arithmetic(self, like: Array) -> AbstractContextManager[Any]:
         """A context with no autocast, and no warnings about infinities."""
+
+
+def index_dtype(arrays: Arrays) -> Any:
+    return arrays.xp.int64 if arrays.has_int64() else arrays.xp.int32
+
+
+def indices(arrays: Arrays, count: int, like: Array) -> Array:
+    return arrays.xp.arange(count, dtype=index_dtype(arrays), device=arrays.device_of(like))

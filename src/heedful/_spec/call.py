@@ -7,12 +7,14 @@ from heedful._spec.arrays import Array
 LARGEST_HEAD = 1024
 LONGEST_SEQUENCE = 2**30 - 1
 FARTHEST = 2**60  # offsets and window sides are clamped to this, so that their sums fit in 64 bits
+FARTHEST_IN_32_BITS = 2**29
 
 
 class AttentionCall(NamedTuple):
     """A checked call. Every array has the axes (*batch, heads, rows, columns), of length one where it broadcasts.
 
     Only `q`, `k` and `v` always have the whole batch shape. One more batch axis is thus all that `vmap` needs.
+    In a framework without int64, the seeds are uint32 and the other integers int32.
     """
 
     q: Array  # (*batch, H, Lq, D)

@@ -24,7 +24,7 @@ def check_array(arrays: Arrays, name: str, value: Any, like: Array, like_name: s
     """An array of the same framework and device as `like`."""
     if not arrays.is_array(value):
         raise TypeError(f"{name} must be {arrays.KIND}, as {like_name} is, got {type_name(value)}; convert it first")
-    if value.device != like.device:
+    if arrays.device_of(value) != arrays.device_of(like):
         raise ValueError(
             f"{name} must be on {like_name}'s device, {like.device}, got {value.device}; move it there first"
         )

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from heedful._spec import dropout as hashing
-from heedful._spec.arrays import Array, Arrays
-from heedful._spec.call import FARTHEST, AttentionCall
+from heedful._spec.arrays import Array, Arrays, index_dtype
+from heedful._spec.call import FARTHEST, FARTHEST_IN_32_BITS, AttentionCall
 from heedful._spec.checks import (
     FLOATS,
     INTEGERS,
@@ -60,7 +60,13 @@ def _integers(arrays: Arrays, name: str, value: Any, q: Array, axes: str, target
     check_dtype(arrays, name, array, INTEGERS, "an integer or an array of integers", "cast it first")
     if not broadcasts_to(array.shape, target):
         raise ValueError(f"{name} must broadcast to {axes} = {target}, got {tuple(array.shape)}")
-    return arrays.xp.astype(array, arrays.xp.int64, copy=False)
+    return array
+
+
+def _as_indices(arrays: Arrays, array: Array) -> Array:
+    if not arrays.has_int64() and arrays.dtype_name(array) == "uint32":
+        array = arrays.xp.clip(array, max=2**31 - 1)
+    return arrays.xp.astype(array, index_dtype(arrays), copy=False)
 
 
 def _per_head(arrays: Arrays, name: str, value: Any, q: Array, shapes: str, batch: Shape = ()) -> Array:
@@ -84,29 +90,31 @@ def _samples(call: AttentionCall) -> Shape:
 
 
 def _alibi(arrays: Arrays, alibi: Any, call: AttentionCall) -> Array:
-    if arrays.is_array(alibi) and arrays.requires_gradient(alibi):
-        raise ValueError("alibi gets no gradient, but this one requires it; detach it, or learn the slopes in a bias")
     batch = _samples(call)
-    return _per_sequence(_per_head(arrays, "alibi", alibi, call.q, f"(H,) or {(*batch, 'H')}", batch), call)
+    alibi = _per_head(arrays, "alibi", alibi, call.q, f"(H,) or {(*batch, 'H')}", batch)
+    message = "alibi gets no gradient, but this one requires it; detach it, or learn the slopes in a bias"
+    return _per_sequence(arrays.refuse_gradient(alibi, message), call)
 
 
 def seeds_for(arrays: Arrays, seed: Any, call: AttentionCall) -> Array:
     """One 32-bit value for each sample and head."""
-    xp, q = arrays.xp, call.q
-    target = (*_samples(call), q.shape[-3])
+    xp, q, (dtype, word) = arrays.xp, call.q, hashing.words_of(arrays)
+    target, device = (*_samples(call), q.shape[-3]), arrays.device_of(q)
     if arrays.is_integer(seed):
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"seed must fit in 64 bits, got {seed}")
-        seed = xp.asarray(int(seed - 2**64 if seed >= 2**63 else seed), dtype=xp.int64, device=q.device)
+        seed = int(seed - 2**64 if seed >= 2**63 else seed)
+        seed = xp.asarray(seed if arrays.has_int64() else word(hashing.fold(seed)), dtype=dtype, device=device)
     seed = _integers(arrays, "seed", seed, q, "(*batch, H)", target)
     if seed.ndim:
-        return _per_sequence(hashing.fold(seed), call)
-    index = xp.arange(math.prod(target), dtype=xp.int64, device=q.device)
-    return _per_sequence(hashing.spread(seed[None], index).reshape(target), call)
+        return _per_sequence(hashing.fold_array(arrays, seed), call)
+    index = xp.arange(math.prod(target), dtype=dtype, device=device)
+    return _per_sequence(hashing.spread(hashing.fold_array(arrays, seed[None]), index, word).reshape(target), call)
 
 
-def _clamped(value: Any) -> int:
-    return FARTHEST if value > FARTHEST else -FARTHEST if value < -FARTHEST else value
+def _clamped(arrays: Arrays, value: Any) -> int:
+    farthest = FARTHEST if arrays.has_int64() else FARTHEST_IN_32_BITS
+    return farthest if value > farthest else -farthest if value < -farthest else value
 
 
 def check_window(arrays: Arrays, window: Any) -> tuple[int | None, int | None]:
@@ -118,7 +126,7 @@ def check_window(arrays: Arrays, window: Any) -> tuple[int | None, int | None]:
             raise TypeError(f"{expected}, got {window!r}")
         if side is not None and side < 0:
             raise ValueError(f"{expected}, got {window!r}; write None, not -1, for an open side")
-    left, right = (None if side is None else _clamped(int(side)) for side in window)
+    left, right = (None if side is None else _clamped(arrays, int(side)) for side in window)
     return left, right
 
 
@@ -179,9 +187,11 @@ def dense_call(
     left, right = _sides(arrays, causal, window)
     offsets = None
     if q_offset is not None and arrays.is_integer(q_offset):
-        q_offset = _clamped(int(q_offset))
+        q_offset = _clamped(arrays, int(q_offset))
     elif q_offset is not None:
-        offsets = _integers(arrays, "q_offset", q_offset, q, "(*batch,)", tuple(q.shape[:-3]))
+        offsets = _as_indices(arrays, _integers(arrays, "q_offset", q_offset, q, "(*batch,)", tuple(q.shape[:-3])))
+        if not arrays.has_int64():
+            offsets = arrays.xp.clip(offsets, -FARTHEST_IN_32_BITS, FARTHEST_IN_32_BITS)
         offsets, q_offset = with_rank(offsets, q.ndim, trailing=3), None
     call = AttentionCall(
         q,
@@ -204,7 +214,7 @@ def _boundaries(arrays: Arrays, name: str, value: Any, q: Array, total: int) -> 
     check_dtype(arrays, name, bounds, INTEGERS, "an array of integers", "cast it first")
     if bounds.ndim != 1 or bounds.shape[0] == 0:
         raise ValueError(f"{name} must have shape (sequences + 1,), got {tuple(bounds.shape)}")
-    bounds = arrays.xp.astype(bounds, arrays.xp.int64, copy=False)
+    bounds = _as_indices(arrays, bounds)
     if arrays.has_values(bounds):
         values, cure = bounds.tolist(), "pass 0 followed by the running sum of the lengths"
         if values[0] != 0:

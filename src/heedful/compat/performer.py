@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from heedful._layers.rotary import rotate
 from heedful._ops.attention import attention
 from heedful._ops.linear import linear_attention
 from heedful._spec.linear import RELU_FLOOR
 from heedful.nn._redraw import RedrawSchedule, draw
-from heedful.nn._rotary import rotate
 
 __all__ = ["CrossAttention", "FastAttention", "SelfAttention", "causal_dot_product"]
 _RELU = nn.ReLU()

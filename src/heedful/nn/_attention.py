@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heedful._ops.attention import Window, attention
+from heedful._layers.attention import ExactLayer
+from heedful._ops.attention import Window
 from heedful._ops.cosine import cosine_attention
-from heedful.nn._projections import MultiHead, check_dropout
+from heedful.nn._projections import MultiHead
 
 
-class Attention(MultiHead):
+class Attention(ExactLayer, MultiHead):
     """Multi-head self or cross attention on batch-first inputs.
 
     `load_state_dict` also takes the weights of a `torch.nn.MultiheadAttention`.
@@ -50,10 +51,7 @@ class Attention(MultiHead):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, heads, kv_heads, head_dim, context_dim, bias=bias, device=device, dtype=dtype)
-        if learn_scale and scale is not None and not scale > 0:
-            raise ValueError(f"a learned scale must start positive, got {scale}")
-        self.causal, self.window, self.softcap, self.backend = causal, window, softcap, backend
-        self.scale, self.dropout = self.head_dim**-0.5 if scale is None else scale, check_dropout(dropout)
+        self._set_options(scale, learn_scale, dropout, causal, window, softcap, backend)
         self.log_scale = nn.Parameter(torch.empty(heads, device=device, dtype=dtype)) if learn_scale else None
         self.reset_parameters()
 
@@ -61,9 +59,6 @@ class Attention(MultiHead):
         """Reset this module's own parameter; each projection has its own such method."""
         if self.log_scale is not None:
             nn.init.constant_(self.log_scale, math.log(self.scale))
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        return attention(q, k, v, **options)
 
     def forward(
         self, x: Tensor, context: Tensor | None = None, *, key_mask: Tensor | None = None, **options: Any
@@ -73,16 +68,9 @@ class Attention(MultiHead):
         `key_mask` is (*batch, Lk) and True at real tokens: the opposite of PyTorch's `key_padding_mask`. Any other
         option of `heedful.attention` applies to this call, in place of the layer's own.
         """
-        q, k, v = self._project(x, context)
-        own = {
-            "causal": self.causal,
-            "window": self.window,
-            "scale": self.scale if self.log_scale is None else self.log_scale.exp(),
-            "softcap": self.softcap,
-            "dropout": self.dropout if self.training else 0.0,
-            "backend": self.backend,
-        }
-        return self._join_heads(self._attend(q, k, v, key_mask=key_mask, layout="blhd", **{**own, **options}))
+        scale = self.scale if self.log_scale is None else self.log_scale.exp()
+        own = {"key_mask": key_mask, "scale": scale, "dropout": self.dropout if self.training else 0.0}
+        return self._compute(x, context, {**own, **options})
 
 
 class CosineAttention(Attention):

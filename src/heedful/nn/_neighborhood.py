@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from heedful._frameworks.torch import arrays
-from heedful._ops.neighborhood import PerAxis, neighborhood_attention
-from heedful._spec.checks import check_flag
-from heedful._spec.neighborhood import check_windows
-from heedful.nn._projections import MultiHead, check_dropout
+from heedful._layers.attention import NeighborhoodLayer
+from heedful._ops.neighborhood import PerAxis
+from heedful.nn._projections import MultiHead
 
 
-class NeighborhoodAttention(MultiHead):
+class NeighborhoodAttention(NeighborhoodLayer, MultiHead):
     """Multi-head neighborhood attention on maps of shape (batch, *spatial, dim).
 
     Args:
@@ -46,15 +45,8 @@ class NeighborhoodAttention(MultiHead):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, heads, kv_heads, head_dim, context_dim, bias=bias, device=device, dtype=dtype)
-        windows = kernel_size, dilation, stride, causal
-        axes = next((len(value) for value in windows if isinstance(value, tuple | list)), None)
-        kernels = check_windows(arrays, 1 if axes is None else axes, *windows)[0]
-        if check_flag("rpb", rpb) and axes is None:
-            raise ValueError(f"rpb needs the number of axes, got none; pass kernel_size={kernels * 2} for a 2-D map")
-        self.kernel_size, self.dilation, self.stride, self.causal = windows
-        self.scale, self.dropout, self.backend = scale, check_dropout(dropout), backend
-        shape = heads, *(2 * kernel - 1 for kernel in kernels)
-        self.rpb = nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if rpb else None
+        shape = self._set_options(arrays, (kernel_size, dilation, stride, causal), rpb, scale, dropout, backend)
+        self.rpb = None if shape is None else nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -76,10 +68,5 @@ class NeighborhoodAttention(MultiHead):
         `key_mask` is (batch, *spatial) and True at real tokens. Every query also sees `extra_tokens`,
         (batch, n, context_dim). Any other option of the function applies to this call, in place of the layer's own.
         """
-        names = "kernel_size", "dilation", "stride", "causal", "rpb", "scale", "backend"
-        own: dict[str, Any] = {name: getattr(self, name) for name in names}
-        own["dropout"] = self.dropout if self.training else 0.0
-        if extra_tokens is not None:
-            own["extra_keys"] = self._heads_of("extra_tokens", extra_tokens, self.k_proj)
-            own["extra_values"] = self._heads_of("extra_tokens", extra_tokens, self.v_proj)
-        return self._join_heads(neighborhood_attention(*self._project(x, context), key_mask=key_mask, **own | options))
+        own = {"key_mask": key_mask, "rpb": self.rpb, "dropout": self.dropout if self.training else 0.0}
+        return self._compute(x, context, extra_tokens, own | options)

@@ -1,14 +1,7 @@
-"""Rotary positions."""
+"""The angles of rotary positions."""
 
 import torch
 from torch import Tensor
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn pairs of x's last axis: neighbours if `interleaved`, else one from each half."""
-    first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    turned = first * cos - second * sin, first * sin + second * cos
-    return (torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)).to(x.dtype)
 
 
 def cos_and_sin(positions: Tensor, dim: int, base: float, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,14 @@ def dtype_name(array: Tensor) -> str:
     return DTYPE_NAMES[array.dtype]
 
 
+def device_of(array: Tensor) -> Any:
+    return array.device
+
+
+def has_int64() -> bool:
+    return True
+
+
 def adopt(name: str, array: Tensor) -> Tensor:
     if array.layout is not torch.strided or array.is_nested:
         cure = "pack it for varlen_attention" if array.is_nested else "call to_dense() first"
@@ -100,6 +108,12 @@ def has_values(array: Tensor) -> bool:
 
 def requires_gradient(array: Tensor) -> bool:
     return array.requires_grad and torch.is_grad_enabled()
+
+
+def refuse_gradient(array: Tensor, message: str) -> Tensor:
+    if requires_gradient(array):
+        raise ValueError(message)
+    return array
 
 
 def stop_gradient(array: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ from heedful._frameworks.torch import arrays, memory
 from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher, warn_of_reference
 from heedful._kernels.operations import OPERATIONS, Operation
 
+KERNEL_BACKENDS = ("cpu",)
 OPERATORS = {operation.name: Differentiable(operation) for operation in OPERATIONS}
 
 
-def run_on_cpu(operation: Operation, call: Any, with_lse: bool) -> Sequence[Tensor]:
+def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Tensor]:
     if arrays.under_forward_mode():  # the operator would silently give tangents of zero
         warn_of_reference(operation, "forward-mode derivative")
         return operation.reference(arrays, call)

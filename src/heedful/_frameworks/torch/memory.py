@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch.arrays import DTYPE_NAMES
-from heedful._kernels.cpu.layouts import Layout
+from heedful._kernels.cpu.layouts import MADV_HUGEPAGE, WORTH_HUGE_PAGES, Layout
 from heedful._kernels.cpu.threads import thread_count
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _CPU = torch.device("cpu")
-_WORTH_HUGE_PAGES = 4 << 20
-_MADV_HUGEPAGE = 14
 
 
 def layout_of(array: Tensor) -> tuple[Any, ...]:
@@ -28,14 +26,13 @@ def address_of(array: Tensor) -> int:
     return array.data_ptr()
 
 
-def allocate(layout: Layout, zeroed: bool) -> Tensor:
+def allocate(layout: Layout, fill: float | None) -> Tensor:
     array = torch.empty_strided(layout.shape, layout.strides, dtype=_DTYPES[layout.dtype], device=_CPU)
-    if array.nbytes >= _WORTH_HUGE_PAGES and sys.platform == "linux":
-        # As NumPy does for its arrays: faulting a fresh result in 4 KB at a time can cost a tenth of the call.
+    if array.nbytes >= WORTH_HUGE_PAGES and sys.platform == "linux":
         skipped = -array.data_ptr() % mmap.PAGESIZE
         start, length = array.data_ptr() + skipped, (array.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
-    return array.zero_() if zeroed else array
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), MADV_HUGEPAGE)
+    return array if fill is None else array.fill_(fill)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from heedful._kernels.cpu.attention import plan as exact
 from heedful._kernels.cpu.encoder import plan as encoder
+from heedful._kernels.cpu.ffi import targets as ffi
 from heedful._kernels.cpu.linear import plan as linear
 from heedful._kernels.cpu.neighborhood import plan as neighborhood
 from heedful._kernels.cpu.peak import PEAK
@@ -16,5 +17,7 @@ KERNELS = (
     neighborhood.BACKWARD,
     encoder.HEAD,
     encoder.TAIL,
+    ffi.HANDLER,
+    ffi.WORKER,
     PEAK,
 )

@@ -6,7 +6,7 @@ A job is a NamedTuple of `int`, `bool`, `float`, `Operand` and `Numbers` fields.
 import functools
 import struct
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from heedful._kernels.cpu.layouts import Layout, Result
 
@@ -59,6 +59,10 @@ class Queue:
     end_item: int
     threads: int
     out_of_memory: bool
+
+    if TYPE_CHECKING:
+
+        def __init__(self, address: int) -> None: ...
 
 
 QUEUE_BYTES = 128  # keeps the contended counter off the job's cache lines

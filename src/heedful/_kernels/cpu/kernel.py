@@ -34,6 +34,14 @@ def _engine() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
+def load_ir(source: str, name: str) -> int:
+    """The address of a function that is given as a few lines of LLVM IR."""
+    with _loading:
+        _engine().add_module(llvm.parse_assembly(source))
+        _engine().finalize_object()
+        return _engine().get_function_address(name)
+
+
 class Kernel:
     """The function `name(queue, job)` in `module`. Every thread runs it, taking items until none is left."""
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from heedful._spec.arrays import Array
 
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "bool": 1, "int64": 8}
+# As NumPy does for its arrays: faulting a fresh result in 4 KB at a time can cost a tenth of the call, or more.
+WORTH_HUGE_PAGES, MADV_HUGEPAGE = 4 << 20, 14
 
 
 class Layout(NamedTuple):
@@ -37,30 +39,35 @@ class Result(NamedTuple):
     """An array that a kernel fills."""
 
     layout: Layout
-    zeroed: bool
+    fill: float | None  # what it holds beforehand
 
 
 def result(shape: Sequence[int], dtype: str, heads_last: bool = False, zeroed: bool = False) -> Result:
-    return Result(Layout(dtype, tuple(shape), dense_strides(shape, heads_last), ELEMENT_BYTES[dtype]), zeroed)
+    layout = Layout(dtype, tuple(shape), dense_strides(shape, heads_last), ELEMENT_BYTES[dtype])
+    return Result(layout, 0 if zeroed else None)
 
 
-class Memory(Protocol):
-    """A front end's arrays and threads."""
+class Planning(Protocol):
+    """What a plan needs to know of a front end's arrays and threads."""
 
     def layout_of(self, array: Array) -> tuple[Any, ...]:
         """The fields of a Layout, as a plain tuple, which is quicker to make."""
 
+    def threads(self) -> int: ...
+
+
+class Memory(Planning, Protocol):
+    """A front end whose arrays exist now."""
+
     def address_of(self, array: Array) -> int: ...
 
-    def allocate(self, layout: Layout, zeroed: bool) -> Array: ...
-
-    def threads(self) -> int: ...
+    def allocate(self, layout: Layout, fill: float | None) -> Array: ...
 
     def openmp_parallel(self) -> Any:
         """`GOMP_parallel` of the OpenMP runtime that the framework has loaded, or None."""
 
 
-def outline_of(arrays: Sequence[Array], memory: Memory) -> tuple[Any, ...]:
+def outline_of(arrays: Sequence[Array], memory: Planning) -> tuple[Any, ...]:
     """What a plan for these arrays is memoised under."""
     return tuple([None if array is None else memory.layout_of(array) for array in arrays])
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from heedful._kernels.cpu.jobs import Operand, operand, pack
 from heedful._kernels.cpu.kernel import Kernel
-from heedful._kernels.cpu.launch import Plan, allocate, run
+from heedful._kernels.cpu.launch import Plan, launch
 from heedful._kernels.cpu.layouts import Memory, result
 from heedful._kernels.cpu.target import LANES
 
@@ -22,5 +22,5 @@ def multiply_add(memory: Memory) -> int:
     items, item_flops = _ITEMS_PER_THREAD * memory.threads(), 2 * _CHAINS * LANES * _STEPS
     sums = result((1, items, LANES), "float32")
     plan = Plan(PEAK, [sums], [pack(PeakJob(_STEPS, operand(sums.layout)))], items, item_flops, memory.threads())
-    run(plan, allocate(plan, memory), memory)
+    launch(plan, memory, ())
     return items * item_flops

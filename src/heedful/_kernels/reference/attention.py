@@ -13,7 +13,7 @@ def widen(arrays: Arrays, array: Array) -> Array:
     return array if arrays.dtype_name(array) == "float64" else arrays.xp.astype(array, arrays.xp.float32, copy=False)
 
 
-def _grouped_product(left: Array, right: Array) -> Array:
+def grouped_product(left: Array, right: Array) -> Array:
     """(*batch, H, L, n) times (*batch, Hkv, n, m), without repeating the shared heads."""
     *batch, heads, length, size = left.shape
     kv_heads = right.shape[-3]
@@ -29,13 +29,18 @@ def _per_query(arrays: Arrays, per_sequence: Array, at: Places) -> Array:
     return arrays.xp.take_along_axis(per_sequence, at.sequence, axis=-2)
 
 
-def _scores(arrays: Arrays, call: AttentionCall, at: Places, reach: Array, visible: Array) -> Array:
+def visible_pairs(call: AttentionCall, reach: Array) -> Array:
+    """What `reach`, the mask and the bias all allow, or None for everything."""
+    return intersect(reach, call.mask, None if call.bias is None else call.bias != -math.inf)
+
+
+def final_scores(arrays: Arrays, call: AttentionCall, at: Places, reach: Array, visible: Array) -> Array:
     # Hidden entries are replaced before each step, not only at the end: a gradient of 0 times NaN is NaN.
     xp, q = arrays.xp, widen(arrays, call.q)
     if visible is not None:
         q = xp.where(xp.any(visible, axis=-1, keepdims=True), q, 0.0)
     k = without_unreachable(arrays, reach, widen(arrays, call.k))
-    scores = _grouped_product(q * (call.scalar_scale if call.scales is None else call.scales), k.mT)
+    scores = grouped_product(q * (call.scalar_scale if call.scales is None else call.scales), k.mT)
     if call.softcap is not None:
         scores = call.softcap * xp.tanh((scores if visible is None else xp.where(visible, scores, 0.0)) / call.softcap)
     if call.alibi is not None:
@@ -56,20 +61,31 @@ def softmax(arrays: Arrays, logits: Array) -> tuple[Array, Array]:
     return weights / total, peak + xp.log(total)
 
 
-def _weights(arrays: Arrays, call: AttentionCall, at: Places, reach: Array) -> tuple[Array, Array]:
+def sink_logits(arrays: Arrays, call: AttentionCall, at: Places) -> Array:
+    """For each query, (*batch, H, Lq, 1); -inf where there is no sink."""
     xp = arrays.xp
-    visible = intersect(reach, call.mask, None if call.bias is None else call.bias != -math.inf)
-    scores = _scores(arrays, call, at, reach, visible)
-    sink = xp.full((*scores.shape[:-1], 1), -math.inf, dtype=scores.dtype, device=scores.device)
-    if call.sinks is not None:
-        sinks = xp.broadcast_to(call.sinks, sink.shape)
-        sink = sinks if at.is_packed_row is None else xp.where(at.is_packed_row, sinks, sink)
-    weights, lse = softmax(arrays, xp.concat([scores, sink], axis=-1))
+    none = xp.full_like(widen(arrays, call.q[..., :1]), -math.inf)
+    if call.sinks is None:
+        return none
+    sinks = xp.broadcast_to(call.sinks, none.shape)
+    return sinks if at.is_packed_row is None else xp.where(at.is_packed_row, sinks, none)
+
+
+def after_dropout(arrays: Arrays, call: AttentionCall, at: Places, weights: Array) -> Array:
+    if not call.dropout:
+        return weights
+    xp, (dtype, word) = arrays.xp, dropout.words_of(arrays)
+    query, key = (xp.astype(index, dtype, copy=False) for index in (at.query, at.key))
+    kept = dropout.is_kept(_per_query(arrays, call.seeds, at), query, key, call.dropout, word)
+    return weights * xp.astype(kept, weights.dtype) * dropout.keep_scale(call.dropout)
+
+
+def _weights(arrays: Arrays, call: AttentionCall, at: Places, reach: Array) -> tuple[Array, Array]:
+    xp, visible = arrays.xp, visible_pairs(call, reach)
+    scores = final_scores(arrays, call, at, reach, visible)
+    weights, lse = softmax(arrays, xp.concat([scores, sink_logits(arrays, call, at)], axis=-1))
     weights = weights[..., :-1] if visible is None else xp.where(visible, weights[..., :-1], 0.0)
-    if call.dropout:
-        kept = dropout.is_kept(_per_query(arrays, call.seeds, at), at.query, at.key, call.dropout)
-        weights = weights * xp.astype(kept, weights.dtype) * dropout.keep_scale(call.dropout)
-    return weights, lse
+    return after_dropout(arrays, call, at, weights), lse
 
 
 def weights(arrays: Arrays, call: AttentionCall) -> tuple[Array, Array]:
@@ -86,6 +102,6 @@ def attend(arrays: Arrays, call: AttentionCall) -> tuple[Array, Array]:
         at = places(arrays, call)
         reach = in_reach(call, at)
         probabilities, lse = _weights(arrays, call, at, reach)
-        out = _grouped_product(probabilities, without_unreachable(arrays, reach, widen(arrays, call.v)))
+        out = grouped_product(probabilities, without_unreachable(arrays, reach, widen(arrays, call.v)))
         out = arrays.xp.where(lse == -math.inf, 0.0, out)
         return arrays.xp.astype(out, call.q.dtype, copy=False), lse

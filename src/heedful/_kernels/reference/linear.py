@@ -4,16 +4,17 @@ Features of "favor" stay logarithms until a maximum has been subtracted from the
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from heedful._kernels.reference.attention import widen
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.linear import NO_PEAK, RELU_FLOOR, LinearCall
 
-_CHUNK = 32  # "favor" forms chunk x chunk x features terms at once
+CHUNK = 32  # "favor" forms chunk x chunk x features terms at once
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     sums: Array  # the values' sums, then the totals as one more row
     peaks: Array
 
@@ -46,11 +47,14 @@ def _keys_and_values(arrays: Arrays, call: LinearCall) -> tuple[Array, Array]:
     return (keys, values) if group == 1 else (xp.repeat(keys, group, axis=-3), xp.repeat(values, group, axis=-3))
 
 
-def _first_state(xp: Any, call: LinearCall, values: Array) -> _State:
+def _first_state(arrays: Arrays, call: LinearCall, values: Array) -> State:
+    xp = arrays.xp
     if call.values is not None:
-        return _State(xp.concat([call.values, call.totals], axis=-2), call.peaks)
-    sums = xp.zeros((*values.shape[:-2], values.shape[-1], call.features), dtype=values.dtype, device=values.device)
-    return _State(sums, sums[..., :1, :] + NO_PEAK if call.feature_map == "favor" else None)
+        return State(xp.concat([call.values, call.totals], axis=-2), call.peaks)
+    sums = xp.zeros(
+        (*values.shape[:-2], values.shape[-1], call.features), dtype=values.dtype, device=arrays.device_of(values)
+    )
+    return State(sums, sums[..., :1, :] + NO_PEAK if call.feature_map == "favor" else None)
 
 
 def _peak(arrays: Arrays, parts: list[Array], axis: int) -> Array:
@@ -58,17 +62,17 @@ def _peak(arrays: Arrays, parts: list[Array], axis: int) -> Array:
     return arrays.stop_gradient(xp.clip(xp.max(xp.concat(parts, axis=axis), axis=axis, keepdims=True), min=NO_PEAK))
 
 
-def _absorb(arrays: Arrays, state: _State, keys: Array, values: Array, key_decay: Any, state_decay: Any) -> _State:
+def _absorb(arrays: Arrays, state: State, keys: Array, values: Array, key_decay: Any, state_decay: Any) -> State:
     """Add keys to the state. The decays are from each key, and from the old state, to the last of these tokens."""
     xp = arrays.xp
     if state.peaks is None:
-        return _State(state.sums * xp.exp(state_decay) + values.mT @ (keys * xp.exp(key_decay)), None)
+        return State(state.sums * xp.exp(state_decay) + values.mT @ (keys * xp.exp(key_decay)), None)
     peaks = _peak(arrays, [state.peaks + state_decay, keys + key_decay], axis=-2)
     kept = xp.exp(state.peaks - peaks + state_decay)
-    return _State(state.sums * kept + values.mT @ xp.exp(keys - peaks + key_decay), peaks)
+    return State(state.sums * kept + values.mT @ xp.exp(keys - peaks + key_decay), peaks)
 
 
-def _read(arrays: Arrays, state: _State, queries: Array) -> tuple[Array, Array]:
+def _read(arrays: Arrays, state: State, queries: Array) -> tuple[Array, Array]:
     """The queries' weighted sums, divided by exp(shift); and the shifts."""
     if state.peaks is None:
         return queries @ state.sums.mT, None
@@ -76,12 +80,12 @@ def _read(arrays: Arrays, state: _State, queries: Array) -> tuple[Array, Array]:
     return arrays.xp.exp(queries + state.peaks - shifts) @ state.sums.mT, shifts
 
 
-def _causal_chunk(
-    arrays: Arrays, state: _State, queries: Array, keys: Array, values: Array, log_decay: Array
-) -> tuple[Array, Array, _State]:
+def causal_chunk(
+    arrays: Arrays, state: State, queries: Array, keys: Array, values: Array, log_decay: Array
+) -> tuple[Array, Array, State]:
     """What `_read` gives, with each query also seeing the chunk's keys up to its own; and the next state."""
     xp = arrays.xp
-    index = xp.arange(queries.shape[-2], device=queries.device)
+    index = xp.arange(queries.shape[-2], device=arrays.device_of(queries))
     visible = index[:, None] >= index
     from_state = xp.cumulative_sum(log_decay, axis=-2)
     # Each pair has a sum of its own: a difference of running sums would be NaN after -inf.
@@ -95,38 +99,40 @@ def _causal_chunk(
         shifts = _peak(arrays, [past, xp.max(arrays.stop_gradient(terms), axis=-1)], axis=-1)
         past, weights = xp.exp(past - shifts), xp.sum(xp.exp(terms - shifts[..., None]), axis=-1)
     after = _absorb(arrays, state, keys, values, from_key[..., -1:, :].mT, from_state[..., -1:, :])
-    return past @ state.sums.mT + weights @ values, shifts, after
+    # One product, not two: in jaxlib 0.10, one with an empty state's constant zeros reads uninitialised memory.
+    return xp.concat([past, weights], axis=-1) @ xp.concat([state.sums.mT, values], axis=-2), shifts, after
 
 
-def _causal(
-    arrays: Arrays, call: LinearCall, state: _State, queries: Array, keys: Array, values: Array
-) -> tuple[Array, Array, _State]:
-    xp = arrays.xp
-    log_decay = xp.zeros_like(values[..., :1])
-    if call.log_decay is not None:
-        log_decay = log_decay + (
-            call.log_decay if call.key_mask is None else xp.where(call.key_mask.mT, call.log_decay, 0.0)
+def _chunk_by_chunk(arrays: Arrays, state: State, *tokens: Array) -> tuple[Array, Array, State]:
+    """`causal_chunk` for any number of tokens."""
+    xp, sums, shifts = arrays.xp, [], []
+    for start in range(0, tokens[0].shape[-2], CHUNK):
+        chunk_sums, chunk_shifts, state = causal_chunk(
+            arrays, state, *[x[..., start : start + CHUNK, :] for x in tokens]
         )
-    sums, shifts = [], []
-    for start in range(0, queries.shape[-2], _CHUNK):
-        chunk = [array[..., start : start + _CHUNK, :] for array in (queries, keys, values, log_decay)]
-        chunk_sums, chunk_shifts, state = _causal_chunk(arrays, state, *chunk)
         sums.append(chunk_sums)
         shifts.append(chunk_shifts)
     return xp.concat(sums, axis=-2), None if state.peaks is None else xp.concat(shifts, axis=-2), state
 
 
-def attend(arrays: Arrays, call: LinearCall) -> tuple[Array, ...]:
+def _decays(xp: Any, call: LinearCall, values: Array) -> Array:
+    zeros = xp.zeros_like(values[..., :1])
+    if call.log_decay is None:
+        return zeros
+    return zeros + (call.log_decay if call.key_mask is None else xp.where(call.key_mask.mT, call.log_decay, 0.0))
+
+
+def attend(arrays: Arrays, call: LinearCall, walk: Callable[..., Any] = _chunk_by_chunk) -> tuple[Array, ...]:
     """The output, `lse`, and the new state's values, totals and peaks."""
     xp = arrays.xp
     with arrays.exact_arithmetic(call.q):
         q = widen(arrays, call.q)
         queries, (keys, values) = _features(xp, call, q), _keys_and_values(arrays, call)
-        state = _first_state(xp, call, values)
+        state = _first_state(arrays, call, values)
         if call.causal and q.shape[-2] > 0:
-            sums, shifts, state = _causal(arrays, call, state, queries, keys, values)
+            sums, shifts, state = walk(arrays, state, queries, keys, values, _decays(xp, call, values))
         else:
-            no_decay = xp.zeros((), dtype=q.dtype, device=q.device)
+            no_decay = xp.sum(_decays(xp, call, values)[..., :0, :])  # zero, but a function of log_decay
             state = _absorb(arrays, state, keys, values, no_decay, no_decay)
             sums, shifts = _read(arrays, state, queries)
 

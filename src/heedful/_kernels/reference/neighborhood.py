@@ -4,23 +4,29 @@ import math
 from typing import Any
 
 from heedful._kernels.reference import attention
-from heedful._spec.arrays import Array, Arrays
+from heedful._spec.arrays import Array, Arrays, indices
 from heedful._spec.neighborhood import NeighborhoodCall, Window, key_range
 
 
-def neighbor_pairs(arrays: Arrays, windows: list[Window], device: Any, with_entries: bool) -> tuple[Array, Array]:
-    """For each query and key: whether the key is a neighbor, and its entry in a head's flattened `rpb`."""
-    xp, step = arrays.xp, math.prod([window.length for window in windows])
-    tokens = xp.arange(step, dtype=xp.int64, device=device)
+def neighbor_pairs(
+    xp: Any, windows: list[Window], queries: Array, keys: Array, with_entries: bool
+) -> tuple[Array, Array]:
+    """For a column of query tokens and a row of keys: whether they are neighbors, and their entry in a head's `rpb`."""
+    step = math.prod([window.length for window in windows])
     visible, entries = True, 0
     for window in windows:
         step = step // window.length
-        key = tokens // step % window.length
-        first, last = key_range(xp, window, key[:, None])
+        query, key = queries // step % window.length, keys // step % window.length
+        first, last = key_range(xp, window, query)
         visible = (key >= first) & (key <= last) & ((key - first) % window.dilation == 0) & visible
         if with_entries:
-            entries = entries * (2 * window.kernel - 1) + (key - key[:, None]) // window.dilation + window.kernel - 1
+            entries = entries * (2 * window.kernel - 1) + (key - query) // window.dilation + window.kernel - 1
     return visible, xp.where(visible, entries, 0) if with_entries else None
+
+
+def mask_and_bias(xp: Any, windows: list[Window], rpb: Array, queries: Array, keys: Array) -> tuple[Array, Array]:
+    mask, entries = neighbor_pairs(xp, windows, queries, keys, rpb is not None)
+    return mask, None if rpb is None else rpb[..., 0, :][..., entries]
 
 
 def _followed_by(arrays: Arrays, pairs: Array, count: int, value: bool | float) -> Array:
@@ -28,14 +34,15 @@ def _followed_by(arrays: Arrays, pairs: Array, count: int, value: bool | float) 
         return None
     xp = arrays.xp
     return xp.concat(
-        [pairs, xp.full((*pairs.shape[:-1], count), value, dtype=pairs.dtype, device=pairs.device)], axis=-1
+        [pairs, xp.full((*pairs.shape[:-1], count), value, dtype=pairs.dtype, device=arrays.device_of(pairs))], axis=-1
     )
 
 
 def attend(arrays: Arrays, call: NeighborhoodCall) -> tuple[Array, Array]:
     """The output, and `lse` of shape (*batch, H, N, 1)."""
-    xp, (mask, entries) = arrays.xp, neighbor_pairs(arrays, call.windows, call.q.device, call.rpb is not None)
-    dense = call.dense._replace(mask=mask, bias=None if entries is None else call.rpb[..., 0, :][..., entries])
+    xp, tokens = arrays.xp, indices(arrays, call.q.shape[-2], call.q)
+    mask, bias = mask_and_bias(xp, call.windows, call.rpb, tokens[:, None], tokens)
+    dense = call.dense._replace(mask=mask, bias=bias)
     if call.extra_keys is not None:
         count = call.extra_keys.shape[-2]
         k, v = (

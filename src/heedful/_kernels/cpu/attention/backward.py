@@ -116,8 +116,9 @@ def _differentiate_problem(job: AttentionJob, work: Workspace, part: int) -> Non
     hand = (part + job.wave) % job.parts
     if job.wave == 0 and job.first_chunk == 0:
         _clear_key_gradients(job, work, hand)
-    for chunk in range(job.first_chunk + part, job.end_chunk, job.parts):
-        if chunk + job.parts < job.end_chunk:
+    end_chunk = smaller(job.end_chunk, (work.row_count + job.chunk_tiles * PANEL - 1) // (job.chunk_tiles * PANEL))
+    for chunk in range(job.first_chunk + part, end_chunk, job.parts):
+        if chunk + job.parts < end_chunk:
             _wish_for_inputs(job, work, chunk + job.parts)
         select_chunk(job, work, chunk)
         wish_for_chunk(job, work, job.d_q, job.dim)

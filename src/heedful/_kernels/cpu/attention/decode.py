@@ -103,7 +103,7 @@ def _weigh_values(job: AttentionJob, work: Workspace, tile: Tile) -> None:
 
 @helper
 def _decode(job: AttentionJob, work: Workspace, item: int) -> None:
-    start_item(job, work, item)
+    start_item(job, work, item, 0)
     if work.tile_count == 0:
         return
     tile = tile_at(work, 0)

@@ -43,12 +43,8 @@ def write_results(job: AttentionJob, work: Workspace, tile: Tile, item: int) -> 
 
 
 @helper
-def _attend(job: AttentionJob, work: Workspace, item: int) -> None:
-    if work.next_item >= 0:
-        select_item(job, work, work.next_item)
-        wish_for_keys(job, work, job.k, job.v, work.first_key, smaller(work.first_key + BLOCK_KEYS, work.end_key))
-        wish_for_chunk(job, work, job.q, job.dim)
-    start_item(job, work, item)
+def _attend_chunk(job: AttentionJob, work: Workspace, item: int, lap: int) -> None:
+    start_item(job, work, item, lap)
     wish_for_chunk(job, work, job.out, job.value_dim)
     for index in range(work.tile_count):
         load_queries(job, work, tile_at(work, index))
@@ -67,6 +63,19 @@ def _attend(job: AttentionJob, work: Workspace, item: int) -> None:
                 add_values(job, work, tile)
     for index in range(work.tile_count):
         write_results(job, work, tile_at(work, index), item)
+
+
+@helper
+def _attend(job: AttentionJob, work: Workspace, item: int) -> None:
+    if work.next_item >= 0:
+        select_item(job, work, work.next_item, 0)
+        wish_for_keys(job, work, job.k, job.v, work.first_key, smaller(work.first_key + BLOCK_KEYS, work.end_key))
+        wish_for_chunk(job, work, job.q, job.dim)
+    _attend_chunk(job, work, item, 0)
+    lap = 1
+    while lap * job.chunks * job.chunk_tiles * PANEL < work.row_count:  # only if the plan could not know the length
+        _attend_chunk(job, work, item, lap)
+        lap += 1
 
 
 attention_forward = kernel_over(_attend)

@@ -10,8 +10,8 @@ import numpy as np
 from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
 from heedful._kernels.cpu.jobs import Numbers, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
-from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Plan, allocate, run
-from heedful._kernels.cpu.layouts import Layout, Memory, Result, ceil_div, layouts_of, outline_of, result
+from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Launcher, Plan, Stager, launch
+from heedful._kernels.cpu.layouts import Layout, Result, ceil_div, layouts_of, outline_of, result
 from heedful._kernels.cpu.target import PANEL, TARGET, padded
 from heedful._spec import dropout
 from heedful._spec.arrays import Array
@@ -33,6 +33,7 @@ class _Packing(NamedTuple):
     queries: int  # in the longest sequence
     keys: int
     has_gaps: bool  # some rows may belong to no sequence, so that no kernel writes their results
+    is_known: bool = True  # if not, `queries` is a bound and `keys` a guess
 
 
 class _Work(NamedTuple):
@@ -43,9 +44,11 @@ class _Work(NamedTuple):
     has_gaps: bool
 
 
-def _packing(call: AttentionCall) -> _Packing | None:
+def _packing(call: AttentionCall, memory: Launcher) -> _Packing | None:
     if call.q_bounds is None:
         return None
+    if isinstance(memory, Stager):
+        return _Packing(call.q.shape[-2], ceil_div(call.k.shape[-2], max(call.sequences, 1)), True, is_known=False)
     longest, has_gaps = [], False
     for bounds, total in (call.q_bounds, call.q.shape[-2]), (call.k_bounds, call.k.shape[-2]):
         values = np.clip(np.asarray(bounds), 0, total)  # unchecked when traced; the kernel clamps them as well
@@ -58,7 +61,7 @@ def _packing(call: AttentionCall) -> _Packing | None:
 def _measure(call: AttentionCall, packing: _Packing | None) -> _Work:
     *batch, heads, queries, dim = call.q.shape
     kv_heads, keys, value_dim = call.v.shape[-3:]
-    queries, keys, has_gaps = packing or (queries, keys, False)
+    queries, keys, has_gaps = packing[:3] if packing else (queries, keys, False)
     seen = keys if call.left is None or call.right is None else min(keys, call.left + call.right + PANEL)
     problems = math.prod(batch) * call.sequences * kv_heads
     return _Work(problems, queries * (heads // kv_heads), keys, 2 * (seen + 1) * (dim + value_dim), has_gaps)
@@ -113,11 +116,15 @@ def _plan_forward(
     items, splits = work.problems * chunks if work.rows else 0, 1
     if threads > 1 and chunk_tiles == 1 and items:
         splits = max(min(work.keys // _LEAST_SPLIT_KEYS, ceil_div(ITEMS_PER_THREAD * wanted_items, items)), 1)
+    if packing and not packing.is_known and splits == 1 and items:
+        # Items for the longest possible sequence would nearly all be empty. With fewer, the kernel takes more laps.
+        chunks = min(chunks, ceil_div(wanted_items, work.problems // call.sequences))
+        items = work.problems * chunks
     partial_shape = items * splits, min(work.rows, PANEL), padded(value_dim) + 2
     results = {
         "out": result((*rows, value_dim), call.q.dtype, call.heads_last, work.has_gaps),
         "stats": result((*rows, 2), "float32", zeroed=work.has_gaps) if stats else None,
-        "lse": result((*rows, 1), "float32") if lse else None,
+        "lse": result((*rows, 1), "float32")._replace(fill=-math.inf if work.has_gaps else None) if lse else None,
         "partials": result(partial_shape, "float32") if splits > 1 else None,
         "arrivals": result((items,), "int64", zeroed=True) if splits > 1 else None,
     }
@@ -128,14 +135,11 @@ def _plan_forward(
     return Plan(kernel, list(results.values()), [pack(job)], items * splits, item_flops, threads)
 
 
-def forward(call: AttentionCall, memory: Memory, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
+def forward(call: AttentionCall, memory: Launcher, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
     """The output, `lse` of shape (*batch, H, Lq, 1), and the `stats` that `backward` needs. Unwanted ones are None."""
-    inputs, packing = call.arrays, _packing(call)
+    inputs, packing = call.arrays, _packing(call, memory)
     plan = _plan_forward(outline_of(inputs, memory), call[ARRAYS:], packing, memory.threads(), with_lse, with_stats)
-    results = allocate(plan, memory)
-    if with_lse and packing and packing.has_gaps:
-        results[2][...] = -math.inf
-    run(plan, (*inputs, *results), memory)
+    results = launch(plan, memory, inputs)
     return results[0], results[2], results[1]
 
 
@@ -197,14 +201,12 @@ def _plan_backward(
     return Plan(BACKWARD, list(results.values()), jobs, teams * parts, item_chunks * chunk_flops, threads)
 
 
-def backward(call: AttentionCall, memory: Memory, saved: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:
+def backward(call: AttentionCall, memory: Launcher, saved: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:
     """Gradients for q, k and v, then for those of bias, scales and sinks that are `wanted` (None for the others).
 
     `saved` is out, stats, d_out and d_lse. The caller sums each gradient to its input's shape and casts it: one that
     is added to more than once is float32.
     """
     inputs = (*call.arrays, *saved)
-    plan = _plan_backward(outline_of(inputs, memory), call[ARRAYS:], _packing(call), memory.threads(), *wanted)
-    results = allocate(plan, memory)
-    run(plan, (*inputs, *results), memory)
-    return results
+    plan = _plan_backward(outline_of(inputs, memory), call[ARRAYS:], _packing(call, memory), memory.threads(), *wanted)
+    return launch(plan, memory, inputs)

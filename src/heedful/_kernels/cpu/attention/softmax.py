@@ -13,11 +13,11 @@ from heedful._kernels.cpu.target import LANES, PANEL
 
 
 @helper
-def select_item(job: AttentionJob, work: Workspace, item: int) -> None:
-    """Select an item's problem, chunk and split of the keys."""
+def select_item(job: AttentionJob, work: Workspace, item: int, lap: int) -> None:
+    """Select an item's problem, chunk and split of the keys. Each lap takes the next `chunks` chunks."""
     split, chunk = item % job.splits, item // job.splits % job.chunks
     select_problem(job, work, item // (job.splits * job.chunks))
-    select_chunk(job, work, job.chunks - 1 - chunk)  # the last queries see most keys: start with them
+    select_chunk(job, work, (lap + 1) * job.chunks - 1 - chunk)  # the last queries see most keys: start with them
     if job.splits > 1:
         share = (larger(work.end_key - work.first_key, 0) + job.splits - 1) // job.splits
         work.first_key += split * share
@@ -39,8 +39,8 @@ def start_softmax(job: AttentionJob, work: Workspace, tile: Tile, with_sinks: bo
 
 
 @helper
-def start_item(job: AttentionJob, work: Workspace, item: int) -> None:
-    select_item(job, work, item)
+def start_item(job: AttentionJob, work: Workspace, item: int, lap: int) -> None:
+    select_item(job, work, item, lap)
     deal_tiles(job, work)
     for index in range(work.tile_count):
         start_softmax(job, work, tile_at(work, index), job.sinks.given and item % job.splits == 0)

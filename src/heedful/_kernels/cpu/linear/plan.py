@@ -7,8 +7,8 @@ from typing import Any
 
 from heedful._kernels.cpu.jobs import Numbers, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
-from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Plan, allocate, run
-from heedful._kernels.cpu.layouts import Layout, Memory, Result, ceil_div, layouts_of, outline_of, result
+from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Launcher, Plan, launch
+from heedful._kernels.cpu.layouts import Layout, Result, ceil_div, layouts_of, outline_of, result
 from heedful._kernels.cpu.linear.job import CHUNK, KEYS, OUTPUTS, QUERIES, LinearJob
 from heedful._kernels.cpu.target import padded
 from heedful._spec.arrays import Array, Arrays
@@ -89,12 +89,11 @@ def _plan_forward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: i
     return _plan(kernel, call, _job(call, results), [OUTPUTS], results, threads)
 
 
-def forward(call: LinearCall, memory: Memory, with_lse: bool, with_stats: bool) -> tuple[Array, ...]:
+def forward(call: LinearCall, memory: Launcher, with_lse: bool, with_stats: bool) -> tuple[Array, ...]:
     """The output, `lse`, the new state's values, totals and peaks, and `stats`. Unwanted ones are None."""
     inputs = call.arrays
     plan = _plan_forward(outline_of(inputs, memory), call[LINEAR_ARRAYS:], memory.threads(), with_lse, with_stats)
-    out, lse, stats, *state = results = allocate(plan, memory)
-    run(plan, (*inputs, *results), memory)
+    out, lse, stats, *state = launch(plan, memory, inputs)
     return out, lse, *(state if call.with_state else [None] * 3), stats
 
 
@@ -131,13 +130,13 @@ def _sum_groups(xp: Any, call: LinearCall, gradient: Array) -> Array:
     return xp.sum(gradient.reshape((*batch, kv_heads, heads // kv_heads, length, dim)), axis=-3)
 
 
-def _decay_gradient(xp: Any, call: LinearCall, q_shares: Array, k_shares: Array, anchors: Array) -> Array:
+def _decay_gradient(arrays: Arrays, call: LinearCall, q_shares: Array, k_shares: Array, anchors: Array) -> Array:
     """A token's decay scales the weights from earlier keys to later queries, so its gradient is their shares' sum.
 
     From an anchor on, token by token, that gains the key's pairs and loses the query's.
     """
-    (*heads, length, _), spacing = q_shares.shape, _spacing(call)
-    spare = xp.zeros((*heads, -length % spacing, 1), dtype=q_shares.dtype, device=q_shares.device)
+    xp, (*heads, length, _), spacing = arrays.xp, q_shares.shape, _spacing(call)
+    spare = xp.zeros((*heads, -length % spacing, 1), dtype=q_shares.dtype, device=arrays.device_of(q_shares))
     change = xp.concat([k_shares - q_shares, spare], axis=-2).reshape((*anchors.shape[:-1], spacing))
     gradient = anchors + xp.cumulative_sum(change, axis=-1, include_initial=True)[..., :-1]
     gradient = gradient.reshape((*heads, anchors.shape[-2] * spacing, 1))[..., :length, :]
@@ -146,7 +145,7 @@ def _decay_gradient(xp: Any, call: LinearCall, q_shares: Array, k_shares: Array,
 
 
 def backward(
-    arrays: Arrays, call: LinearCall, memory: Memory, saved: Sequence[Array], wanted: Sequence[bool]
+    arrays: Arrays, call: LinearCall, memory: Launcher, saved: Sequence[Array], wanted: Sequence[bool]
 ) -> list[Array]:
     """Gradients for q, k and v, then for those of log_decay, values and totals that are `wanted` (None for the others).
 
@@ -157,12 +156,11 @@ def backward(
     end_peaks = end_peaks if call.feature_map == "favor" and any(part is not None for part in d_end) else None
     inputs, with_state = (*call.arrays, out, end_peaks, stats, d_out, d_lse, *d_end), call.values is not None
     plan = _plan_backward(outline_of(inputs, memory), call[LINEAR_ARRAYS:], memory.threads(), wanted[0], with_state)
-    *d_state, peaks, d_q, d_k, d_v, q_shares, k_shares, _, anchors = results = allocate(plan, memory)
-    run(plan, (*inputs, *results), memory)
+    *d_state, peaks, d_q, d_k, d_v, q_shares, k_shares, _, anchors = launch(plan, memory, inputs)
 
     if call.peaks is not None:
         factors = xp.exp(xp.clip(peaks + call.peaks, max=1.0))  # only rounding can make it positive
         d_state = [part * factors for part in d_state]
-    d_decay = _decay_gradient(xp, call, q_shares, k_shares, anchors) if wanted[0] else None
+    d_decay = _decay_gradient(arrays, call, q_shares, k_shares, anchors) if wanted[0] else None
     d_state = [part if needed else None for part, needed in zip(d_state, wanted[1:], strict=True)]
     return [d_q, _sum_groups(xp, call, d_k), _sum_groups(xp, call, d_v), d_decay, *d_state]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from heedful._kernels.cpu.attention.plan import ITEMS_PER_THREAD, job_for
 from heedful._kernels.cpu.jobs import Numbers, pack
 from heedful._kernels.cpu.kernel import Kernel
-from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Plan, allocate, run
-from heedful._kernels.cpu.layouts import Memory, Result, ceil_div, layouts_of, outline_of, result
+from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Launcher, Plan, launch
+from heedful._kernels.cpu.layouts import Result, ceil_div, layouts_of, outline_of, result
 from heedful._kernels.cpu.target import LANES, PANEL, TARGET
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.neighborhood import NEIGHBORHOOD_ARRAYS, NeighborhoodCall, Window
@@ -135,12 +135,11 @@ def _plan_forward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: i
     return Plan(FORWARD, list(results.values()), [pack(job)], items, item_flops, threads)
 
 
-def forward(call: NeighborhoodCall, memory: Memory, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
+def forward(call: NeighborhoodCall, memory: Launcher, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
     """The output, `lse` of shape (*batch, H, N, 1), and the `stats` that `backward` needs. Unwanted ones are None."""
     outline = outline_of(call.arrays, memory)
     plan = _plan_forward(outline, call[NEIGHBORHOOD_ARRAYS:], memory.threads(), with_lse, with_stats)
-    out, stats, lse = allocate(plan, memory)
-    run(plan, (*call.dense.arrays, out, stats, lse, *_own_inputs(call).values()), memory)
+    out, stats, lse = launch(plan, memory, call.dense.arrays, [*_own_inputs(call).values()])
     return out, lse, stats
 
 
@@ -174,7 +173,7 @@ def _sum_parts(xp: Any, gradient: Array, rows: int) -> Array:
 
 
 def backward(
-    arrays: Arrays, call: NeighborhoodCall, memory: Memory, saved: Sequence[Array], wanted: Sequence[bool]
+    arrays: Arrays, call: NeighborhoodCall, memory: Launcher, saved: Sequence[Array], wanted: Sequence[bool]
 ) -> list[Array]:
     """Gradients for q, k and v, then for those of rpb, scales and the extras that are `wanted` (None for the others).
 
@@ -182,8 +181,8 @@ def backward(
     """
     outline = outline_of((*call.arrays, *saved), memory)
     plan = _plan_backward(outline, call[NEIGHBORHOOD_ARRAYS:], memory.threads(), wanted[0], wanted[1])
-    d_q, d_k, d_v, d_scales, d_rpb, *d_extras = results = allocate(plan, memory)
-    run(plan, (*call.dense.arrays, *saved, *results, *_own_inputs(call).values()), memory)
+    results = launch(plan, memory, (*call.dense.arrays, *saved), [*_own_inputs(call).values()])
+    d_q, d_k, d_v, d_scales, d_rpb, *d_extras = results
     d_extras = [
         _sum_parts(arrays.xp, gradient, call.extra_keys.shape[-2]) if needed else None
         for gradient, needed in zip(d_extras, wanted[2:], strict=True)

@@ -17,7 +17,7 @@ _X86_FLOAT_MODE = 0x9FC0
 
 
 def _entry_module(body: Translation, symbol: str, target: Target) -> ir.Module:
-    """`void symbol(void *queue)`: the C function that every thread runs. The job lies behind the queue."""
+    """`void symbol(void *queue)`: the C function that every thread runs. Its job, if any, lies behind the queue."""
     context, descriptor = cpu_target.target_context, body.descriptor
     module = body.create_ir_module(symbol)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I8.as_pointer()]), symbol)
@@ -27,7 +27,7 @@ def _entry_module(body: Translation, symbol: str, target: Target) -> ir.Module:
         b.store(I32(_X86_FLOAT_MODE), our_mode)
         intrinsic(b, "llvm.x86.sse.stmxcsr", ir.VoidType(), callers_mode)
         intrinsic(b, "llvm.x86.sse.ldmxcsr", ir.VoidType(), our_mode)
-    arguments = entry.args[0], b.gep(entry.args[0], [I64(QUEUE_BYTES)])
+    arguments = (entry.args[0], b.gep(entry.args[0], [I64(QUEUE_BYTES)]))[: len(descriptor.argtypes)]
     callee = context.declare_function(module, descriptor)
     context.call_conv.call_function(b, callee, descriptor.restype, descriptor.argtypes, arguments)
     if target.is_x86:

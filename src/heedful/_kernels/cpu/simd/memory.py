@@ -213,9 +213,25 @@ def prefetch(b: Builder, address: int) -> None:
 
 
 @primitive
-def count_arrival(b: Builder, counter: Longs) -> int:
-    """Add one atomically and return the old count. What earlier arrivals wrote is then visible."""
-    return b.atomic_rmw("add", counter, I64(1), "acq_rel")
+def call_with_three(b: Builder, function: int, first: int, second: int, third: int) -> int:
+    """Call a C function of up to three words. The result means nothing if the function returns nothing."""
+    return b.call(b.inttoptr(function, ir.FunctionType(I64, [I64] * 3).as_pointer()), [first, second, third])
+
+
+@inline
+def call(function: int, argument: int) -> int:
+    return call_with_three(function, argument, 0, 0)
+
+
+@primitive
+def add_atomically(b: Builder, counter: Longs, amount: int) -> int:
+    """Return the old count. What other threads wrote before they added is then visible."""
+    return b.atomic_rmw("add", counter, amount, "acq_rel")
+
+
+@inline
+def count_arrival(counter: Longs) -> int:
+    return add_atomically(counter, 1)
 
 
 @primitive

@@ -1,0 +1,8 @@
+"""The JAX front end."""
+
+from heedful._frameworks.jax.arrays import *  # noqa: F403
+from heedful._frameworks.jax.derivatives import run_kernels as run_kernels
+from heedful._frameworks.jax.native import attend_natively as attend_natively
+from heedful._frameworks.jax.native import native_refusal as native_refusal
+
+KERNEL_BACKENDS = "cpu", "xla"

@@ -1,0 +1,112 @@
+"""JAX arrays as the specification sees them."""
+
+import contextlib
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from heedful._spec.arrays import Array
+from heedful._spec.checks import type_name
+from heedful._spec.dropout import mix
+
+KIND = "a JAX array"
+xp: Any = jnp
+
+
+def is_array(value: object) -> bool:
+    """NumPy arrays count, as they do throughout JAX: they are its constants."""
+    return isinstance(value, jax.Array | np.ndarray)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def dtype_name(array: Array) -> str:
+    return array.dtype.name
+
+
+def device_of(array: Array) -> None:
+    return None
+
+
+def has_int64() -> bool:
+    return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+
+
+def _as_integers(seed: Array) -> Array:
+    """A key's words, folded so that `jax.random.key(n)` equals the seed n. A legacy key is a uint32 pair."""
+    if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        seed = jax.random.key_data(seed)
+    elif seed.shape != (2,) or seed.dtype != jnp.uint32:
+        return seed
+    return functools.reduce(lambda high, low: low ^ mix(high, np.uint32), jnp.unstack(seed, axis=-1))
+
+
+def adopt(name: str, array: Array) -> Array:
+    if not isinstance(array, jax.Array):
+        if name in ("k", "v") or isinstance(array, np.ma.MaskedArray) or array.dtype.kind in "OSUMm":
+            raise TypeError(f"{name} must be {KIND}, as q is, got {type_name(array)}; convert it first")
+        array = jnp.asarray(array)
+    return _as_integers(array) if name == "seed" else array
+
+
+def from_numpy(array: Array, like: Array) -> Array:
+    return jnp.asarray(array)
+
+
+def autocast(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+    return q, k, v
+
+
+def device_type(array: Array) -> str:
+    """A traced array is on no device yet. The default one is a guess, which each backend survives if it is wrong."""
+    if not isinstance(array, jax.core.Tracer):
+        return next(iter(array.devices())).platform
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(default, "platform", default) or jax.default_backend()
+
+
+def has_values(array: Array) -> bool:
+    # Under jit, even what is computed from constants is traced.
+    return not isinstance(jnp.equal(array, 0), jax.core.Tracer) and device_type(array) == "cpu"
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _constant(array: Array, message: str) -> Array:
+    return array
+
+
+@_constant.defjvp
+def _refuse(message: str, primals: Any, tangents: Any) -> Any:
+    raise ValueError(message.replace("detach it", "use jax.lax.stop_gradient"))
+
+
+def refuse_gradient(array: Array, message: str) -> Array:
+    return _constant(array, message)
+
+
+def stop_gradient(array: Array) -> Array:
+    return jax.lax.stop_gradient(array)
+
+
+def exact_arithmetic(like: Array) -> contextlib.AbstractContextManager[Any]:
+    return jax.default_matmul_precision("highest")
+
+
+def is_compiling() -> bool:
+    return False  # a trace runs ordinary Python, and may warn
+
+
+def random_seed(like: Array) -> Array:
+    raise ValueError(
+        "dropout needs a seed in JAX, which has no global generator, got None; pass seed=jax.random.key(0)"
+    )
+
+
+def contiguous(array: Array) -> Array:
+    return array

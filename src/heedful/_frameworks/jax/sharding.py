@@ -1,0 +1,49 @@
+"""Arrays that are spread over several devices."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from heedful._spec.arrays import Array
+
+
+def _varying_axes(array: Array) -> frozenset[str]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def varying_alike(given: Sequence[Array]) -> list[Array]:
+    """Inside shard_map, have each array vary over every axis that any does. A shared one's gradient is then summed."""
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(given)))
+
+    def vary(array: Array) -> Array:
+        missing = tuple(sorted(axes - _varying_axes(array)))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(vary, list(given))
+
+
+def _mesh_axes(entry: Any) -> tuple[str, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def on_each_shard(function: Callable[[Sequence[Array]], Any], given: Sequence[Array]) -> Any:
+    """Apply it to a call's arrays. On a mesh of explicit axes, each device takes its part of q's batch and heads."""
+    shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(given)]
+    mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
+    if mesh is None:
+        return function(given)
+    *batch, heads = tuple(shardings[0].spec)[:-2]
+    if given[1].shape[-3] % math.prod(mesh.shape[axis] for axis in _mesh_axes(heads)):
+        heads = None  # a group of query heads stays with its key head
+
+    def spec_of(array: Array) -> PartitionSpec:
+        return PartitionSpec(
+            *(None if size == 1 else axes for size, axes in zip(array.shape, (*batch, heads), strict=False))
+        )
+
+    specs = jax.tree.map(spec_of, list(given))
+    placed = jax.tree.map(lambda x, spec: jax.sharding.reshard(x, NamedSharding(mesh, spec)), list(given), specs)
+    return jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=specs[0])(placed)
