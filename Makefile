@@ -8,6 +8,7 @@ TORCH := torch==2.13.0
 
 demo: $(VENV)/bench.installed
 	$(BIN)/heedful bench --quick
+	$(BIN)/heedful profile
 
 test: $(VENV)/dev.installed $(VENV)/natten.built
 	@# Two processes share the cores, so neither's idle threads may spin.

@@ -3,6 +3,7 @@
 The public API is what this module exports, and `heedful.nn`, `heedful.flax`, `heedful.compat` and `heedful.hf`.
 """
 
+from heedful._diagnose.profile import profile
 from heedful._models import accelerate, acceleration_report, linearize, restore
 from heedful._ops.attention import attention, attention_weights, explain, varlen_attention
 from heedful._ops.cosine import cosine_attention
@@ -28,6 +29,7 @@ __all__ = [
     "linearize",
     "merge_attention",
     "neighborhood_attention",
+    "profile",
     "random_projection",
     "restore",
     "set_num_threads",

@@ -1,46 +1,11 @@
-"""Measuring time and memory on a noisy machine."""
+"""Measuring the memory of a call, whoever allocates it."""
 
 import ctypes
 import gc
 import re
-import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from heedful._bench.case import Run
-
-_PAUSE_SECONDS = 0.02  # lets the last contender's threads stop spinning
-_SAMPLE_SECONDS = 0.05
-
-
-def _seconds(run: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def _sample(run: Callable[[], Any]) -> float:
-    """One long call; or for short ones, the median of a burst, after one that wakes the threads."""
-    time.sleep(_PAUSE_SECONDS)
-    first = _seconds(run)
-    if first > 2 * _SAMPLE_SECONDS:
-        return first
-    burst = [_seconds(run)]
-    while sum(burst) < _SAMPLE_SECONDS:
-        burst.append(_seconds(run))
-    return statistics.median(burst)
-
-
-def interleaved(runs: dict[str, Callable[[], Any]], rounds: int, advance: Callable[[], None]) -> dict[str, list[float]]:
-    """Each run's seconds in each round. Neighbours in time share the machine's mood, so their ratios are steady."""
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            seconds[name].append(_sample(run))
-        advance()
-    return seconds
 
 
 def _resident_bytes(field: str) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from heedful._bench.case import Case, Contender, Unavailable, Workload
-from heedful._bench.measure import extra_memory, interleaved
+from heedful._bench.measure import extra_memory
+from heedful._diagnose.timing import interleaved
 from heedful._frameworks.torch import memory
 from heedful._kernels.cpu.peak import multiply_add
 

@@ -7,10 +7,13 @@ import typer
 from heedful._cli.bench import bench
 from heedful._cli.check import check
 from heedful._cli.info import info
+from heedful._cli.profile import profile
 from heedful._cli.warmup import warmup
+from heedful._diagnose.units import printable
 
 app = typer.Typer(help="Attention that is really faster.", no_args_is_help=True, add_completion=False)
 app.command()(bench)
+app.command()(profile)
 app.command()(check)
 app.command()(info)
 app.command()(warmup)
@@ -19,5 +22,6 @@ app.command()(warmup)
 def main() -> None:
     try:
         app(prog_name="heedful")
-    except (ValueError, MemoryError, RuntimeError) as error:
-        sys.exit(f"heedful: {str(error).strip() or type(error).__name__}")
+    except (ValueError, TypeError, MemoryError, OSError, RuntimeError) as error:
+        lines = (str(error).strip() or type(error).__name__).splitlines()
+        sys.exit("heedful: " + "\n".join(map(printable, lines)))

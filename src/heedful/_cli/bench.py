@@ -1,9 +1,8 @@
 """`heedful bench`."""
 
-import enum
 import fnmatch
-import importlib.util
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,26 +10,20 @@ from rich.console import Console
 from rich.table import Table
 
 from heedful._cli.bench_table import print_report
+from heedful._cli.common import Dtype, check_writable, require
 from heedful._cli.progress import stages
+from heedful._cli.sweep_output import PLOT_FORMATS, plot_sweep, print_sweep
 from heedful._spec.call import LARGEST_HEAD
 
 if TYPE_CHECKING:  # the cases need PyTorch
     from heedful._bench.case import Case
 
 _REPORT_FORMAT = 1
+_PLOT = Path("heedful-sweep.svg")
 _OWN = "A shape of your own"
 
 
-class Dtype(enum.StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-
-
-def _own_case(shape: str, **options: Any) -> "Case":
-    from heedful._bench.exact import ExactCase
-    from heedful._bench.linear import LinearCase
-
+def _parsed_shape(shape: str) -> tuple[int, int, int, int]:
     sizes = [size.strip() for size in shape.strip("()").replace("x", ",").split(",")]
     if len(sizes) != 4 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
         raise typer.BadParameter(
@@ -39,6 +32,14 @@ def _own_case(shape: str, **options: Any) -> "Case":
     batch, heads, length, dim = map(int, sizes)
     if dim > LARGEST_HEAD:
         raise typer.BadParameter(f"the head size must be at most {LARGEST_HEAD}, got {dim}", param_hint="--shape")
+    return batch, heads, length, dim
+
+
+def _own_case(shape: str, **options: Any) -> "Case":
+    from heedful._bench.exact import ExactCase
+    from heedful._bench.linear import LinearCase
+
+    batch, heads, length, dim = _parsed_shape(shape)
     if heads % options.get("kv_heads", heads):
         raise typer.BadParameter(
             f"it must divide the {heads} heads, got {options['kv_heads']}", param_hint="--kv-heads"
@@ -59,10 +60,45 @@ def _named_cases(patterns: list[str]) -> dict[str, "Case"]:
     return {name: CASES[name] for pattern in patterns for name in fnmatch.filter(CASES, pattern)}
 
 
-def _run(cases: dict[str, "Case"], rounds: int, quick: bool) -> dict[str, Any]:
+def _heading(rounds: int) -> dict[str, Any]:
     import torch
 
     from heedful._bench import machine
+
+    about = {"cpu": machine.processor(), "threads": torch.get_num_threads(), "versions": machine.versions()}
+    return {"format": _REPORT_FORMAT, **about, "rounds": rounds}
+
+
+def _sweep(shape: str, rounds: int, as_json: bool, plot: Path | None, **options: Any) -> None:
+    from heedful._bench.sweep import Sweep, break_evens, lengths_up_to
+
+    if plot:
+        if plot.suffix not in PLOT_FORMATS:
+            raise typer.BadParameter(f"its name must end in one of {', '.join(PLOT_FORMATS)}", param_hint="--plot")
+        check_writable(plot, "--plot")
+        require("matplotlib", "the plot", "bench")
+    sweep, points = Sweep(_parsed_shape(shape), **options), []
+    lengths = lengths_up_to(sweep.shape[2])
+    with stages(len(lengths), rounds) as progress:
+        for length in lengths:
+            progress.begin(f"{length:,} tokens")
+            points.append(sweep.point(length, rounds, progress.advance))
+    report = {
+        **_heading(rounds),
+        "description": sweep.description,
+        "points": points,
+        "break_evens": break_evens(points),
+    }
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_sweep(report)
+    if plot:
+        plot_sweep(report, plot)
+        Console(stderr=True, markup=False, highlight=False).print(f"the plot is in {plot}")
+
+
+def _run(cases: dict[str, "Case"], rounds: int, quick: bool) -> dict[str, Any]:
     from heedful._bench.runner import run_case
 
     results = []
@@ -70,8 +106,7 @@ def _run(cases: dict[str, "Case"], rounds: int, quick: bool) -> dict[str, Any]:
         for name, case in cases.items():
             progress.begin(name)
             results.append(run_case(name, case, rounds, quick, progress.advance))
-    about = {"cpu": machine.processor(), "threads": torch.get_num_threads(), "versions": machine.versions()}
-    return {"format": _REPORT_FORMAT, **about, "rounds": rounds, "cases": results}
+    return {**_heading(rounds), "cases": results}
 
 
 def bench(
@@ -85,6 +120,12 @@ def bench(
     threads: Annotated[
         int | None, typer.Option(min=1, max=1024, help="For all contenders. Default: PyTorch's.")
     ] = None,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Time each kind of attention against length, up to --shape's L.")
+    ] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"The sweep's plot. Default: {_PLOT}, or none with --json.")
+    ] = None,
     shape: Annotated[str | None, typer.Option(metavar="B,H,L,D", help="Time this shape.", rich_help_panel=_OWN)] = None,
     keys: Annotated[int | None, typer.Option(min=1, help="Keys, if not L.", rich_help_panel=_OWN)] = None,
     kv_heads: Annotated[int | None, typer.Option(min=1, help="Key heads, if not H.", rich_help_panel=_OWN)] = None,
@@ -96,14 +137,22 @@ def bench(
     ] = None,
 ) -> None:
     """Time heedful beside each installed peer, after checking that their results agree."""
-    if importlib.util.find_spec("torch") is None:
-        raise RuntimeError('the benchmark compares with PyTorch, which is not installed; run pip install ".[bench]"')
+    require("torch", "the benchmark", "bench")
     import torch
 
     from heedful._bench.catalog import QUICK
 
     given = {"keys": keys, "kv_heads": kv_heads, "dtype": dtype and dtype.value, "causal": causal, "train": train}
     own = {name: value for name, value in (given | {"features": features}).items() if value}
+    if threads:
+        torch.set_num_threads(threads)
+    if sweep:
+        if cases or list_cases or keys or kv_heads:
+            raise typer.BadParameter("it takes no cases, --list, --keys or --kv-heads", param_hint="--sweep")
+        shape = shape or f"1,8,{2048 if quick else 16384},64"
+        return _sweep(shape, rounds or (5 if quick else 9), as_json, plot or (None if as_json else _PLOT), **own)
+    if plot:
+        raise typer.BadParameter("it needs --sweep", param_hint="--plot")
     if own and shape is None:
         raise typer.BadParameter(
             "it describes a shape of your own; add --shape", param_hint=f"--{next(iter(own))}".replace("_", "-")
@@ -117,8 +166,6 @@ def bench(
             table.add_row(*row)
         return print(json.dumps(descriptions, indent=2)) if as_json else Console(highlight=False).print(table)
 
-    if threads:
-        torch.set_num_threads(threads)
     report = _run(chosen, rounds or (5 if quick else 9), quick)
     if as_json:
         print(json.dumps(report, indent=2))

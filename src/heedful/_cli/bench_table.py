@@ -6,9 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f} ms"
+from heedful._diagnose.units import duration
 
 
 def _figures(entry: dict[str, Any], is_ours: bool) -> list[str]:
@@ -16,7 +14,7 @@ def _figures(entry: dict[str, Any], is_ours: bool) -> list[str]:
         return ["DIFFERS" if entry["status"] == "disagrees" else "not run"]
     memory = entry["extra_memory_bytes"]
     return [
-        _duration(entry["seconds"]),
+        duration(entry["seconds"]),
         "" if is_ours else f"{entry['ratio']:.2f}x",
         *(["", ""] if entry["gflops"] is None else [f"{entry['gflops']:.0f}", f"{entry['share_of_peak']:.0%}"]),
         "" if memory is None else f"{memory / 1e6:,.0f} MB",

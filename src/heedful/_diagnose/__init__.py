@@ -1,1 +1,1 @@
-"""Finding out whether heedful works on this machine."""
+"""Finding out whether heedful works on this machine, and whether it helps a model."""

@@ -1,7 +1,8 @@
 """The front ends: one module for each kind of array, imported when the first such array arrives."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +19,9 @@ class Framework(Arrays, Protocol):
         """The backends that `run_kernels` takes."""
 
     def is_compiling(self) -> bool: ...
+
+    def labelled(self, name: str, facts: Callable[[], Any] | None = None) -> AbstractContextManager[Any]:
+        """Name a stretch of work for the framework's profiler, with any facts that `heedful.profile` needs."""
 
     def device_type(self, array: Array) -> str: ...
 

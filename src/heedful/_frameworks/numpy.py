@@ -2,8 +2,8 @@
 
 import functools
 import numbers
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,10 @@ def exact_arithmetic(like: Array) -> AbstractContextManager[Any]:
 
 def is_compiling() -> bool:
     return False
+
+
+def labelled(name: str, facts: Callable[[], Any] | None = None) -> AbstractContextManager[Any]:
+    return nullcontext()
 
 
 def device_type(array: Array) -> str:

@@ -96,12 +96,14 @@ def _with_kernels(
 ) -> Tensor:
     inputs = {**weights, "x": x.flatten(0, 1), "places": packing.places}
     qkv = memory.allocate(*result((job.tokens, 3 * job.inner), "float32"))
-    run_half(HEAD, job, {**inputs, "out": qkv}, memory)
+    with arrays.labelled(HEAD.name):
+        run_half(HEAD, job, {**inputs, "out": qkv}, memory)
     q, k, v = qkv.view(job.tokens, 3, -1, layer.head_dim).unbind(1)
     attended = packing.attend(q, k, v, bias, scale=layer.scale).flatten(1)
     del qkv, q, k, v
     out = memory.allocate(*result(x.shape, "float32", zeroed=packing.places is not None))
-    run_half(TAIL, job, {**inputs, "attended": attended, "out": out.flatten(0, 1)}, memory)
+    with arrays.labelled(TAIL.name):
+        run_half(TAIL, job, {**inputs, "attended": attended, "out": out.flatten(0, 1)}, memory)
     return out
 
 
@@ -138,6 +140,11 @@ def kernels_are_faster(threads: int, tokens: int) -> bool:
 
 def run_layer(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
     """x and the result are padded, (batch, length, dim). The kernels read and write only the packed tokens' rows."""
+    with arrays.labelled("layer" if packing.places is None else "packed_layer"):
+        return _run_the_faster_way(layer, x, packing, bias, training)
+
+
+def _run_the_faster_way(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
     threads = memory.threads()
     timed_tokens = _FEWEST_TOKENS * (8 * threads if packing.tokens >= PANEL * threads else 1)
     if not (training and any(layer.dropouts)) and not arrays.is_autocasting(x):

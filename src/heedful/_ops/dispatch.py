@@ -55,6 +55,21 @@ def with_seeds(framework: Framework, call: AttentionCall) -> AttentionCall:
     return call
 
 
+def _by_reference(
+    framework: Framework, operation: Operation, call: Any, with_lse: bool, forced: bool
+) -> Sequence[Array]:
+    if framework.is_compiling():
+        return operation.reference(framework, call)
+    reason = "it was asked for"
+    if not forced:
+        reason = ", and ".join(str(_refusal(name, framework, call, with_lse)) for name in ("cpu", "native"))
+        if operation.quadratic_reference:
+            warn_once("the reference", reason)
+    facts = call.q.shape, call.k.shape[-2], framework.dtype_name(call.q), reason
+    with framework.labelled(f"{operation.name}_reference", lambda: facts):
+        return operation.reference(framework, call)
+
+
 def compute(framework: Framework, operation: Operation, call: Any, with_lse: bool, forced: Any) -> Sequence[Array]:
     """The operation's outputs, with the first in the caller's layout."""
     backend = _choose(framework, call, with_lse, forced)
@@ -66,10 +81,7 @@ def compute(framework: Framework, operation: Operation, call: Any, with_lse: boo
         if backend != "reference":
             outputs = framework.run_kernels(backend, operation, call, with_lse)
         else:
-            if forced is None and operation.quadratic_reference and not framework.is_compiling():
-                reasons = [_refusal(name, framework, call, with_lse) for name in ("cpu", "native")]
-                warn_once("the reference", f"{reasons[0]}, and {reasons[1]}")
-            outputs = operation.reference(framework, call)
+            outputs = _by_reference(framework, operation, call, with_lse, forced is not None)
     return [framework.contiguous(outputs[0].swapaxes(-2, -3)), *outputs[1:]] if call.heads_last else outputs
 
 

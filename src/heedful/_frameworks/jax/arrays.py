@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -100,6 +101,10 @@ def exact_arithmetic(like: Array) -> contextlib.AbstractContextManager[Any]:
 
 def is_compiling() -> bool:
     return False  # a trace runs ordinary Python, and may warn
+
+
+def labelled(name: str, facts: Callable[[], Any] | None = None) -> contextlib.AbstractContextManager[Any]:
+    return jax.named_scope(f"heedful_{name}")
 
 
 def random_seed(like: Array) -> Array:

@@ -1,7 +1,9 @@
 """Tensors as the specification sees them, and what PyTorch is doing to them right now."""
 
 import contextlib
+import json
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import array_api_compat.torch
@@ -90,6 +92,12 @@ def is_traced() -> bool:
 def is_plain_eager() -> bool:
     """Nothing is tracing, transforming or watching operators."""
     return not (is_traced() or torch._C._autograd._profiler_enabled())
+
+
+def labelled(name: str, facts: Callable[[], Any] | None = None) -> contextlib.AbstractContextManager[Any]:
+    if is_compiling() or not torch._C._autograd._profiler_enabled():
+        return contextlib.nullcontext()
+    return torch.profiler.record_function(f"heedful::{name} {json.dumps(facts())}" if facts else f"heedful::{name}")
 
 
 def holds_its_values(array: Tensor) -> bool:
