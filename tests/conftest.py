@@ -5,6 +5,7 @@ import zlib
 import jax
 import pytest
 import torch
+from gpu_bridge import DEVICE, hasten_interpreter, through_gpu
 from hypothesis import HealthCheck, settings
 from jax_bridge import in_jax, through_jax
 
@@ -24,15 +25,20 @@ _OPERATIONS = "attention", "varlen_attention", "linear_attention", "neighborhood
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="Run the whole shared suite on the blockwise backend.")
+    parser.addoption("--every-case", action="store_true", help="Leave out none of the tests that take long.")
+
+
+def _runs_by_default(item):
+    """A case on "jax-xla" compiles for seconds, and one on "triton" is interpreted for as long. A fixed share runs."""
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    is_sampled = backend == "jax-xla" or (backend == "triton" and DEVICE == "cpu" and item.path.name != "test_gpu.py")
+    return not item.get_closest_marker("exhaustive") and not (is_sampled and zlib.crc32(item.name.encode()) % 10)
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each case on "jax-xla" compiles for seconds, so by default a fixed eighth of them runs."""
     if not config.getoption("--every-case"):
-        left_out = {item for item in items if "jax-xla" in item.name and zlib.crc32(item.name.encode()) % 8}
-        config.hook.pytest_deselected(items=list(left_out))
-        items[:] = [item for item in items if item not in left_out]
+        config.hook.pytest_deselected(items=[item for item in items if not _runs_by_default(item)])
+        items[:] = filter(_runs_by_default, items)
 
 
 @pytest.fixture(autouse=True)
@@ -44,13 +50,17 @@ def clean_state():
 
 
 @pytest.fixture(autouse=True)
-def jax_backends(request, monkeypatch):
-    """A test with a backend such as "jax-cpu" runs in JAX; see `jax_bridge.py`."""
-    if hasattr(request.node, "callspec") and in_jax(request.node.callspec.params.get("backend")):
+def other_backends(request, monkeypatch):
+    """A test with a backend such as "jax-cpu" runs in JAX, and one with "triton" on the GPU; see the bridges."""
+    backend = request.node.callspec.params.get("backend") if hasattr(request.node, "callspec") else None
+    if backend == "triton" and DEVICE == "cpu":
+        hasten_interpreter()
+    if in_jax(backend) or (backend in ("triton", "native") and DEVICE != "cpu"):
+        through = through_jax if in_jax(backend) else through_gpu
         for name in _OPERATIONS:
             for module in {heedful, request.module}:
                 if hasattr(module, name):
-                    monkeypatch.setattr(module, name, through_jax(getattr(module, name)))
+                    monkeypatch.setattr(module, name, through(getattr(module, name)))
 
 
 @pytest.fixture

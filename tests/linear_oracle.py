@@ -3,8 +3,7 @@
 import math
 
 import torch
-from jax_bridge import in_jax
-from oracle import assert_all_accurate, results
+from oracle import NUMPY_BACKENDS, assert_all_accurate, results
 
 import heedful
 
@@ -80,7 +79,7 @@ def check(q, k, v, backend=None, layout="bhld", cuts=(), **options):
     runs = [results(ours, q, k, v, options)]
     with torch.no_grad():
         runs.append(dict(zip(("out", "lse"), ours(q, k, v, **options), strict=True)))
-    if q.dtype != torch.bfloat16 and not in_jax(backend) and not callable(options.get("feature_map")):
+    if q.dtype != torch.bfloat16 and backend in NUMPY_BACKENDS and not callable(options.get("feature_map")):
         arrays = {name: x.numpy() for name, x in ({"q": q, "k": k, "v": v} | options).items() if torch.is_tensor(x)}
         runs.append(dict(zip(("out", "lse"), ours(**(options | arrays)), strict=True)))
     assert_all_accurate(runs, exact, naive, q.dtype)

@@ -4,8 +4,7 @@ import itertools
 import math
 
 import torch
-from jax_bridge import in_jax
-from oracle import assert_all_accurate, formula, kept_weights, results
+from oracle import NUMPY_BACKENDS, assert_all_accurate, formula, kept_weights, results
 
 import heedful
 
@@ -70,7 +69,7 @@ def check(q, k, v, backend=None, **options):
         results(dense, q, k, v, options, None, TRAINED),
     )
     runs = [results(ours, q, k, v, options, None, TRAINED)]
-    if q.dtype != torch.bfloat16 and not in_jax(backend):
+    if q.dtype != torch.bfloat16 and backend in NUMPY_BACKENDS:
         arrays = {name: x.numpy() for name, x in ({"q": q, "k": k, "v": v} | options).items() if torch.is_tensor(x)}
         runs.append(dict(zip(("out", "lse"), map(torch.from_numpy, ours(**(options | arrays))), strict=True)))
     assert_all_accurate(runs, exact, naive, q.dtype)

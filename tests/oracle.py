@@ -3,11 +3,11 @@
 import math
 
 import torch
-from jax_bridge import in_jax
 
 import heedful
 
-BACKENDS = ["cpu", "reference", "jax-cpu", "jax-xla"]
+BACKENDS = ["cpu", "reference", "jax-cpu", "jax-xla", "triton"]
+NUMPY_BACKENDS = None, "cpu", "reference"
 DIFFERENTIABLE = ("bias", "scale", "sinks", "log_decay")
 
 
@@ -125,7 +125,7 @@ def check(q, k, v, backend=None, layout="bhld", **options):
     with torch.no_grad():
         runs.append(dict(zip(("out", "lse"), ours(q, k, v, **options), strict=True)))
     arrays = {name: x for name, x in ({"q": q, "k": k, "v": v} | options).items() if torch.is_tensor(x)}
-    if with_lse and not in_jax(backend) and all(x.dtype != torch.bfloat16 for x in arrays.values()):
+    if with_lse and backend in NUMPY_BACKENDS and all(x.dtype != torch.bfloat16 for x in arrays.values()):
         found = ours(**(options | {name: x.detach().numpy() for name, x in arrays.items()}))
         runs.append({name: torch.from_numpy(x) for name, x in zip(("out", "lse"), found, strict=True)})
     assert_all_accurate(runs, exact, naive, q.dtype)

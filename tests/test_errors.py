@@ -73,7 +73,7 @@ def no_kernel_may_run(monkeypatch):
         ({"layout": "bshd"}, ValueError, "layout must be 'bhld'"),
         ({"return_lse": None}, TypeError, "return_lse must be True or False"),
         ({"backend": "fast"}, ValueError, "backend must be None or one of"),
-        ({"backend": "triton"}, ValueError, "'triton' cannot serve"),
+        ({"backend": "xla"}, ValueError, "'xla' cannot serve"),
         ({"is_causal": True}, TypeError, "is_causal"),
     ],
 )

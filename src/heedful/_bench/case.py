@@ -48,7 +48,7 @@ def imported(name: str) -> Any:
 
 def normal_tensors(dtype: str, trained: bool) -> Callable[..., Tensor]:
     """A seeded source of random tensors, to be called with a shape."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator, dtype=getattr(torch, dtype)).requires_grad_(trained)
 
 

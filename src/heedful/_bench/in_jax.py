@@ -31,12 +31,15 @@ def _jitted(attend: Callable[..., Any], rows: Sequence[Tensor], train: bool, hea
         out, pull_back = jax.vjp(attend, q, k, v)
         return out, *pull_back(d_out)
 
-    compiled, arrays = jax.jit(step), [jax.numpy.array(laid_out(x.detach()).numpy()) for x in rows]
+    compiled, device = jax.jit(step), jax.devices("cpu" if rows[0].is_cpu else "gpu")[0]
+    arrays = [jax.device_put(laid_out(x.detach()).cpu().contiguous().numpy(), device) for x in rows]
 
     def run() -> Sequence[Any]:
         return jax.block_until_ready(compiled(*arrays))
 
-    return Contender(run, lambda: [laid_out(torch.tensor(np.asarray(x))) for x in run()])
+    return Contender(
+        run, lambda: [laid_out(torch.tensor(np.asarray(x), device=rows[0].device)) for x in run()], not rows[0].is_cpu
+    )
 
 
 def _flash_attention_jax(rows: Sequence[Tensor], train: bool, causal: bool) -> Contender:
@@ -54,6 +57,7 @@ class JaxCase:
     pairs: float  # of each query; for linear attention, twice its features
     options: dict[str, Any] = field(default_factory=dict)
     train: bool = False
+    dtype: str = "float32"
 
     @property
     def description(self) -> str:
@@ -61,7 +65,7 @@ class JaxCase:
         return f"({','.join(map(str, self.shape))}) " + ", ".join(filter(None, (self.details, mode)))
 
     def prepare(self, quick: bool) -> Workload:
-        normal, causal = normal_tensors("float32", self.train), self.options.get("causal", False)
+        normal, causal = normal_tensors(self.dtype, self.train), self.options.get("causal", False)
         *qkv, d_out = rows = [normal(*self.shape) for _ in range(4)]
         tensors = {name: torch.tensor(x) if isinstance(x, np.ndarray) else x for name, x in self.options.items()}
 
@@ -76,7 +80,7 @@ class JaxCase:
             lambda: with_gradients(self.function(*qkv, **tensors), qkv, d_out.detach())
         )
         products = 2 if not self.train else 5 if self.function is linear_attention else 6
-        return Workload(contenders, int(products * 2 * math.prod(self.shape) * self.pairs), TOLERANCES["float32"])
+        return Workload(contenders, int(products * 2 * math.prod(self.shape) * self.pairs), TOLERANCES[self.dtype])
 
 
 _LONG, _FAVOR = (1, 8, 4096, 64), {"feature_map": "favor", "projection": random_projection(256, 64), "causal": True}

@@ -88,7 +88,7 @@ class LinearCase:
         normal = normal_tensors(self.dtype, self.train)
         q, k, v = (normal(*self.shape) for _ in range(3))
         d_out = normal(*self.shape).detach() if self.train else None
-        projection, causal = torch.from_numpy(random_projection(self.features, dim)), self.causal
+        projection, causal = torch.tensor(random_projection(self.features, dim)), self.causal
         inputs = q, k, v, projection, causal
 
         def contender(attend: Callable[[], Tensor], same_function: bool) -> Contender:
@@ -104,7 +104,7 @@ class LinearCase:
             contenders["sdpa"] = lambda: contender(lambda: sdpa(q, k, v, is_causal=causal), False)
             contenders["heedful-exact"] = lambda: contender(lambda: attention(q, k, v, causal=causal), False)
             # Its epsilon changes the results, and its causal training keeps a state for every token.
-            if not quick and not (causal and self.train) and length <= _LONGEST_FOR_PERFORMER:
+            if not quick and q.is_cpu and not (causal and self.train) and length <= _LONGEST_FOR_PERFORMER:
                 contenders["performer-pytorch"] = lambda: contender(_performer_pytorch(*inputs), False)
         products = 10 if self.train else 4  # two projections, the update and the read; the projection takes no gradient
         return Workload(contenders, products * 2 * self.features * dim * batch * heads * length, TOLERANCES[self.dtype])

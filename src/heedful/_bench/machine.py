@@ -9,7 +9,7 @@ from typing import Any
 
 from heedful._kernels.cpu.target import TARGET
 
-_PACKAGES = "heedful", "numpy", "numba", "llvmlite", "torch", "jax", "transformers", "onnxruntime", "openvino"
+_PACKAGES = "heedful", "numpy", "numba", "llvmlite", "torch", "triton", "jax", "transformers", "onnxruntime", "openvino"
 _FEATURES = "avx", "avx2", "fma", "f16c", "avx512f", "avx512dq", "avx512bf16", "amx-bf16", "neon", "sve"
 
 

@@ -40,11 +40,13 @@ class ModelCase:
     task: str = "inference"  # or "fine-tuning", "generation"
     linearized: bool = False
     layers: int | None = None  # in place of the checkpoint's number
+    dtype: str = "float32"
 
     @property
     def description(self) -> str:
         size = f"{self.batch} x {self.length}" if self.length else f"batch {self.batch}"
-        return f"{'linearized ' * self.linearized}{self.model}, {size}{', padded' * self.padded}, {self.task}"
+        size += ", padded" * self.padded + f", {self.dtype}" * (self.dtype != "float32")
+        return f"{'linearized ' * self.linearized}{self.model}, {size}, {self.task}"
 
     def _build(self) -> Any:
         name, sizes = _MODELS[self.model]
@@ -54,7 +56,7 @@ class ModelCase:
             config.max_position_embeddings = max(self.length, 512)
         if config.is_encoder_decoder:
             config.num_decoder_layers = config.num_layers
-        return kind(config).eval()
+        return kind(config).to(getattr(torch, self.dtype)).eval()
 
     def _inputs(self) -> dict[str, Tensor]:
         if not self.length:
@@ -95,13 +97,15 @@ class ModelCase:
             real = batch[1].bool()
             if self.padded:
                 contenders["sorted"] = lambda: _inference(model_peers.sorted_by_length(model, *batch), real)
-            contenders["nested"] = lambda: _inference(model_peers.nested_encoder(model, *batch), real)
-            if not quick:
+            if real.is_cpu:
+                contenders["nested"] = lambda: _inference(model_peers.nested_encoder(model, *batch), real)
+            if real.is_cpu and not quick:
                 for name, runtime in ("onnxruntime", model_peers.onnx_runtime), ("openvino", model_peers.openvino):
                     contenders[name] = functools.partial(
                         lambda run: _inference(run(onnx(model, *batch), *batch), real, own_allocator=True), runtime
                     )
-        return Workload(contenders, self._flops(model, inputs), TOLERANCES["float32"])
+        tolerance = TOLERANCES["float32" if self.dtype == "float32" else "bfloat16"]  # roundings add up over the layers
+        return Workload(contenders, self._flops(model, inputs), tolerance)
 
     def _flops(self, model: Any, inputs: dict[str, Tensor]) -> int:
         """Of the layers' weights against the real tokens; attention and the output layer are left out."""

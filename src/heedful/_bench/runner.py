@@ -1,19 +1,23 @@
 """Running one case: set up each contender, check that it agrees with ours, then time them all."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from heedful._bench.case import Case, Contender, Unavailable, Workload
-from heedful._bench.measure import extra_memory
+from heedful._bench.measure import extra_device_memory, extra_memory
 from heedful._diagnose.timing import interleaved
 from heedful._frameworks.torch import memory
 from heedful._kernels.cpu.peak import multiply_add
 
 OURS = "heedful"
 _CEILING = "ceiling"
+_CPU, _GPU_PRODUCT = torch.device("cpu"), 8192
 
 
 def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
@@ -23,16 +27,18 @@ def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
     return max(float(share) for share in shares)
 
 
-def _agreeing(workload: Workload) -> tuple[dict[str, Contender], dict[str, dict[str, Any]]]:
+def _agreeing(workload: Workload, placing: Any) -> tuple[dict[str, Contender], dict[str, dict[str, Any]]]:
     """The contenders that may be timed, and a report entry for each, timed or not."""
-    contenders = {OURS: workload.contenders[OURS]()}
+    with placing:
+        contenders = {OURS: workload.contenders[OURS]()}
     ours = (contenders[OURS].checked_run or contenders[OURS].run)()
     entries: dict[str, dict[str, Any]] = {OURS: {"status": "ok"}}
     for name, set_up in workload.contenders.items():
         if name == OURS:
             continue
         try:
-            peer = set_up()
+            with placing:
+                peer = set_up()
             theirs = (peer.checked_run or peer.run)()
         except Exception as error:  # a peer's failure is a result, not the end of the run
             reason = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
@@ -47,18 +53,36 @@ def _agreeing(workload: Workload) -> tuple[dict[str, Contender], dict[str, dict[
     return contenders, entries
 
 
-def run_case(name: str, case: Case, rounds: int, quick: bool, advance: Callable[[], None]) -> dict[str, Any]:
-    """The case's part of the report. `advance` is called after each round."""
-    workload = case.prepare(quick)
-    contenders, entries = _agreeing(workload)
-    runs: dict[str, Callable[[], Any]] = {label: contender.run for label, contender in contenders.items()}
+def _ceiling(workload: Workload, device: torch.device) -> tuple[Callable[[], Any], int]:
+    """A run that goes as fast as the device can, and its bytes or FLOPs."""
     if workload.streamed:
-        work = ceiling_work = sum(tensor.nbytes for tensor in workload.streamed)
-        runs[_CEILING] = lambda: [tensor.sum() for tensor in workload.streamed]
-    else:
-        work, ceiling_work = workload.flops, multiply_add(memory)
-        runs[_CEILING] = lambda: multiply_add(memory)
-    peaks = {label: None if c.own_allocator else extra_memory(c.run) for label, c in contenders.items()}
+        return lambda: [tensor.sum() for tensor in workload.streamed], sum(x.nbytes for x in workload.streamed)
+    if device.type == "cpu":
+        return lambda: multiply_add(memory), multiply_add(memory)
+    square = torch.randn(_GPU_PRODUCT, _GPU_PRODUCT, dtype=torch.bfloat16, device=device)
+    return lambda: square @ square, 2 * _GPU_PRODUCT**3
+
+
+def _until_done(run: Callable[[], Any], device: torch.device) -> None:
+    run()
+    torch.cuda.synchronize(device)
+
+
+def run_case(
+    name: str, case: Case, rounds: int, quick: bool, advance: Callable[[], None], device: torch.device = _CPU
+) -> dict[str, Any]:
+    """The case's part of the report. `advance` is called after each round."""
+    on_cpu = device.type == "cpu"
+    with contextlib.nullcontext() if on_cpu else device:
+        workload = case.prepare(quick)
+    contenders, entries = _agreeing(workload, contextlib.nullcontext() if on_cpu else device)
+    runs: dict[str, Callable[[], Any]] = {label: contender.run for label, contender in contenders.items()}
+    runs[_CEILING], ceiling_work = _ceiling(workload, device)
+    work = ceiling_work if workload.streamed else workload.flops
+    measure = extra_memory if on_cpu else functools.partial(extra_device_memory, device=device)
+    peaks = {label: None if c.own_allocator else measure(c.run) for label, c in contenders.items()}
+    if not on_cpu:
+        runs = {label: functools.partial(_until_done, run, device) for label, run in runs.items()}
     seconds = interleaved(runs, rounds, advance)
 
     def ratio(above: str, below: str) -> float:

@@ -1,7 +1,9 @@
 """`heedful bench`."""
 
 import fnmatch
+import importlib
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,13 +11,15 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from heedful._cli.bench_table import print_report
+from heedful._cli.bench_table import print_report, print_ring
 from heedful._cli.common import Dtype, check_writable, require
 from heedful._cli.progress import stages
 from heedful._cli.sweep_output import PLOT_FORMATS, plot_sweep, print_sweep
 from heedful._spec.call import LARGEST_HEAD
 
 if TYPE_CHECKING:  # the cases need PyTorch
+    import torch
+
     from heedful._bench.case import Case
 
 _REPORT_FORMAT = 1
@@ -35,8 +39,9 @@ def _parsed_shape(shape: str) -> tuple[int, int, int, int]:
     return batch, heads, length, dim
 
 
-def _own_case(shape: str, **options: Any) -> "Case":
+def _own_case(shape: str, on_gpu: bool, **options: Any) -> "Case":
     from heedful._bench.exact import ExactCase
+    from heedful._bench.gpu import GpuCase
     from heedful._bench.linear import LinearCase
 
     batch, heads, length, dim = _parsed_shape(shape)
@@ -48,16 +53,30 @@ def _own_case(shape: str, **options: Any) -> "Case":
         if "keys" in options or "kv_heads" in options:
             raise typer.BadParameter("it takes neither --keys nor --kv-heads", param_hint="--features")
         return LinearCase((batch, heads, length, dim), **options)
+    if on_gpu:
+        option = "causal" if options.pop("causal", False) else "dense"
+        options.setdefault("dtype", "float32")
+        return GpuCase((batch, heads, length, dim), option, **options)
     return ExactCase((batch, heads, length, dim), **options)
 
 
-def _named_cases(patterns: list[str]) -> dict[str, "Case"]:
-    from heedful._bench.catalog import CASES
-
+def _named_cases(patterns: list[str], on_gpu: bool) -> dict[str, "Case"]:
+    cases = importlib.import_module(f"heedful._bench.{'gpu' if on_gpu else 'catalog'}").CASES
     for pattern in patterns:
-        if not fnmatch.filter(CASES, pattern):
-            raise typer.BadParameter(f"no case is named {pattern!r}; there are {', '.join(CASES)}", param_hint="CASES")
-    return {name: CASES[name] for pattern in patterns for name in fnmatch.filter(CASES, pattern)}
+        if not fnmatch.filter(cases, pattern):
+            raise typer.BadParameter(f"no case is named {pattern!r}; there are {', '.join(cases)}", param_hint="CASES")
+    return {name: cases[name] for pattern in patterns for name in fnmatch.filter(cases, pattern)}
+
+
+def _checked_device(name: str) -> "torch.device":
+    import torch
+
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise typer.BadParameter(f"expected cpu, cuda or cuda:N, got {name!r}", param_hint="--device")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise RuntimeError(f"the device {name!r} is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return device
 
 
 def _heading(rounds: int) -> dict[str, Any]:
@@ -98,15 +117,28 @@ def _sweep(shape: str, rounds: int, as_json: bool, plot: Path | None, **options:
         Console(stderr=True, markup=False, highlight=False).print(f"the plot is in {plot}")
 
 
-def _run(cases: dict[str, "Case"], rounds: int, quick: bool) -> dict[str, Any]:
+def _ring(shape: str, ranks: int, rounds: int, as_json: bool) -> None:
+    from heedful._bench.ring import time_ring
+
+    sizes = _parsed_shape(shape)
+    with stages(1, rounds) as progress:
+        progress.begin(f"{ranks} ranks")
+        report = _heading(rounds) | {"threads": 1} | time_ring(sizes, ranks, rounds, progress.advance)
+    print(json.dumps(report, indent=2)) if as_json else print_ring(report)
+
+
+def _run(cases: dict[str, "Case"], rounds: int, quick: bool, device: "torch.device") -> dict[str, Any]:
+    import torch
+
     from heedful._bench.runner import run_case
 
     results = []
     with stages(len(cases), rounds) as progress:
         for name, case in cases.items():
             progress.begin(name)
-            results.append(run_case(name, case, rounds, quick, progress.advance))
-    return {**_heading(rounds), "cases": results}
+            results.append(run_case(name, case, rounds, quick, progress.advance, device))
+    gpu = None if device.type == "cpu" else torch.cuda.get_device_name(device)
+    return {**_heading(rounds), "gpu": gpu, "cases": results}
 
 
 def bench(
@@ -119,6 +151,10 @@ def bench(
     rounds: Annotated[int | None, typer.Option(min=5, help="Rounds to take the median of. Default: 9.")] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, max=1024, help="For all contenders. Default: PyTorch's.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="cpu, or cuda, which has cases of its own.")] = "cpu",
+    ranks: Annotated[
+        int | None, typer.Option(min=2, max=256, help="Time ring attention on this many processes, at --shape.")
     ] = None,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Time each kind of attention against length, up to --shape's L.")
@@ -146,6 +182,14 @@ def bench(
     own = {name: value for name, value in (given | {"features": features}).items() if value}
     if threads:
         torch.set_num_threads(threads)
+    place = _checked_device(device)
+    on_gpu = place.type != "cpu"
+    if on_gpu and (sweep or ranks or keys or kv_heads):
+        raise typer.BadParameter("it takes no --sweep, --ranks, --keys or --kv-heads", param_hint="--device")
+    if ranks:
+        if cases or list_cases or own or sweep or plot or threads:
+            raise typer.BadParameter("it takes only --shape, --quick, --rounds and --json", param_hint="--ranks")
+        return _ring(shape or f"1,8,{2048 if quick else 16384},64", ranks, rounds or 5, as_json)
     if sweep:
         if cases or list_cases or keys or kv_heads:
             raise typer.BadParameter("it takes no cases, --list, --keys or --kv-heads", param_hint="--sweep")
@@ -157,16 +201,18 @@ def bench(
         raise typer.BadParameter(
             "it describes a shape of your own; add --shape", param_hint=f"--{next(iter(own))}".replace("_", "-")
         )
-    chosen = _named_cases(cases or ([] if shape is not None else list(QUICK) if quick else ["*"]))
+    chosen = _named_cases(
+        cases or ([] if shape is not None else list(QUICK) if quick and not on_gpu else ["*"]), on_gpu
+    )
     if shape is not None:
-        chosen["custom"] = _own_case(shape, **own)
+        chosen["custom"] = _own_case(shape, on_gpu, **own)
     if list_cases:
         descriptions, table = {name: case.description for name, case in chosen.items()}, Table.grid(padding=(0, 2))
         for row in descriptions.items():
             table.add_row(*row)
         return print(json.dumps(descriptions, indent=2)) if as_json else Console(highlight=False).print(table)
 
-    report = _run(chosen, rounds or (5 if quick else 9), quick)
+    report = _run(chosen, rounds or (5 if quick else 9), quick, place)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from heedful._diagnose.units import duration
+from heedful._diagnose.units import duration, size
 
 
 def _figures(entry: dict[str, Any], is_ours: bool) -> list[str]:
@@ -19,6 +19,15 @@ def _figures(entry: dict[str, Any], is_ours: bool) -> list[str]:
         *(["", ""] if entry["gflops"] is None else [f"{entry['gflops']:.0f}", f"{entry['share_of_peak']:.0%}"]),
         "" if memory is None else f"{memory / 1e6:,.0f} MB",
     ]
+
+
+def print_ring(report: dict[str, Any]) -> None:
+    table = Table("ranks of one thread", "time", "speed-up", "memory of each", box=box.SIMPLE_HEAD, pad_edge=False)
+    for entry, ranks, gain in (report["alone"], 1, 1), (report["ring"], report["ranks"], report["speedup"]):
+        memory = "" if None in entry["memory_bytes"] else size(max(entry["memory_bytes"]))
+        table.add_row(str(ranks), duration(entry["seconds"]), f"{gain:.2f}x", memory)
+    title = f"{tuple(report['shape'])}, causal, zigzag, forward + backward; median of {report['rounds']} rounds"
+    Console(markup=False, highlight=False).print(f"{report['cpu']['name']}: {title}", table)
 
 
 def print_report(report: dict[str, Any]) -> None:
@@ -37,9 +46,8 @@ def print_report(report: dict[str, Any]) -> None:
         legend.add_row(case["name"], case["description"], f"peak {case['peak']['value']:.0f} {case['peak']['unit']}")
 
     console = Console(markup=False, highlight=False)
-    console.print(
-        f"{report['cpu']['name']}, {report['threads']} threads, median of {report['rounds']} interleaved rounds"
-    )
+    machine = report["gpu"] or f"{report['cpu']['name']}, {report['threads']} threads"
+    console.print(f"{machine}, median of {report['rounds']} interleaved rounds")
     console.print(table, legend)
     console.print(
         "\nratio: the peer's time over heedful's. memory: beyond inputs, outputs and gradients.", *notes, sep="\n"

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from heedful._kernels.cpu.threads import process_threads
-from heedful._ops.dispatch import BACKENDS, MISSING_BACKENDS
+from heedful._ops.dispatch import BACKENDS
 
 
 def _torch_facts() -> tuple[dict[str, Any] | None, str]:
@@ -26,16 +26,23 @@ def _torch_facts() -> tuple[dict[str, Any] | None, str]:
     return {"count": memory.threads(), "pool": pool}, f"PyTorch's fused attention, on {devices}"
 
 
+def _triton_refusal() -> str | None:
+    import torch
+
+    from heedful._kernels.triton import devices
+
+    return devices.refusal("cuda", None) if torch.cuda.is_available() else "PyTorch sees no CUDA or ROCm device"
+
+
 def _facts() -> dict[str, Any]:
     from heedful._bench import machine
     from heedful._kernels.cpu import cache
     from heedful._kernels.cpu.catalog import KERNELS
 
     torch_threads, native = _torch_facts()
-    backends = {
-        name: {"available": name not in MISSING_BACKENDS, "reason": MISSING_BACKENDS.get(name, description)}
-        for name, description in BACKENDS.items()
-    }
+    backends = {name: {"available": True, "reason": description} for name, description in BACKENDS.items()}
+    if refusal := _triton_refusal() if torch_threads else native:
+        backends["triton"] = {"available": False, "reason": refusal}
     backends["native"] = {"available": torch_threads is not None, "reason": native}
     if importlib.util.find_spec("jax") is None:
         backends["xla"] = {"available": False, "reason": "it needs JAX, which is not installed"}

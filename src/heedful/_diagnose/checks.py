@@ -38,10 +38,14 @@ def _platforms() -> list[tuple[Platform, Sequence[str]]]:
     with contextlib.suppress(ImportError, OSError):
         import torch
 
+        from heedful._kernels.triton import devices
+
         found.append((Platform("torch", "cpu", "cpu"), list(TOLERANCES)))
         found.append((Platform("torch", "cpu", "native"), ["float32"]))
         if accelerator := torch.accelerator.current_accelerator(check_available=True):
             found += [(Platform("torch", accelerator.type, name), ["float32"]) for name in ("native", "reference")]
+            if devices.refusal(accelerator.type, None) is None:
+                found.append((Platform("torch", accelerator.type, "triton"), list(TOLERANCES)))
     with contextlib.suppress(ImportError, OSError):
         import jax
 

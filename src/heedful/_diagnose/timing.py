@@ -28,12 +28,17 @@ def _sample(run: Callable[[], Any]) -> float:
     return statistics.median(burst)
 
 
-def interleaved(runs: dict[str, Callable[[], Any]], rounds: int, advance: Callable[[], None]) -> dict[str, list[float]]:
-    """Each run's seconds in each round. Neighbours in time share the machine's mood, so their ratios are steady."""
+def interleaved(
+    runs: dict[str, Callable[[], Any]], rounds: int, advance: Callable[[], None], bursts: bool = True
+) -> dict[str, list[float]]:
+    """Each run's seconds in each round. Neighbours in time share the machine's mood, so their ratios are steady.
+
+    Processes that must stay in step go without `bursts`, whose number of calls depends on the clock.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            seconds[name].append(_sample(run))
+            seconds[name].append(_sample(run) if bursts else _seconds(run))
         advance()
     return seconds
 

@@ -14,10 +14,6 @@ from heedful._spec.checks import type_name
 
 
 class Framework(Arrays, Protocol):
-    @property
-    def KERNEL_BACKENDS(self) -> Sequence[str]:
-        """The backends that `run_kernels` takes."""
-
     def is_compiling(self) -> bool: ...
 
     def labelled(self, name: str, facts: Callable[[], Any] | None = None) -> AbstractContextManager[Any]:
@@ -32,6 +28,12 @@ class Framework(Arrays, Protocol):
 
     def run_kernels(self, backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
         """The operation's outputs. `stats`, and those that were not asked for, are of no use to the caller."""
+
+    def own_backend_refusal(self, backend: str, call: Any) -> str | None:
+        """Why "triton" or "xla", each of which is written in one framework, cannot serve this call; or None."""
+
+    def native_is_faster(self, call: AttentionCall) -> bool:
+        """Than heedful's kernels for this device, for a call that both can serve."""
 
     def native_refusal(self, call: AttentionCall, with_lse: bool) -> str | None:
         """Why the framework's own fused kernel cannot serve this call, or None if it can."""

@@ -15,7 +15,6 @@ from heedful._spec.arrays import Array
 from heedful._spec.call import AttentionCall
 
 KIND = "a NumPy array"
-KERNEL_BACKENDS = ("cpu",)
 xp: Any = np
 
 
@@ -121,6 +120,14 @@ class _Memory:
 
 def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
     return operation.forward(call, _Memory(), with_lse, False)
+
+
+def own_backend_refusal(backend: str, call: Any) -> str:
+    return f"it does not serve {KIND}"
+
+
+def native_is_faster(call: AttentionCall) -> bool:
+    return False
 
 
 def native_refusal(call: AttentionCall, with_lse: bool) -> str:

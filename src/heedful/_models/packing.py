@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._kernels.triton import devices
 from heedful._ops.attention import attention, varlen_attention
 
 
@@ -29,7 +30,7 @@ class Packing:
         kept[:, 0] = True
         self.places = kept.flatten().nonzero()[:, 0]
         self.tokens = len(self.places)
-        if real.is_cpu and torch.equal(kept, real):
+        if (real.is_cpu or devices.refusal(real.device.type, real.device.index) is None) and torch.equal(kept, real):
             self._bounds = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
 
     def pack(self, x: Tensor) -> Tensor:

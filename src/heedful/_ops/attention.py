@@ -62,7 +62,7 @@ def attention(
             generator; JAX has none.
         layout: "bhld", or "blhd" for (*batch, length, heads, dim). Masks, biases and `lse` stay heads-first.
         return_lse: also return the log of each softmax denominator, (*batch, H, Lq). Differentiable.
-        backend: "cpu", "native", "xla" or "reference" to force one; `explain` tells which None picks.
+        backend: "cpu", "triton", "native", "xla" or "reference" to force one; `explain` tells which None picks.
 
     Returns:
         The output, (*batch, H, Lq, Dv) in the inputs' layout, kind and dtype; with `return_lse`, (output, lse).
@@ -103,7 +103,7 @@ def varlen_attention(
     return run(framework, call, return_lse, backend)
 
 
-def _check_names(function: str, options: dict[str, Any]) -> None:
+def check_option_names(function: str, options: dict[str, Any]) -> None:
     known = attention.__kwdefaults__ or {}
     for name in options:
         if name not in known:
@@ -112,7 +112,7 @@ def _check_names(function: str, options: dict[str, Any]) -> None:
 
 def attention_weights(q: Array, k: Array, **attention_options: Any) -> Any:
     """The dense (*batch, H, Lq, Lk) weights that `attention` would give the values, for looking at."""
-    _check_names("attention_weights", attention_options)
+    check_option_names("attention_weights", attention_options)
     with_lse = check_flag("return_lse", attention_options.pop("return_lse", False))
     backend = attention_options.pop("backend", None)
     if backend not in (None, "reference"):
@@ -125,7 +125,7 @@ def attention_weights(q: Array, k: Array, **attention_options: Any) -> Any:
 
 def explain(q: Array, k: Array, v: Array, **attention_options: Any) -> Explanation:
     """Which backend `attention` would use for these arguments, and why. Nothing is computed."""
-    _check_names("explain", attention_options)
+    check_option_names("explain", attention_options)
     return_lse, backend = attention_options.pop("return_lse", False), attention_options.pop("backend", None)
     framework = framework_of(q)
     return explain_call(framework, dense_call(framework, q, k, v, **attention_options), return_lse, backend)

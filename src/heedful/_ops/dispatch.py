@@ -9,7 +9,7 @@ from heedful._kernels.operations import EXACT, Operation
 from heedful._spec.arrays import Array
 from heedful._spec.call import AttentionCall
 from heedful._spec.checks import check_flag
-from heedful._spec.fallback import warn_once
+from heedful._spec.fallback import CompileFailure, warn_once
 from heedful._spec.options import seeds_for
 
 BACKENDS = {  # in order of preference
@@ -19,7 +19,6 @@ BACKENDS = {  # in order of preference
     "xla": "blockwise attention in JAX",
     "reference": "the dense formula, whose memory grows with Lq x Lk",
 }
-MISSING_BACKENDS = {"triton": "this version has no Triton kernels"}
 
 
 def _refusal(backend: str, framework: Framework, call: Any, with_lse: bool) -> str | None:
@@ -30,16 +29,19 @@ def _refusal(backend: str, framework: Framework, call: Any, with_lse: bool) -> s
     if backend == "native":
         exact = isinstance(call, AttentionCall)
         return framework.native_refusal(call, with_lse) if exact else "frameworks fuse exact attention only"
-    if backend == "xla" and backend not in framework.KERNEL_BACKENDS:
-        return f"it serves JAX arrays, and q is {framework.KIND}"
-    return MISSING_BACKENDS.get(backend)
+    return None if backend == "reference" else framework.own_backend_refusal(backend, call)
 
 
-def _choose(framework: Framework, call: Any, with_lse: bool, forced: Any) -> str:
+def _yields_to_native(backend: str, framework: Framework, call: Any, with_lse: bool) -> bool:
+    is_ours = backend in ("cpu", "triton") and isinstance(call, AttentionCall)
+    return is_ours and framework.native_is_faster(call) and framework.native_refusal(call, with_lse) is None
+
+
+def choose(framework: Framework, call: Any, with_lse: bool, forced: Any) -> str:
     if forced is None:
         for backend in BACKENDS:
             if _refusal(backend, framework, call, with_lse) is None:
-                return backend
+                return "native" if _yields_to_native(backend, framework, call, with_lse) else backend
     if not isinstance(forced, str) or forced not in BACKENDS:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, got {forced!r}")
     reason = _refusal(forced, framework, call, with_lse)
@@ -62,7 +64,8 @@ def _by_reference(
         return operation.reference(framework, call)
     reason = "it was asked for"
     if not forced:
-        reason = ", and ".join(str(_refusal(name, framework, call, with_lse)) for name in ("cpu", "native"))
+        ours = "cpu" if framework.device_type(call.q) == "cpu" else "triton"
+        reason = ", and ".join(str(_refusal(name, framework, call, with_lse)) for name in (ours, "native"))
         if operation.quadratic_reference:
             warn_once("the reference", reason)
     facts = call.q.shape, call.k.shape[-2], framework.dtype_name(call.q), reason
@@ -72,16 +75,18 @@ def _by_reference(
 
 def compute(framework: Framework, operation: Operation, call: Any, with_lse: bool, forced: Any) -> Sequence[Array]:
     """The operation's outputs, with the first in the caller's layout."""
-    backend = _choose(framework, call, with_lse, forced)
+    backend = choose(framework, call, with_lse, forced)
     if backend == "native":
         outputs: Sequence[Array] = [framework.attend_natively(call, forced is None and not framework.is_compiling())]
     else:
-        if isinstance(call, AttentionCall):
-            call = with_seeds(framework, call)
-        if backend != "reference":
-            outputs = framework.run_kernels(backend, operation, call, with_lse)
+        seeded = with_seeds(framework, call) if isinstance(call, AttentionCall) else call
+        if backend == "reference":
+            outputs = _by_reference(framework, operation, seeded, with_lse, forced is not None)
         else:
-            outputs = _by_reference(framework, operation, call, with_lse, forced is not None)
+            try:
+                outputs = framework.run_kernels(backend, operation, seeded, with_lse)
+            except CompileFailure:  # from now on, the backend refuses such calls
+                return compute(framework, operation, call, with_lse, forced)
     return [framework.contiguous(outputs[0].swapaxes(-2, -3)), *outputs[1:]] if call.heads_last else outputs
 
 
@@ -107,11 +112,17 @@ class Explanation:
 
 def explain_call(framework: Framework, call: AttentionCall, return_lse: Any, forced: Any) -> Explanation:
     with_lse = check_flag("return_lse", return_lse)
-    winner = _choose(framework, call, with_lse, forced)
+    winner = choose(framework, call, with_lse, forced)
     passed_over = f"it could serve, but {winner!r} {'is preferred' if forced is None else 'was asked for'}"
     reasons = {name: _refusal(name, framework, call, with_lse) or passed_over for name in BACKENDS}
     inputs = f"{framework.dtype_name(call.q)} on {framework.device_type(call.q)}"
     reasons[winner] = (
         f"the first choice that serves these options in {inputs}" if forced is None else "it was asked for"
     )
+    if forced is None and winner == "native":
+        for name in "cpu", "triton":
+            if reasons[name] == passed_over:
+                reasons[name] = "it could serve, but the framework's kernel is made for plain calls like this one"
+    elif forced is None and winner == "triton" and reasons["native"] == passed_over:
+        reasons["native"] = "it would need a dense mask or copies of the inputs, or has no fused kernel for these heads"
     return Explanation(winner, reasons)

@@ -1,12 +1,12 @@
 """Linear attention, and the random projection of FAVOR+."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from heedful._frameworks import framework_of
+from heedful._frameworks import Framework, framework_of
 from heedful._kernels.operations import LINEAR
 from heedful._ops.dispatch import compute
 from heedful._spec.arrays import Array
@@ -52,21 +52,38 @@ def linear_attention(
         state: what `return_state` gave for the tokens before these. It is never changed. Needs `causal`.
         return_state: also return the state after these tokens, a dict of arrays whose size is fixed.
         return_lse: also return the log of each sum of weights, (*batch, H, Lq). For positive feature maps.
-        backend: "cpu", "xla" or "reference" to force one.
+        backend: "cpu", "triton", "xla" or "reference" to force one.
 
     Returns:
         The output, (*batch, H, Lq, Dv) in the inputs' layout; then `lse` and the state, if they were asked for.
     """
-    framework, with_lse = framework_of(q), check_flag("return_lse", return_lse)
-    options = feature_map, projection, causal, key_mask, log_decay, normalize, state, return_state, layout
-    call = linear_call(framework, q, k, v, *options)
-    if with_lse and feature_map == "identity":
+    framework, options = framework_of(q), (feature_map, projection, causal, key_mask, log_decay, normalize)
+    call = linear_call(framework, q, k, v, *options, state, return_state, layout)
+    outputs = compute(framework, LINEAR, call, check_lse(return_lse, feature_map), backend)
+    return linear_results(framework, outputs, v, feature_map, projection, return_lse, return_state)
+
+
+def check_lse(return_lse: Any, feature_map: FeatureMap) -> bool:
+    if check_flag("return_lse", return_lse) and feature_map == "identity":
         raise ValueError("return_lse needs positive weights, got feature_map='identity'; use 'favor', 'relu' or 'elu'")
-    out, lse, values, *rows = compute(framework, LINEAR, call, with_lse, backend)
+    return bool(return_lse)
+
+
+def linear_results(
+    framework: Framework,
+    outputs: Sequence[Array],
+    v: Array,
+    feature_map: FeatureMap,
+    projection: Any,
+    with_lse: bool,
+    with_state: bool,
+) -> Any:
+    """The outputs that the caller asked for, in their public form."""
+    out, lse, values, *rows = outputs
     if callable(feature_map):  # its features may be wider than the inputs
         out = framework.xp.astype(out, framework.autocast(v, v, v)[0].dtype, copy=False)
     results = [out, lse[..., 0]] if with_lse else [out]
-    if call.with_state:
+    if with_state:
         first, *others = state_keys(feature_map, projection)
         results.append({first: values, **{key: rows[index][..., 0, :] for index, key in enumerate(others)}})
     return tuple(results) if len(results) > 1 else out

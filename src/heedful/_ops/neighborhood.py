@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from heedful._frameworks import framework_of
+from heedful._frameworks import Framework, framework_of
 from heedful._kernels.operations import NEIGHBORHOOD
 from heedful._ops.dispatch import compute, with_seeds
 from heedful._spec.arrays import Array
 from heedful._spec.checks import check_flag
-from heedful._spec.neighborhood import neighborhood_call
+from heedful._spec.neighborhood import NeighborhoodCall, check_fit, neighborhood_call
 
 PerAxis = int | Sequence[int]
 
@@ -51,7 +51,7 @@ def neighborhood_attention(
         extra_values: (batch, n, Hkv, Dv).
         scale, dropout, seed: as in `attention`.
         return_lse: also return the log of each softmax denominator, (batch, *spatial, H). Differentiable.
-        backend: "cpu", "xla" or "reference" to force one.
+        backend: "cpu", "triton", "xla" or "reference" to force one.
 
     Returns:
         The output, (batch, *spatial, H, Dv); with `return_lse`, (output, lse).
@@ -59,9 +59,15 @@ def neighborhood_attention(
     framework, with_lse = framework_of(q), check_flag("return_lse", return_lse)
     windows, others = (kernel_size, dilation, stride, causal), (extra_keys, extra_values, scale, dropout, seed)
     call = neighborhood_call(framework, framework.adopt("q", q), k, v, windows, rpb, key_mask, *others)
+    check_fit(call.lengths, call.kernels, call.dilations)
     if call.dropout:
         call = call._replace(seeds=with_seeds(framework, call.dense).seeds)
     out, lse, *_ = compute(framework, NEIGHBORHOOD, call, with_lse, backend)
+    return neighborhood_results(framework, call, out, lse, with_lse)
+
+
+def neighborhood_results(framework: Framework, call: NeighborhoodCall, out: Array, lse: Array, with_lse: bool) -> Any:
+    """With their spatial axes again."""
     rows = (out.shape[0], *call.lengths, out.shape[-2])
     out = out.reshape((*rows, out.shape[-1]))
     return (out, framework.contiguous(lse.swapaxes(-2, -3)).reshape(rows)) if with_lse else out

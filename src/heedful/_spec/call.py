@@ -36,6 +36,8 @@ class AttentionCall(NamedTuple):
     scale: float | None = None  # None: D ** -0.5
     softcap: float | None = None
     dropout: float = 0.0
+    first_query: int | None = None  # for dropout, where these queries and keys stand in a longer sequence
+    first_key: int | None = None
     heads_last: bool = False  # results lie in memory as (*batch, length, heads, dim)
 
     @property

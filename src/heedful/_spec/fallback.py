@@ -1,10 +1,14 @@
-"""The warning, given once per reason, that a call needs quadratic memory."""
+"""Falling back to a slower path, and the warning of it, which is given once per reason."""
 
 import warnings
 
 
 class FallbackWarning(UserWarning):
-    """A call took a path whose memory grows with Lq x Lk."""
+    """A call took a path whose memory grows with Lq x Lk, or a kernel did not compile."""
+
+
+class CompileFailure(RuntimeError):
+    """A kernel does not compile for a device, or does not fit it."""
 
 
 _given: set[str] = set()

@@ -54,6 +54,8 @@ class NeighborhoodCall(NamedTuple):
     causal: tuple[int, ...]
     scale: float | None
     dropout: float
+    first_query: int | None = None
+    first_key: int | None = None
     heads_last: bool = True
 
     @property
@@ -173,13 +175,15 @@ def _extras(arrays: Arrays, keys: Any, values: Any, call: AttentionCall) -> tupl
 def neighborhood_call(
     arrays: Arrays, q: Any, k: Any, v: Any, windows: tuple[Any, ...], rpb: Any, key_mask: Any, *others: Any
 ) -> NeighborhoodCall:
-    """`windows` are kernel_size, dilation, stride and causal; `others` are the extras, scale, dropout and seed."""
+    """`windows` are kernel_size, dilation, stride and causal; `others` are the extras, scale, dropout and seed.
+
+    The caller runs `check_fit`, since this map may be a slice of the whole.
+    """
     extra_keys, extra_values, scale, dropout, seed = others
     if not 4 <= q.ndim <= 6:
         raise ValueError(f"q must be {_LAYOUT}, got {tuple(q.shape)}")
     lengths = tuple(q.shape[1:-2])
     kernels, dilations, strides, causal = check_windows(arrays, len(lengths), *windows)
-    check_fit(lengths, kernels, dilations)
     rows = [_flattened(arrays, name, array, q, 2) for name, array in (("q", q), ("k", k), ("v", v))]
     key_mask = None if key_mask is None else _flattened(arrays, "key_mask", key_mask, q, 0)
     options = {"key_mask": key_mask, "scale": scale, "dropout": dropout, "seed": seed, "layout": "blhd"}

@@ -24,9 +24,9 @@ from heedful._spec.inputs import accumulating, check_inputs, check_key_mask
 _SOFTCAP_RANGE = 1e-37, 1e37  # the cap and its inverse are both normal float32 numbers
 
 
-def _pairwise(name: str, array: Array, q: Array, k: Array) -> Array:
+def _pairwise(name: str, array: Array, q: Array, keys: int) -> Array:
     """The shape rule of `mask` and `bias`."""
-    shape, target = tuple(array.shape), (*q.shape[:-1], k.shape[-2])
+    shape, target = tuple(array.shape), (*q.shape[:-1], keys)
     if q.ndim > 3 and array.ndim not in (2, q.ndim):
         raise ValueError(
             f"{name} must have two axes, (Lq, Lk), or all {q.ndim} of (*batch, H, Lq, Lk) = {target}, got {shape}; "
@@ -40,17 +40,24 @@ def _pairwise(name: str, array: Array, q: Array, k: Array) -> Array:
     return with_rank(array, q.ndim)
 
 
-def _mask(arrays: Arrays, mask: Any, q: Array, k: Array) -> Array:
+def _mask(arrays: Arrays, mask: Any, q: Array, keys: int) -> Array:
     mask = check_array(arrays, "mask", mask, q)
     cure = "pass additive values as bias, or turn zeros and ones into `mask != 0`"
     check_dtype(arrays, "mask", mask, ("bool",), "bool, with True meaning attend", cure)
-    return _pairwise("mask", mask, q, k)
+    return _pairwise("mask", mask, q, keys)
 
 
-def _bias(arrays: Arrays, bias: Any, q: Array, k: Array) -> Array:
+def _bias(arrays: Arrays, bias: Any, q: Array, keys: int) -> Array:
     bias = check_array(arrays, "bias", bias, q)
     check_dtype(arrays, "bias", bias, FLOATS, "floating point", "pass a bool array as mask")
-    return _pairwise("bias", accumulating(arrays, bias, q) if arrays.dtype_name(bias) == "float64" else bias, q, k)
+    return _pairwise("bias", accumulating(arrays, bias, q) if arrays.dtype_name(bias) == "float64" else bias, q, keys)
+
+
+def pairwise_options(arrays: Arrays, q: Array, keys: int, mask: Any, bias: Any) -> dict[str, Array]:
+    return {
+        "bias": None if bias is None else _bias(arrays, bias, q, keys),
+        "mask": None if mask is None else _mask(arrays, mask, q, keys),
+    }
 
 
 def _integers(arrays: Arrays, name: str, value: Any, q: Array, axes: str, target: Shape) -> Array:
@@ -104,7 +111,7 @@ def seeds_for(arrays: Arrays, seed: Any, call: AttentionCall) -> Array:
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"seed must fit in 64 bits, got {seed}")
         seed = int(seed - 2**64 if seed >= 2**63 else seed)
-        seed = xp.asarray(seed if arrays.has_int64() else word(hashing.fold(seed)), dtype=dtype, device=device)
+        seed = xp.full((), seed if arrays.has_int64() else word(hashing.fold(seed)), dtype=dtype, device=device)
     seed = _integers(arrays, "seed", seed, q, "(*batch, H)", target)
     if seed.ndim:
         return _per_sequence(hashing.fold_array(arrays, seed), call)
@@ -197,8 +204,7 @@ def dense_call(
         q,
         k,
         v,
-        bias=None if bias is None else _bias(arrays, bias, q, k),
-        mask=None if mask is None else _mask(arrays, mask, q, k),
+        **pairwise_options(arrays, q, k.shape[-2], mask, bias),
         key_mask=None if key_mask is None else check_key_mask(arrays, key_mask, q, k),
         offsets=offsets,
         q_offset=q_offset,

@@ -25,6 +25,7 @@ _COPIES = _aten(
     "_nested_from_padded _nested_tensor_from_mask _transform_bias_rescale_qkv"
 )
 _SDPA_KERNELS = "aten::_scaled_dot_product_"
+_EXACT_KERNELS = "heedful::attention", "heedful::triton_attention"
 _MOST_STEPS = 40  # operators between a softmax and one of its products, views included
 _BOUNDS = AttentionCall._fields.index("q_bounds")
 
@@ -72,7 +73,7 @@ def _fused_call(index: int, operator: Operator, trains: bool) -> Call | None:
         return Call(index, index + 1, (kernels or [name])[0], FUSED, TensorFacts((0, 0), (), torch.float32), 0)
     q, k = operator.tensors[:2]
     if not kernels:
-        name += " (packed)" if name == "heedful::attention" and operator.inputs[_BOUNDS] else ""
+        name += " (packed)" if name in _EXACT_KERNELS and operator.inputs[_BOUNDS] else ""
         return Call(index, index + 1, name, LINEAR if "linear" in name else FUSED, q, k.shape[-2])
     if kernels[0].endswith("_math"):
         return Call(index, index + 1, kernels[0], FALLBACK, q, k.shape[-2], _fallback_cause(operator, trains))

@@ -67,7 +67,7 @@ def watching_other_libraries(model: nn.Module, uses: list[LinearUse]) -> Iterato
 
 def own_linear_uses(traced: Trace, device: torch.device) -> Iterator[LinearUse]:
     for operator in traced.operators:
-        if operator.name == "heedful::linear_attention":
+        if operator.name in ("heedful::linear_attention", "heedful::triton_linear_attention"):
             q, projection, causal = operator.inputs[0], operator.inputs[_PROJECTION], operator.inputs[_CAUSAL]
             # The profiler does not record the map's name; those of one size cost much the same.
             attend = functools.partial(linear_attention, causal=causal)

@@ -125,6 +125,10 @@ _differentiate_by_reference(_tangents, _broadcast_tangents)
 _differentiate_by_reference(_backward, _reference_gradients)
 
 
+def own_backend_refusal(backend: str, call: Any) -> str | None:
+    return None if backend == "xla" else "it does not serve a JAX array"
+
+
 def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
     threads = thread_count(process_threads) if backend == "cpu" else 1
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]

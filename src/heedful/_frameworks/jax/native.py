@@ -45,6 +45,10 @@ def _unserved(call: AttentionCall, with_lse: bool) -> list[str]:
     return [name for name, asked in lacking.items() if asked]
 
 
+def native_is_faster(call: AttentionCall) -> bool:
+    return False  # it comes before "xla" in any case, and does not serve the CPU
+
+
 def native_refusal(call: AttentionCall, with_lse: bool) -> str | None:
     if arrays.device_type(call.q) != "gpu" or not has_cudnn_attention():
         return "JAX fuses attention only with cuDNN, on NVIDIA GPUs from Ampere on"

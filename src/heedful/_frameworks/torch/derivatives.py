@@ -1,4 +1,4 @@
-"""Derivatives of the CPU kernels.
+"""Derivatives of the fused kernels.
 
 First derivatives in reverse mode are fused. Forward mode and higher orders come from the reference.
 """
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.gpu import give_up
 from heedful._frameworks.torch.operators import LIBRARY, Operators
 from heedful._kernels.operations import Operation
-from heedful._spec.fallback import warn_once
+from heedful._spec.fallback import CompileFailure, warn_once
 
 
 def warn_of_reference(operation: Operation, derivative: str) -> None:
@@ -95,16 +96,21 @@ class Differentiable(Operators):
             torch.zeros_like(out) if d_out is None else d_out,
             *later[: self.operation.differentiable_outputs - 1],
         )
+        found = None
         if arrays.under_forward_mode():
             warn_of_reference(self.operation, "forward-mode derivative")
-            given, used, gradients = self._reference_gradients(call, upstream)
-            found = dict(zip(given, gradients([call[i] for i in given], [upstream[i] for i in used]), strict=True))
         else:
             run = self._gradient_function.apply if arrays.under_transform() else self.backward
             if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, out, *upstream):
                 run = self.run_backward
             wanted = needed[3 : self.operation.differentiable_inputs]
-            found = dict(enumerate(run(*call, out.detach(), *saved, *upstream, *wanted)))
+            try:
+                found = dict(enumerate(run(*call, out.detach(), *saved, *upstream, *wanted)))
+            except CompileFailure as failure:
+                give_up(call, failure)
+        if found is None:
+            given, used, gradients = self._reference_gradients(call, upstream)
+            found = dict(zip(given, gradients([call[i] for i in given], [upstream[i] for i in used]), strict=True))
         return tuple(found.get(index) if wanted else None for index, wanted in enumerate(needed))
 
     def _second_gradients(self, ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
-"""The cheapest way into the CPU kernels that is right for what PyTorch is doing at the moment."""
+"""The cheapest way into the kernels that is right for what PyTorch is doing at the moment."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,17 +9,30 @@ from torch import Tensor
 
 from heedful._frameworks.torch import arrays, memory
 from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher, warn_of_reference
-from heedful._kernels.operations import OPERATIONS, Operation
+from heedful._frameworks.torch.gpu import give_up
+from heedful._kernels.operations import EXACT, OPERATIONS, Operation
+from heedful._kernels.triton import operations as on_gpu
+from heedful._spec.call import AttentionCall
+from heedful._spec.fallback import CompileFailure
 
-KERNEL_BACKENDS = ("cpu",)
-OPERATORS = {operation.name: Differentiable(operation) for operation in OPERATIONS}
+OPERATORS = {operation.name: Differentiable(operation) for operation in (*OPERATIONS, *on_gpu.OPERATIONS)}
 
 
 def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Tensor]:
     if arrays.under_forward_mode():  # the operator would silently give tangents of zero
         warn_of_reference(operation, "forward-mode derivative")
         return operation.reference(arrays, call)
-    operators = OPERATORS[operation.name]
+    if backend == "cpu":
+        return _run(OPERATORS[operation.name], call, with_lse)
+    try:
+        return _run(OPERATORS[on_gpu.PREFIX + operation.name], call, with_lse)
+    except CompileFailure as failure:
+        give_up(call, failure)
+        raise
+
+
+def _run(operators: Differentiable, call: Any, with_lse: bool) -> Sequence[Tensor]:
+    operation = operators.operation
     if arrays.under_transform():
         if arrays.is_compiling():
             from heedful._frameworks.torch.traced import apply_function
@@ -32,3 +46,19 @@ def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -
     if with_stats:
         return operators.eager_function.apply(*call, with_stats)
     return operation.forward(call, memory, with_lse, with_stats)
+
+
+def gradients_of_a_share(
+    backend: str, call: AttentionCall, saved: Sequence[Tensor], wanted: Sequence[bool]
+) -> list[Tensor]:
+    """Of exact attention over some of the keys, given out, lse and their gradients over them all."""
+    out, lse, d_out, d_lse = saved
+    saw_keys = lse != -math.inf
+    parts = lse.where(saw_keys, 0), saw_keys.float()  # with lse for its maximum, a row's weights add up to one
+    if backend == "cpu":
+        name, stats = EXACT.name, torch.cat(parts, -1)
+    else:
+        from heedful._kernels.triton.attention.plan import stats_of
+
+        name, stats = on_gpu.PREFIX + EXACT.name, stats_of(call, *parts)
+    return list(OPERATORS[name].run_backward(*call, out, stats, d_out, d_lse, *wanted, False)[:-1])

@@ -45,13 +45,23 @@ def _without_idle_window(call: AttentionCall) -> AttentionCall:
     return call._replace(right=None) if idle else call
 
 
+def _is_top_left_causal(call: AttentionCall) -> bool:
+    top_left = call.q.shape[-2] == call.k.shape[-2] if call.q_offset is None else call.q_offset == 0
+    others = call.left, call.mask, call.key_mask, call.bias, call.offsets
+    return call.right == 0 and all(x is None for x in others) and top_left
+
+
+def needs_no_mask(call: AttentionCall) -> bool:
+    call = _without_idle_window(call)
+    restrictions = call.left, call.right, call.mask, call.key_mask, call.bias
+    return _is_top_left_causal(call) or all(x is None for x in restrictions)
+
+
 def attend_natively(call: AttentionCall, warn: bool) -> Tensor:
     call = _without_idle_window(call)
     q, k, v, scale = call.q, call.k, call.v, call.scalar_scale
-    top_left = call.offsets is None and (q.shape[-2] == k.shape[-2] if call.q_offset is None else call.q_offset == 0)
-    only_causal = call.right == 0 and all(x is None for x in (call.left, call.mask, call.key_mask, call.bias))
     is_causal, mask, sees_keys = False, None, None
-    if only_causal and top_left:
+    if _is_top_left_causal(call):
         is_causal = True
         k, v = k[..., : q.shape[-2], :], v[..., : q.shape[-2], :]
     else:

@@ -1,4 +1,4 @@
-"""An operation's CPU kernels as the operators `heedful::<name>` and `heedful::<name>_backward`, with their shape and
+"""An operation's kernels as the operators `heedful::<name>` and `heedful::<name>_backward`, with their shape and
 vmap rules.
 
 The first takes a call's fields and `with_stats`. The second takes the fields, the saved outputs, the outputs'
@@ -76,7 +76,8 @@ class Operators:
     def _define(self, suffix: str, schema: str, run: Any, shapes: Any, vmap: Any) -> Any:
         name = self.operation.name + suffix
         LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        LIBRARY.impl(name, run, "CPU")
+        for device in "CPU", "CUDA":
+            LIBRARY.impl(name, run, device)
         torch.library.register_fake(f"heedful::{name}", shapes, lib=LIBRARY)
         torch.library.register_vmap(f"heedful::{name}", vmap, lib=LIBRARY)
         return getattr(torch.ops.heedful, name).default

@@ -75,7 +75,8 @@ def after_dropout(arrays: Arrays, call: AttentionCall, at: Places, weights: Arra
     if not call.dropout:
         return weights
     xp, (dtype, word) = arrays.xp, dropout.words_of(arrays)
-    query, key = (xp.astype(index, dtype, copy=False) for index in (at.query, at.key))
+    indices = at.query + (call.first_query or 0), at.key + (call.first_key or 0)
+    query, key = (xp.astype(index, dtype, copy=False) for index in indices)
     kept = dropout.is_kept(_per_query(arrays, call.seeds, at), query, key, call.dropout, word)
     return weights * xp.astype(kept, weights.dtype) * dropout.keep_scale(call.dropout)
 

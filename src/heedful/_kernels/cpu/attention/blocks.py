@@ -22,7 +22,7 @@ def finish_block(job: AttentionJob, work: Workspace, start: int, end: int, count
     work.slots_before[end - start] = count
     work.block_start, work.block_span, work.slot_count, work.staged = start, end - start, count, False
     if job.seeds.given:
-        hash_keys(work, 0)
+        hash_keys(job, work, 0)
 
 
 @helper

@@ -26,18 +26,20 @@ def _mix(x: Words) -> Words:
 
 
 @helper
-def hash_queries(tile: Tile) -> None:
+def hash_queries(job: AttentionJob, tile: Tile) -> None:
     """Turn the seeds in `tile.hashes` into each row's hash."""
     for lane in range(0, tile.width, LANES):
-        steps = load_words(tile.queries, lane) * splat_word(QUERY_STEP)
+        steps = (load_words(tile.queries, lane) + splat_word(job.first_query)) * splat_word(QUERY_STEP)
         store_words(tile.hashes, lane, _mix(_mix(load_words(tile.hashes, lane)) + steps))
 
 
 @helper
-def hash_keys(work: Workspace, first: int) -> None:
+def hash_keys(job: AttentionJob, work: Workspace, first: int) -> None:
     """`first` is the index of key 0 among all the keys."""
     for slot in range(0, work.slot_count, LANES):
-        store_words(work.slot_hashes, slot, _mix(load_words(work.slot_keys, slot) + splat_word(first + 1)))
+        store_words(
+            work.slot_hashes, slot, _mix(load_words(work.slot_keys, slot) + splat_word(job.first_key + first + 1))
+        )
 
 
 @helper

@@ -45,6 +45,8 @@ class AttentionJob(NamedTuple):
     softcap: float  # 0: none
     drop_below: int
     keep_scale: float
+    first_query: int
+    first_key: int
 
     out: Operand
     stats: Operand  # each row's largest score and sum of weights; their `lse` alone loses the sum beside huge scores

@@ -89,6 +89,8 @@ def job_for(call: AttentionCall, arrays: dict[str, Layout | Result | None], **sc
         softcap=call.softcap or 0.0,
         drop_below=dropout.threshold(call.dropout),
         keep_scale=dropout.keep_scale(call.dropout),
+        first_query=call.first_query or 0,
+        first_key=call.first_key or 0,
         **operands(named),
         **schedule,
     )

@@ -92,7 +92,7 @@ def read_head_options(job: AttentionJob, work: Workspace, tile: Tile) -> None:
         address = sample_address(job, work, job.seeds) + work.sequence * job.seeds.row_stride
         for lane in range(tile.count):
             tile.hashes[lane] = Longs(address + tile.heads[lane] * job.seeds.head_stride)[0]
-        hash_queries(tile)
+        hash_queries(job, tile)
 
 
 @helper

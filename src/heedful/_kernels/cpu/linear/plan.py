@@ -11,20 +11,15 @@ from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Launcher, 
 from heedful._kernels.cpu.layouts import Layout, Result, ceil_div, layouts_of, outline_of, result
 from heedful._kernels.cpu.linear.job import CHUNK, KEYS, OUTPUTS, QUERIES, LinearJob
 from heedful._kernels.cpu.target import padded
+from heedful._kernels.linear_gradients import anchor_spacing, decay_gradient, state_gradients
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.linear import FEATURE_MAPS, LINEAR_ARRAYS, LinearCall
 
 SWEEP = Kernel("heedful._kernels.cpu.linear.sweep", "linear_sweep")
 STEP = Kernel("heedful._kernels.cpu.linear.step", "linear_step")
 
-_MOST_ANCHORS = 64
 _STATE = "last_values", "last_totals", "last_peaks"
 _SAVED = "out", "end_peaks", "stats", "d_out", "d_lse", "d_end_values", "d_end_totals"
-
-
-def _spacing(call: LinearCall) -> int:
-    """Between the anchors of the decay's gradient."""
-    return CHUNK * max(4, ceil_div(call.q.shape[-2], _MOST_ANCHORS * CHUNK))
 
 
 def _job(call: LinearCall, arrays: Mapping[str, Layout | Result | None]) -> LinearJob:
@@ -43,7 +38,7 @@ def _job(call: LinearCall, arrays: Mapping[str, Layout | Result | None]) -> Line
         feature_map=FEATURE_MAPS.index(call.feature_map),
         causal=call.causal,
         normalize=call.normalize,
-        spacing=_spacing(call),
+        spacing=anchor_spacing(q_length),
         norm_scale=dim**-0.5,
         projection_scale=dim**-0.25,
         log_features=math.log(call.features),
@@ -102,7 +97,7 @@ def _plan_backward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: 
     call = LinearCall._make((*layouts_of(outline[:LINEAR_ARRAYS]), *scalars))
     rows, key_rows = call.q.shape[:-1], (*call.q.shape[:-2], call.k.shape[-2])
     key_dtype = call.q.dtype if key_rows == call.k.shape[:-1] else "float32"
-    anchors = ceil_div(rows[-1], _spacing(call))
+    anchors = ceil_div(rows[-1], anchor_spacing(rows[-1]))
     checkpoint_shape = *rows[:-1], anchors * (call.v.shape[-1] + 2), padded(call.features)
     results = {
         **_state_results(call, state),
@@ -130,20 +125,6 @@ def _sum_groups(xp: Any, call: LinearCall, gradient: Array) -> Array:
     return xp.sum(gradient.reshape((*batch, kv_heads, heads // kv_heads, length, dim)), axis=-3)
 
 
-def _decay_gradient(arrays: Arrays, call: LinearCall, q_shares: Array, k_shares: Array, anchors: Array) -> Array:
-    """A token's decay scales the weights from earlier keys to later queries, so its gradient is their shares' sum.
-
-    From an anchor on, token by token, that gains the key's pairs and loses the query's.
-    """
-    xp, (*heads, length, _), spacing = arrays.xp, q_shares.shape, _spacing(call)
-    spare = xp.zeros((*heads, -length % spacing, 1), dtype=q_shares.dtype, device=arrays.device_of(q_shares))
-    change = xp.concat([k_shares - q_shares, spare], axis=-2).reshape((*anchors.shape[:-1], spacing))
-    gradient = anchors + xp.cumulative_sum(change, axis=-1, include_initial=True)[..., :-1]
-    gradient = gradient.reshape((*heads, anchors.shape[-2] * spacing, 1))[..., :length, :]
-    counts = call.log_decay != -math.inf
-    return xp.where(counts if call.key_mask is None else counts & call.key_mask.mT, gradient, 0.0)
-
-
 def backward(
     arrays: Arrays, call: LinearCall, memory: Launcher, saved: Sequence[Array], wanted: Sequence[bool]
 ) -> list[Array]:
@@ -156,11 +137,7 @@ def backward(
     end_peaks = end_peaks if call.feature_map == "favor" and any(part is not None for part in d_end) else None
     inputs, with_state = (*call.arrays, out, end_peaks, stats, d_out, d_lse, *d_end), call.values is not None
     plan = _plan_backward(outline_of(inputs, memory), call[LINEAR_ARRAYS:], memory.threads(), wanted[0], with_state)
-    *d_state, peaks, d_q, d_k, d_v, q_shares, k_shares, _, anchors = launch(plan, memory, inputs)
-
-    if call.peaks is not None:
-        factors = xp.exp(xp.clip(peaks + call.peaks, max=1.0))  # only rounding can make it positive
-        d_state = [part * factors for part in d_state]
-    d_decay = _decay_gradient(arrays, call, q_shares, k_shares, anchors) if wanted[0] else None
-    d_state = [part if needed else None for part, needed in zip(d_state, wanted[1:], strict=True)]
+    *d_state, d_q, d_k, d_v, q_shares, k_shares, _, anchors = launch(plan, memory, inputs)
+    d_decay = decay_gradient(arrays, call, q_shares, k_shares, anchors) if wanted[0] else None
+    d_state = state_gradients(arrays, call, d_state, wanted[1:])
     return [d_q, _sum_groups(xp, call, d_k), _sum_groups(xp, call, d_v), d_decay, *d_state]

@@ -82,7 +82,7 @@ def select_extra_block(job: AttentionJob, work: Workspace, start: int) -> None:
         work.slot_keys[slot] = start + slot
     work.slot_count, work.first_slot, work.seen, work.staged = count, 0, count, False
     if job.seeds.given:
-        hash_keys(work, job.k_length)
+        hash_keys(job, work, job.k_length)
 
 
 @inline

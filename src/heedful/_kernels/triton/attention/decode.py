@@ -1,0 +1,35 @@
+"""Decoding has too few rows to fill a GPU, so their keys are split over programs, and the results merged."""
+
+import triton
+import triton.language as tl
+
+from heedful._kernels.triton.attention import ranges
+from heedful._kernels.triton.attention.job import AttentionJob, Problem, Softmax
+from heedful._kernels.triton.attention.scores import weight_of
+from heedful._kernels.triton.attention.softmax import empty_softmax, finish
+from heedful._kernels.triton.launch import kernel, program_index
+from heedful._kernels.triton.operands import Lanes, in_copy, load_lanes, load_tile, store_lanes, store_tile
+
+
+@triton.jit
+def save_split(job: AttentionJob, problem: Problem, rows: Lanes, state: Softmax) -> None:
+    lanes = in_copy(rows, problem.split, job.splits)
+    store_tile(job.partial_sums, problem.sample, lanes, job.value_dim, problem.part, state.sums)
+    store_lanes(job.partial_stats, problem.sample, lanes, 0, state.peak)
+    store_lanes(job.partial_stats, problem.sample, lanes, 1, state.total)
+
+
+@kernel
+def attention_merge(job: AttentionJob, first: tl.int64) -> None:
+    program = program_index(first)
+    problem = ranges.locate(job, program // job.parts * job.splits * job.parts + program % job.parts, False)
+    rows, state = ranges.own_lanes(job, problem, False)[0], empty_softmax(job)
+    for split in tl.range(job.splits):
+        lanes = in_copy(rows, split, job.splits)
+        own_peak = load_lanes(job.partial_stats, problem.sample, lanes, 0)
+        own_total = load_lanes(job.partial_stats, problem.sample, lanes, 1)
+        own_sums = load_tile(job.partial_sums, problem.sample, lanes, job.value_dim, problem.part).data
+        peak = tl.maximum(state.peak, own_peak)
+        old, new = weight_of(job, state.peak - peak), weight_of(job, own_peak - peak)
+        state = Softmax(peak, state.total * old + own_total * new, state.sums * old[:, None] + own_sums * new[:, None])
+    finish(job, problem, rows, state)

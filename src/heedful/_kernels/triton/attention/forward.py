@@ -1,0 +1,43 @@
+"""The forward kernel. A program is a tile of rows, or with few tiles, a split of its keys."""
+
+import triton
+import triton.language as tl
+
+from heedful._kernels.triton.arithmetic import dot
+from heedful._kernels.triton.attention import walk as walking
+from heedful._kernels.triton.attention.decode import save_split
+from heedful._kernels.triton.attention.dropout import is_kept
+from heedful._kernels.triton.attention.job import AttentionJob, Block, Problem, Softmax
+from heedful._kernels.triton.attention.scores import final_scores, weight_of
+from heedful._kernels.triton.attention.softmax import empty_softmax, finish
+from heedful._kernels.triton.launch import kernel, program_index
+from heedful._kernels.triton.operands import Lanes, Tile, load_tile, products
+
+
+@triton.jit
+def _absorb(
+    job: AttentionJob, problem: Problem, rows: Lanes, q: Tile, block: Block, state: Softmax, phase: tl.constexpr
+) -> Softmax:
+    k, v = walking.keys_and_values(job, problem, block.lanes, phase)
+    scores = final_scores(job, problem, rows, block, products(q, k, job.dim, job.precision), phase, False)[0]
+    peak = tl.maximum(state.peak, tl.max(scores, 1))
+    weights, kept = weight_of(job, scores - peak[:, None]), weight_of(job, state.peak - peak)
+    total = state.total * kept + tl.sum(weights, 1)
+    if job.seeds is not None:
+        weights = tl.where(is_kept(job, problem, rows, block.lanes, False), weights, 0.0)
+    return Softmax(peak, total, dot(weights, v.data, state.sums * kept[:, None], job.precision))
+
+
+@kernel
+def attention_forward(job: AttentionJob, first: tl.int64) -> None:
+    problem, rows, walk = walking.start(job, program_index(first), False)
+    q, state = load_tile(job.q, problem.sample, rows, job.dim, problem.part), empty_softmax(job)
+    for phase in tl.static_range(job.first_phase, job.last_phase + 1):
+        for step in range(walking.steps(job, walk, phase)):
+            block = walking.meet(job, problem, rows, walk, step, phase, False)
+            if job.mask is None or walking.is_seen(block):
+                state = _absorb(job, problem, rows, q, block, state, phase)
+    if job.splits is None:
+        finish(job, problem, rows, state)
+    else:
+        save_split(job, problem, rows, state)

@@ -1,0 +1,169 @@
+"""The host's side of exact attention: results, jobs and launches. It never reads a tensor's values."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from heedful._kernels.cpu.layouts import ceil_div
+from heedful._kernels.triton import devices
+from heedful._kernels.triton.attention import tilings
+from heedful._kernels.triton.attention.backward import attention_backward_keys, attention_backward_queries
+from heedful._kernels.triton.attention.decode import attention_merge
+from heedful._kernels.triton.attention.forward import attention_forward
+from heedful._kernels.triton.attention.job import EDGE, WHOLE, AttentionJob
+from heedful._kernels.triton.launch import Tiling, launch
+from heedful._kernels.triton.operands import LEAST_TILE, allocate, columns_of, operand
+from heedful._spec import dropout
+from heedful._spec.arrays import Arrays
+from heedful._spec.call import AttentionCall
+
+_LEAST_SPLIT_KEYS, _MOST_SPLITS = 256, 64
+_PER_PAIR = "bias", "mask", "softcap", "alibi", "seeds", "rpb", "axes"
+
+
+def with_tensors(job: AttentionJob, **tensors: Tensor | None) -> AttentionJob:
+    batch = job.q.pointer.shape[:-3]
+    return job._replace(**{name: operand(tensor, batch) for name, tensor in tensors.items()})
+
+
+def _scales_late(call: AttentionCall) -> bool:
+    """Nothing is added to the scores, so their scale can join the exponential's own factor."""
+    options = call.bias, call.scales, call.sinks, call.alibi, call.softcap
+    return 1e-30 < call.scalar_scale < 1e30 and all(x is None for x in options)
+
+
+def stats_of(call: AttentionCall, lse: Tensor, saw_keys: Tensor) -> Tensor:
+    return torch.cat([lse / call.scalar_scale if _scales_late(call) else lse, saw_keys], -1)
+
+
+def job_for(call: AttentionCall, has_rpb: bool = False) -> AttentionJob:
+    *batch, heads, q_length, dim = call.q.shape
+    kv_heads, k_length, value_dim = call.v.shape[-3:]
+    widths = [columns_of(size, tilings.WIDEST_BYTES // call.q.dtype.itemsize) for size in (dim, value_dim)]
+    scales_late = _scales_late(call) and not has_rpb
+    return AttentionJob(
+        **{name: operand(tensor, batch) for name, tensor in zip(call._fields, call.arrays, strict=False)},
+        kv_heads=kv_heads,
+        q_length=q_length,
+        k_length=k_length,
+        sequences=call.sequences,
+        q_offset=call.q_offset,
+        left=call.left,
+        right=call.right,
+        scale=call.scalar_scale,
+        softcap=call.softcap,
+        score_unit=call.scalar_scale if scales_late else 1.0,
+        drop_below=dropout.threshold(call.dropout) - 2**31 if call.dropout else None,
+        keep_scale=dropout.keep_scale(call.dropout),
+        first_query=call.first_query,
+        first_key=call.first_key,
+        group=tl.constexpr(heads // kv_heads),
+        dim=widths[0],
+        value_dim=widths[1],
+        parts=tl.constexpr(max(columns.parts.value for columns in widths)),
+        scales_late=tl.constexpr(scales_late),
+        precision=tl.constexpr(devices.precision(devices.describe(call.q.device), call.q.dtype)),
+        first_phase=WHOLE if call.mask is None else EDGE,
+    )
+
+
+def tiling_of(job: AttentionJob, kernel: int) -> Tiling:
+    options = sum(getattr(job, name) is not None for name in _PER_PAIR)
+    q, width = job.q.pointer, max(job.dim.width.value, job.value_dim.width.value)
+    return tilings.tiling_for(devices.describe(q.device).family, options, width, q.dtype.itemsize, kernel)
+
+
+def _tiled(job: AttentionJob, tiling: Tiling, owns_keys: bool) -> AttentionJob:
+    count = job.k_length if owns_keys else job.q_length * job.group.value
+    tiles = ceil_div(count, tiling.own) if job.q_bounds is None else count // tiling.own + job.sequences
+    tiles = tiles if count and job.sequences else 0
+    return job._replace(own=tl.constexpr(tiling.own), other=tl.constexpr(tiling.other), tiles=tiles)
+
+
+def programs_of(job: AttentionJob) -> int:
+    return math.prod(job.k.pointer.shape[:-2]) * job.tiles * job.parts.value
+
+
+def _gap_fill(call: AttentionCall, value: float = 0.0) -> float | None:
+    """Rows outside every packed sequence belong to no program."""
+    return None if call.q_bounds is None else value
+
+
+def forward_results(call: AttentionCall, with_lse: bool, with_stats: bool) -> dict[str, Tensor | None]:
+    q, rows = call.q, call.q.shape[:-1]
+    return {
+        "out": allocate(q, (*rows, call.v.shape[-1]), q.dtype, call.heads_last, _gap_fill(call)),
+        "lse": allocate(q, (*rows, 1), fill=_gap_fill(call, -math.inf)) if with_lse else None,
+        "stats": allocate(q, (*rows, 2)) if with_stats else None,
+    }
+
+
+def forward(call: AttentionCall, with_lse: bool, with_stats: bool) -> tuple[Any, ...]:
+    results = forward_results(call, with_lse, with_stats)
+    job = with_tensors(job_for(call), **results)
+    has_few_rows = job.q_length * job.group.value <= 2 * LEAST_TILE * job.sequences
+    tiling = tiling_of(job, tilings.DECODE if has_few_rows else tilings.FORWARD)
+    job = _tiled(job, tiling, owns_keys=False)
+    programs, wanted = programs_of(job), 2 * devices.describe(call.q.device).processors
+    splits = min(wanted // max(programs, 1), job.k_length // (_LEAST_SPLIT_KEYS * max(job.sequences, 1)), _MOST_SPLITS)
+    if splits > 1:
+        *batch, heads, length, _ = call.q.shape
+        sums, stats = (allocate(call.q, (*batch, heads * splits, length, size)) for size in (call.v.shape[-1], 2))
+        job = with_tensors(job._replace(splits=splits), partial_sums=sums, partial_stats=stats)
+        launch(attention_forward, job, programs * splits, tiling)
+        launch(attention_merge, job, programs, tiling)
+    else:
+        launch(attention_forward, job, programs, tiling)
+    return tuple(results.values())
+
+
+def check_order_is_free(name: str) -> None:
+    if torch.are_deterministic_algorithms_enabled():
+        message = f"on a GPU the gradient of {name} is summed in no fixed order; pass backend='reference' for one"
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def with_saved(job: AttentionJob, saved: Sequence[Tensor]) -> AttentionJob:
+    out, stats, d_out, d_lse = saved
+    return with_tensors(job, out=out, stats=stats, d_out=d_out, d_lse=d_lse, deltas=allocate(out, (*out.shape[:-1], 1)))
+
+
+def gradient_results(call: AttentionCall, job: AttentionJob, for_scales: bool) -> dict[str, Tensor | None]:
+    results: dict[str, Tensor | None] = {
+        f"d_{name}": allocate(x, x.shape, x.dtype, call.heads_last, _gap_fill(call))
+        for name, x in zip("qkv", call.arrays, strict=False)
+    }
+    shape = *call.q.shape[:-1], job.dim.parts.value
+    return results | {"d_scales": allocate(call.q, shape, fill=0) if for_scales else None}
+
+
+def differentiate_keys(job: AttentionJob) -> None:
+    tiling = tiling_of(job, tilings.KEYS)
+    job = _tiled(job, tiling, owns_keys=True)
+    launch(attention_backward_keys, job, programs_of(job), tiling)
+
+
+def backward(arrays: Arrays, call: AttentionCall, saved: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
+    """As the CPU's `backward`."""
+    job, rows = with_saved(job_for(call), saved), call.q.shape[:-1]
+    results = gradient_results(call, job, wanted[1])
+    results |= {"d_bias": None, "d_sinks": allocate(call.q, (*rows, 1), fill=0) if wanted[2] else None}
+    if wanted[0]:
+        is_shared = call.bias.shape != (*rows, job.k_length)
+        if is_shared:
+            check_order_is_free("a shared bias")
+        results["d_bias"] = allocate(call.q, call.bias.shape, torch.float32 if is_shared else call.bias.dtype, fill=0)
+        job = job._replace(shares_bias=tl.constexpr(is_shared))
+    job = with_tensors(job, **results)
+    tiling = tiling_of(job, tilings.QUERIES)
+    queries = _tiled(job, tiling, owns_keys=False)
+    launch(attention_backward_queries, queries, programs_of(queries), tiling)
+    differentiate_keys(job)
+    return [results[name] for name in ("d_q", "d_k", "d_v", "d_bias", "d_scales", "d_sinks")]

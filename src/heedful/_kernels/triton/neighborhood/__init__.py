@@ -1,0 +1,1 @@
+"""Neighborhood attention is the softmax engine with another walk."""

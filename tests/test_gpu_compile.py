@@ -1,0 +1,62 @@
+"""Each shipped tiling, compiled for GPUs that need not be here. See `gpu_compile.py`."""
+
+import json
+
+import pytest
+from processes import run
+
+pytest.importorskip("triton")
+MATRIX_INSTRUCTIONS = {
+    "sm_80": {"mma.sync"},
+    "sm_86": {"mma.sync"},
+    "sm_90": {"wgmma", "mma.sync"},
+    "gfx942": {"v_mfma"},
+}
+SOFTMAX = [f"{call}:bfloat16:{dim}" for call in ("causal", "softcap", "options", "decode") for dim in (64, 128)]
+LINEAR = ["favor:bfloat16:64", "favor:float16:128", "step:bfloat16:128"]
+OTHERS = ["padded", "packed", "bias", "line", "map", "volume"]
+FEW = {
+    "sm_80": "line:float16:128",
+    "sm_86": "ones:float16:64",
+    "sm_90": "map:float16:64",
+    "gfx942": "packed:float16:128",
+}
+
+
+def compiled(target, *calls):
+    finished = run("-W", "error::UserWarning", "-m", "gpu_compile", target, *calls, TRITON_INTERPRET=0)
+    assert finished.returncode == 0, finished.stderr
+    kernels = [json.loads(line) for line in finished.stdout.splitlines()]
+    assert {kernel["call"] for kernel in kernels} == set(calls)
+    assert not [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]]
+    return kernels
+
+
+def assert_fast(target, *calls):
+    for kernel in compiled(target, *calls):
+        assert kernel["spilled"] == 0, kernel
+        if not kernel["kernel"].endswith(("merge", "step")):
+            assert MATRIX_INSTRUCTIONS[target] & set(kernel["uses"]), kernel
+        if target == "sm_90" and kernel["call"].startswith(("causal", "softcap")):
+            assert {"wgmma", "cp.async"} <= set(kernel["uses"]), kernel
+
+
+@pytest.mark.parametrize("target", MATRIX_INSTRUCTIONS)
+def test_the_shipped_tilings(target):
+    assert_fast(target, *SOFTMAX, *LINEAR, FEW[target])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", MATRIX_INSTRUCTIONS)
+def test_the_other_walks(target):
+    assert_fast(target, *(f"{call}:bfloat16:{dim}" for call in OTHERS for dim in (64, 128)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_86", "gfx942"])
+def test_float32_and_wide_heads_fit_and_take_no_tf32(target):
+    wide = "causal:bfloat16:256", "causal:float16:1024", "decay:bfloat16:1024"
+    for kernel in compiled(
+        target, "causal:float32:128", "decay:float32:64", "cross:float32:64", "elu:float32:64", *wide
+    ):
+        assert "float32" not in kernel["call"] or ".tf32" not in kernel["uses"]
