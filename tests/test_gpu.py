@@ -99,7 +99,7 @@ def test_a_kernel_that_does_not_compile_warns_and_falls_back(failing, monkeypatc
     monkeypatch.delitem(heedful._ops.dispatch.BACKENDS, "cpu")
     with pytest.warns(heedful.FallbackWarning) as caught:
         torch.testing.assert_close(results(), results(backend="reference"), atol=1e-5, rtol=0)
-    assert f"{failing} does not compile" in str(caught[0].message)
+    assert f"{failing} does not compile" in str(caught.pop(heedful.FallbackWarning).message)
     assert "PassManager::run failed" in heedful.explain(*inputs, softcap=3.0).reasons["triton"]
     assert heedful.explain(*inputs, window=(1, 1)).backend == "triton"
 

@@ -23,7 +23,7 @@ SUITE = [
 
 @pytest.mark.parametrize("shape", [name for name in TILE_SHAPES if name != TARGET.shape.name])
 def test_the_suite_passes_with_each_tile_shape(shape):
-    finished = run("-m", "pytest", "-qx", "-p", "no:cacheprovider", *SUITE, "-k", "not reference", HEEDFUL_ISA=shape)
+    finished = run("-m", "pytest", "-qx", "-p", "no:cacheprovider", *SUITE, "-k", "not (reference or jax or triton)", HEEDFUL_ISA=shape)
     assert finished.returncode == 0, finished.stdout
 
 

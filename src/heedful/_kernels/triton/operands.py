@@ -128,7 +128,7 @@ def _cells(
 ) -> tuple[tl.tensor, tl.tensor]:
     column = tl.arange(0, columns.width)[None, :]
     if columns.parts > 1:
-        column += tl.cast(part % columns.parts, tl.int32) * columns.width
+        column += tl.cast(part, tl.int32) % columns.parts * columns.width
     valid = valid[:, None]
     if columns.size != columns.width * columns.parts:
         valid = valid & (column < columns.size)

@@ -111,7 +111,7 @@ def own_lanes(job: AttentionJob, problem: Problem, owns_keys: tl.constexpr) -> t
         share = tl.cdiv(tl.maximum(end - first, 0), job.splits * job.other) * job.other
         first, end = first + problem.split * share, tl.minimum(first + (problem.split + 1) * share, end)
     if job.key_mask is not None and not owns_keys:
-        first, end = _trimmed(job, problem, first, end)
+        first, end = _trimmed(job, problem, first, tl.maximum(first, end))
     steps = tl.where(first < end, tl.cdiv(end, job.other) - first // job.other, 0)
 
     first_whole = tl.cdiv(tl.maximum(clamp(bottom + lowest, 0, others) * other_group, first), job.other)

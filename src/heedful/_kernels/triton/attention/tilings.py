@@ -28,11 +28,13 @@ _HALF_PRECISION = {
     (ROCM, 2, 64): ((64, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
     (ROCM, 2, 128): ((64, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
 }
-_DECODING = Tiling(16, 64, 4, 2)
+_DECODING = {HOPPER: Tiling(16, 64, 4, 3), AMPERE: Tiling(16, 64, 4, 3), ROCM: Tiling(16, 64, 4, 2)}
 _SMALL = Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)
 
 
 def tiling_for(family: str, options: int, width: int, element_bytes: int, kernel: int) -> Tiling:
     if element_bytes == 4 or width > 128:
         return _SMALL[kernel]
-    return _DECODING if kernel == DECODE else Tiling(*_HALF_PRECISION[family, min(options, 2), max(width, 64)][kernel])
+    if kernel == DECODE:
+        return _DECODING[family]
+    return Tiling(*_HALF_PRECISION[family, min(options, 2), max(width, 64)][kernel])

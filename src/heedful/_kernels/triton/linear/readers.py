@@ -29,10 +29,11 @@ def _features(
     shift = tl.zeros_like(decays)
     if job.feature_map != FAVOR:
         features = plain_features(job, readers.inputs) * tl.exp(decays)[:, None]
-    elif job.sweep == OUTPUTS:  # with its largest feature at one, a query's sum of weights is at least that
+    elif job.sweep == OUTPUTS:  # with its largest feature near one, a query's sum of weights cannot vanish
         logs = tl.where(problem.features.valid[None, :], readers.inputs + state.scale[None, :], -INFINITY)
-        largest = tl.maximum(tl.max(logs, 1), LOWEST)
-        features, shift = tl.exp(logs - largest[:, None]), largest + decays
+        # The backward pass must round alike, with the largest of all parts. So the shift is whole, and added first.
+        largest = tl.ceil(tl.maximum(tl.max(logs, 1), LOWEST))
+        features, shift = bounded_exp(readers.inputs - largest[:, None] + state.scale[None, :]), largest + decays
     else:
         features = bounded_exp(readers.inputs + state.scale[None, :] + (readers.remainder + decays)[:, None])
     return tl.where(readers.present[:, None] & problem.features.valid[None, :], features, 0.0), shift
