@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from jax_bridge import in_jax, through_jax
 
 import heedful
+from heedful._frameworks.torch import memory
 from heedful._kernels.xla import tiles
 from heedful._spec import fallback
 
@@ -26,6 +27,12 @@ _OPERATIONS = "attention", "varlen_attention", "linear_attention", "neighborhood
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="Leave out none of the tests that take long.")
+    parser.addoption("--own-pool", action="store_true", help="Run tensors on heedful's portable thread pool too.")
+
+
+def pytest_configure(config):
+    if config.getoption("--own-pool"):
+        memory.openmp_parallel = lambda: None
 
 
 def _runs_by_default(item):

@@ -152,7 +152,7 @@ def test_check_passes_with_progress_and_covers_every_attention_kernel(monkeypatc
 
 
 def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
-    monkeypatch.setattr(linear_plan, "_decay_gradient", lambda arrays, call, q_shares, *others: q_shares)
+    monkeypatch.setattr(linear_plan, "decay_gradient", lambda arrays, call, q_shares, *others: q_shares)
     monkeypatch.setattr(neighborhood_plan, "launch", lambda *arguments: 1 / 0)
     monkeypatch.setitem(sys.modules, "jax", None)
     result = invoke("check")

@@ -22,8 +22,19 @@ SUITE = [
 
 
 @pytest.mark.parametrize("shape", [name for name in TILE_SHAPES if name != TARGET.shape.name])
-def test_the_suite_passes_with_each_tile_shape(shape):
-    finished = run("-m", "pytest", "-qx", "-p", "no:cacheprovider", *SUITE, "-k", "not (reference or jax or triton)", HEEDFUL_ISA=shape)
+def test_the_suite_passes_with_each_tile_shape_on_the_portable_pool(shape):
+    finished = run(
+        "-m",
+        "pytest",
+        "-qx",
+        "--own-pool",
+        "-p",
+        "no:cacheprovider",
+        *SUITE,
+        "-k",
+        "not (reference or jax or triton)",
+        HEEDFUL_ISA=shape,
+    )
     assert finished.returncode == 0, finished.stdout
 
 
@@ -55,7 +66,7 @@ def test_a_processor_without_fma_or_float16_conversion():
         ("neon", "aarch64-unknown-linux-gnu", "neoverse-n1", r"fmla", r"\bq\d+, \[sp"),
     ],
 )
-def test_the_register_tile_does_not_spill(shape, triple, cpu, multiply, spill):
+def test_no_register_tile_spills(shape, triple, cpu, multiply, spill):
     python(
         f"""
         import re
@@ -63,11 +74,12 @@ def test_the_register_tile_does_not_spill(shape, triple, cpu, multiply, spill):
         target.TARGET = target.TARGET._replace(triple={triple!r}, cpu={cpu!r}, features=frozenset())
         from heedful._kernels.cpu.attention.plan import FORWARD
         from heedful._kernels.cpu.simd.build import assembly
-        rows, vectors = target.TARGET.shape.heights[-1], target.TARGET.shape.vectors
         code = assembly(FORWARD.source(), FORWARD.name, target.TARGET)
-        tile = code.split(f"register_tile_{{rows}}x{{vectors}}:")[1].split(".Lfunc_end")[0]
-        assert len(re.findall({multiply!r}, tile)) >= 8 * rows * vectors
-        assert not re.findall({spill!r}, tile)
+        for vectors, tallest in enumerate(target.TARGET.shape.heights, 1):
+            for rows in range(1, tallest + 1):
+                tile = code.split(f"register_tile_{{rows}}x{{vectors}}:")[1].split(".Lfunc_end")[0]
+                assert len(re.findall({multiply!r}, tile)) >= (8 if rows == tallest else 1) * rows * vectors
+                assert not re.findall({spill!r}, tile), (rows, vectors)
         """,
         HEEDFUL_ISA=shape,
     )

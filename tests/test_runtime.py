@@ -1,69 +1,27 @@
-"""Imports, the kernel cache, threads, interruption and memory."""
+"""Imports, threads, processes, interruption and memory."""
 
 import os
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from oracle import check, qkv
-from processes import python
+from processes import python, run
+from test_limits import OPERATIONS
 
 import heedful
 from heedful._bench.measure import extra_memory
-from heedful._kernels.cpu import cache, launch
+from heedful._kernels.cpu import launch, threads
 from heedful._kernels.cpu.attention import plan
+from heedful._kernels.cpu.quota import cpu_limit
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process and memory interfaces")
-ATTEND = """
-    import sys, numpy as np, heedful
-    x = np.ones((2, 40, 8), np.float32)
-    assert (heedful.attention(x, x, x) == 1).all()
-    print(sorted({"torch", "numba"} & set(sys.modules)))
-"""
 
 
 def test_importing_loads_no_heavy_library():
     code = "import sys, heedful; print({'torch', 'jax', 'triton', 'transformers', 'numba'} & set(sys.modules))"
     assert python(code).stdout.strip() == "set()"
-
-
-def test_the_first_process_compiles_and_says_so_and_the_next_only_loads(tmp_path):
-    first, second = (python(ATTEND, HEEDFUL_CACHE_DIR=tmp_path / "new") for _ in range(2))
-    assert "compiling attention_forward" in first.stderr
-    assert (first.stdout.strip(), second.stdout.strip(), second.stderr) == ("['numba']", "[]", "")
-    assert os.name != "posix" or (tmp_path / "new").stat().st_mode & 0o077 == 0
-
-
-def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
-    (tmp_path / "file").touch()
-    assert "set HEEDFUL_CACHE_DIR" in python(ATTEND, HEEDFUL_CACHE_DIR=tmp_path / "file" / "cache").stderr
-
-
-@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:40] + b"!" + b[41:]])
-def test_a_damaged_or_misnamed_entry_is_never_loaded(damage, tmp_path, monkeypatch):
-    monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path))
-    assert cache.write("a", b"machine code")
-    assert cache.read("a") == b"machine code"
-    shutil.copy(cache.entry_path("a"), cache.entry_path("b"))
-    cache.entry_path("a").write_bytes(damage(cache.entry_path("a").read_bytes()))
-    assert (cache.read("a"), cache.read("b")) == (None, None)
-
-
-def test_the_cache_key_follows_helpers_and_the_tile_shape(tmp_path):
-    shutil.copytree(Path(heedful.__file__).parent, tmp_path / "heedful")
-
-    def key(isa="avx2"):
-        code = "from heedful._kernels.cpu import cache; print(cache.build_key())"
-        return python(code, PYTHONPATH=tmp_path, HEEDFUL_ISA=isa).stdout
-
-    before = key()
-    assert key() == before != key("neon")
-    with (tmp_path / "heedful/_kernels/cpu/simd/functions.py").open("a") as helpers:
-        helpers.write("\n")
-    assert key() != before
 
 
 def test_thread_counts():
@@ -75,12 +33,108 @@ def test_thread_counts():
 
 
 @pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy], ids=["torch", "numpy"])
-def test_calls_from_many_threads_at_once(convert):
-    inputs = [[convert(x) for x in qkv(queries=100 + index)] for index in range(8)]
-    expected = [heedful.attention(*given) for given in inputs]
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_calls_from_eight_threads_at_once(threads, convert):
+    def every_operation(x):
+        x = x.detach().requires_grad_() if torch.is_tensor(x) else x
+        outs = [attend(x, x, x) for attend in OPERATIONS.values()]
+        return [*outs, *torch.autograd.grad(outs, x, outs)] if torch.is_tensor(x) else outs
+
+    inputs = [convert(torch.randn(2, 300 + index, 4, 32)) for index in range(8)]
+    expected = list(map(every_operation, inputs))
+    heedful.set_num_threads(threads)
     with ThreadPoolExecutor(8) as pool:
-        found = list(pool.map(lambda given: heedful.attention(*given), inputs * 4))
-    torch.testing.assert_close(found, expected * 4)
+        found = list(pool.map(every_operation, inputs * 4))
+    torch.testing.assert_close(found, expected * 4, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "count"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        ("0::/a", {"a/cpu.max": "1000 100000"}, 1),
+        ("3:cpu,cpuacct:/docker/x", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ("nonsense", {"cpu.max": ""}, 64),
+    ],
+)
+def test_a_containers_cpu_limit_bounds_the_default_threads(membership, files, count, tmp_path, monkeypatch):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(threads, "cpu_limit", lambda: cpu_limit.__wrapped__(tmp_path, tmp_path / "membership"))
+    assert threads.process_threads() == count
+
+
+@pytest.mark.parametrize("start", ["spawn", pytest.param("fork", marks=linux_only)])
+def test_data_loader_workers_after_the_parent_has_used_a_kernel(start, tmp_path):
+    (tmp_path / "job.py").write_text("""if True:
+        import sys, torch, heedful
+
+        def attend(batch):
+            heedful.set_num_threads(2)
+            return heedful.attention(*batch * 3), torch.from_numpy(heedful.attention(*[batch[0].numpy()] * 3))
+
+        if __name__ == "__main__":
+            samples = torch.randn(4, 4, 200, 16)
+            expected = [attend([x]) for x in samples]
+            options = {"num_workers": 2, "timeout": 120, "multiprocessing_context": sys.argv[1]}
+            loader = torch.utils.data.DataLoader(samples, collate_fn=attend, **options)
+            torch.testing.assert_close(list(loader), expected)
+    """)
+    finished = run(tmp_path / "job.py", start)
+    assert finished.returncode == 0, finished.stderr
+
+
+@linux_only
+def test_ctrl_c_ends_calls_that_would_take_minutes():
+    """It measures the CPU time of each thread, which a busy machine does not stretch."""
+    finished = python("""
+        import functools, os, signal, threading, time, torch, heedful
+        from unittest import mock
+
+        def rows(*shape):
+            return torch.randn(shape[-1]).expand(shape)
+
+        def backward(attend, x, *others):
+            with mock.patch("heedful._kernels.cpu.launch.run"):  # skips the forward pass
+                out = attend(x.requires_grad_(), x, x, *others)
+            return lambda: torch.autograd.grad(out, [x, *others][-1], out)
+
+        def interrupt():
+            sent.append(time.process_time())
+            os.kill(os.getpid(), signal.SIGINT)
+
+        def calls(n):
+            line, many, image = rows(2, n * 1000, 64), rows(n // 4, 1, n * 4, 64), rows(1, n // 2, n // 2, 2, 32)
+            windows = functools.partial(heedful.neighborhood_attention, kernel_size=n // 4)
+            options = {"feature_map": "favor", "projection": rows(4 * n, 64).numpy(), "causal": True}
+            favor = functools.partial(heedful.linear_attention, **options)
+            for attend, x in (heedful.attention, line), (favor, line), (windows, image):
+                yield functools.partial(attend, x, x, x)
+                yield functools.partial(attend, *[x.numpy()] * 3)
+                yield backward(attend, x.detach())
+            biased = lambda q, k, v, bias: heedful.attention(q, k, v, bias=bias)
+            yield backward(biased, many, rows(1, 4 * n).requires_grad_())
+
+        heedful.set_num_threads(2)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for call in calls(4):
+            call()
+        for call in calls(1000):
+            sent = []
+            threading.Timer(0.4, interrupt).start()
+            try:
+                call()
+            except KeyboardInterrupt:
+                print((time.process_time() - sent[0]) / 2)
+    """)
+    delays = list(map(float, finished.stdout.split()))
+    assert len(delays) == 10
+    assert max(delays) < 1.5, delays
 
 
 @linux_only
@@ -108,31 +162,6 @@ def test_a_long_call_returns_to_python_and_resumes(heads, monkeypatch):
     heedful.set_num_threads(2)
     check(*qkv((1,), heads, queries=1111, keys=333, dim=128), window=(900, 100))
     assert len(launches) >= 12
-
-
-@linux_only
-def test_no_access_outside_the_inputs():
-    """Each input starts or ends at a page that may not be touched, so a stray read kills the process."""
-    python("""
-        import ctypes, itertools, mmap, torch, heedful
-
-        def guarded(x, at_end):
-            size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-            memory = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
-            for page in 0, mmap.PAGESIZE + size:
-                assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + page), mmap.PAGESIZE, 0) == 0
-            start = mmap.PAGESIZE + at_end * (size - x.nbytes)
-            return memory[start : start + x.nbytes].view(x.dtype).view(x.shape).copy_(x)
-
-        sizes = [1, 3, 67], [1, 18, 101], [3, 19, 32], [torch.float32, torch.float16], [False, True]
-        for queries, keys, dim, dtype, at_end in itertools.product(*sizes):
-            shapes = (2, queries, dim), (1, keys, dim), (1, keys, dim), (queries, keys), (2, queries, dim)
-            q, k, v, bias, d_out = (guarded(torch.randn(shape, dtype=dtype), at_end) for shape in shapes)
-            mask, key_mask = (guarded(torch.rand(shape) < 0.9, at_end) for shape in ((queries, keys), (keys,)))
-            for options in {}, {"mask": mask, "key_mask": key_mask, "bias": bias}:
-                heedful.attention(q.detach(), k, v, **options)
-                heedful.attention(q.requires_grad_(), k, v, **options).backward(d_out)
-    """)
 
 
 @linux_only

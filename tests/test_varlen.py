@@ -1,9 +1,9 @@
 import math
-from itertools import accumulate, pairwise
 
 import pytest
 import torch
-from oracle import BACKENDS, assert_accurate, formula, kept_weights, results
+from oracle import BACKENDS
+from packed_oracle import bounds, check
 
 import heedful
 
@@ -22,24 +22,6 @@ OPTIONS = {
 }  # fmt: skip
 
 
-def bounds(lengths):
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-
-
-def one_at_a_time(q, k, v, cu_q, cu_k, alibi=None, seed=None, **options):
-    outs, lses = [], []
-    for index, ((q0, q1), (k0, k1)) in enumerate(zip(pairwise(cu_q), pairwise(cu_k), strict=True)):
-        slopes = alibi[index] if alibi is not None and alibi.ndim == 2 else alibi
-        kept = seed and kept_weights((len(cu_q) - 1, 4, q1 - q0, k1 - k0), options["dropout"], seed)[index]
-        rows = (x.transpose(0, 1) for x in (q[q0:q1], k[k0:k1], v[k0:k1]))
-        out, lse = formula(*rows, alibi=slopes, kept=kept, **options)
-        outs.append(out.transpose(0, 1))
-        lses.append(lse)
-    spare = len(q) - cu_q[-1]
-    outs.append(q.new_zeros(spare, 4, v.shape[-1]))
-    return torch.cat(outs), torch.cat([*lses, q.new_full((4, spare), -math.inf)], -1)
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("spare_rows", [0, 7])
@@ -53,17 +35,7 @@ def test_packed_equals_one_at_a_time(lengths, options, spare_rows, dtype, backen
         torch.cat([torch.randn(cu[-1], heads, dim), torch.full((spare_rows, heads, dim), math.nan)]).to(dtype)
         for cu, heads, dim in ((cu_q, 4, 32), (cu_k, 2, 32), (cu_k, 2, 24))
     )
-
-    def ours(q, k, v, **options):
-        return heedful.varlen_attention(q, k, v, cu_q, k_lengths and cu_k, **options, return_lse=True, backend=backend)
-
-    def dense(**arguments):
-        return one_at_a_time(cu_q=cu_q.tolist(), cu_k=cu_k.tolist(), **arguments)
-
-    exact, naive = results(dense, q, k, v, options, torch.float64), results(dense, q, k, v, options)
-    for name, got in results(ours, q, k, v, options).items():
-        assert_accurate(name, got, exact[name], naive[name], dtype)
-    assert_accurate("out", ours(q, k, v, **options)[0], exact["out"], naive["out"], dtype)
+    check(q, k, v, q_lengths, k_lengths, backend, **options)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -1,6 +1,8 @@
 """The cases of exact attention."""
 
 import functools
+import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +29,7 @@ class ExactCase:
     padded: bool = False  # each sample has from 8 to all of its keys
     dropout: float = 0.0
     bias: bool = False
+    only_sdpa: bool = False
 
     @property
     def description(self) -> str:
@@ -82,7 +85,7 @@ class ExactCase:
             "heedful": lambda: self._contender(lambda p: attention(q, k, v, dropout=p, **ours), trained, d_out),
             "sdpa": lambda: self._contender(lambda p: sdpa(q, k, v, dropout_p=p, **theirs), trained, d_out),
         }
-        inference = not (self.train or self.dropout or self.bias or self.padded)
+        inference = not (self.train or self.dropout or self.bias or self.padded or self.only_sdpa)
         if inference and queries == 1 and kv_heads != heads and not self.window:
             contenders["sdpa-folded"] = lambda: peers.sdpa_with_heads_as_queries(q, k, v)
         if inference and self.window and not quick:
@@ -116,3 +119,22 @@ CASES = {
     "16k-train": ExactCase(_LONGER, train=True),
     "tiny": ExactCase((1, 2, 8, 16)),
 }
+
+
+def random_case(seed: int) -> ExactCase:
+    """Any shape of up to a few GFLOP, with at most one option beside the dtype and the heads."""
+    draw = random.Random(seed)
+
+    def between(least: int, most: int) -> int:
+        return round(math.exp(draw.uniform(math.log(least), math.log(most))))
+
+    while True:
+        batch, kv_heads, group = between(1, 64), between(1, 16), draw.choice((1, 1, 1, 2, 4))
+        dim, keys = draw.choice((8, 16, 24, 32, 40, 64, 64, 80, 96, 128, 256)), between(8, 8192)
+        queries = draw.choice((keys, keys, keys, 1, between(1, keys)))
+        if batch * kv_heads * group * keys * dim * max(queries, 32) < 1e9:
+            break
+    choices: list[dict[str, Any]] = [{}, {}, {"causal": True}, {"padded": True}, {"dropout": 0.1}, {"bias": True}]
+    options = draw.choice([*choices, {"causal": True, "window": between(2, keys)}])
+    options |= {"dtype": draw.choice(("float32", "float32", "bfloat16", "float16")), "train": draw.random() < 0.4}
+    return ExactCase((batch, kv_heads * group, queries, dim), keys, kv_heads, only_sdpa=True, **options)

@@ -17,6 +17,7 @@ from heedful._kernels.cpu.peak import multiply_add
 
 OURS = "heedful"
 _CEILING = "ceiling"
+_IN_PLACE = contextlib.nullcontext()
 _CPU, _GPU_PRODUCT = torch.device("cpu"), 8192
 
 
@@ -27,7 +28,7 @@ def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
     return max(float(share) for share in shares)
 
 
-def _agreeing(workload: Workload, placing: Any) -> tuple[dict[str, Contender], dict[str, dict[str, Any]]]:
+def _agreeing(workload: Workload, placing: Any = _IN_PLACE) -> tuple[dict[str, Contender], dict[str, dict[str, Any]]]:
     """The contenders that may be timed, and a report entry for each, timed or not."""
     with placing:
         contenders = {OURS: workload.contenders[OURS]()}
@@ -73,9 +74,9 @@ def run_case(
 ) -> dict[str, Any]:
     """The case's part of the report. `advance` is called after each round."""
     on_cpu = device.type == "cpu"
-    with contextlib.nullcontext() if on_cpu else device:
+    with (placing := _IN_PLACE if on_cpu else device):
         workload = case.prepare(quick)
-    contenders, entries = _agreeing(workload, contextlib.nullcontext() if on_cpu else device)
+    contenders, entries = _agreeing(workload, placing)
     runs: dict[str, Callable[[], Any]] = {label: contender.run for label, contender in contenders.items()}
     runs[_CEILING], ceiling_work = _ceiling(workload, device)
     work = ceiling_work if workload.streamed else workload.flops

@@ -156,6 +156,9 @@ def bench(
     ranks: Annotated[
         int | None, typer.Option(min=2, max=256, help="Time ring attention on this many processes, at --shape.")
     ] = None,
+    random: Annotated[
+        int | None, typer.Option(min=1, help="Time this many random shapes and options beside SDPA.")
+    ] = None,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Time each kind of attention against length, up to --shape's L.")
     ] = False,
@@ -177,6 +180,7 @@ def bench(
     import torch
 
     from heedful._bench.catalog import QUICK
+    from heedful._bench.exact import random_case
 
     given = {"keys": keys, "kv_heads": kv_heads, "dtype": dtype and dtype.value, "causal": causal, "train": train}
     own = {name: value for name, value in (given | {"features": features}).items() if value}
@@ -186,6 +190,8 @@ def bench(
     on_gpu = place.type != "cpu"
     if on_gpu and (sweep or ranks or keys or kv_heads):
         raise typer.BadParameter("it takes no --sweep, --ranks, --keys or --kv-heads", param_hint="--device")
+    if random and (cases or on_gpu or ranks or sweep or shape):
+        raise typer.BadParameter("it takes no cases, --device, --ranks, --sweep or --shape", param_hint="--random")
     if ranks:
         if cases or list_cases or own or sweep or plot or threads:
             raise typer.BadParameter("it takes only --shape, --quick, --rounds and --json", param_hint="--ranks")
@@ -204,6 +210,8 @@ def bench(
     chosen = _named_cases(
         cases or ([] if shape is not None else list(QUICK) if quick and not on_gpu else ["*"]), on_gpu
     )
+    if random:
+        chosen = {f"random-{seed}": random_case(seed) for seed in range(random)}
     if shape is not None:
         chosen["custom"] = _own_case(shape, on_gpu, **own)
     if list_cases:

@@ -46,7 +46,8 @@ def read(name: str) -> bytes | None:
     try:
         with path.open("rb") as file:
             # This is code that will run: take it only from ourselves or from root, who may have built the image.
-            if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):
+            facts = os.fstat(file.fileno())
+            if hasattr(os, "geteuid") and (facts.st_uid not in (0, os.geteuid()) or facts.st_mode & 0o022):
                 return None
             checksum, code = file.read(_DIGEST_BYTES), file.read()
     except OSError:

@@ -96,12 +96,13 @@ def job_for(call: AttentionCall, arrays: dict[str, Layout | Result | None], **sc
     )
 
 
-def _cut_rows(rows: int, row_floats: int, least_chunks: int) -> tuple[int, int]:
-    """The tiles per chunk and the number of chunks: even in size, and as large as fits the cache."""
+def _cut_rows(rows: int, row_floats: int, row_flops: float, least_chunks: int) -> tuple[int, int]:
+    """The tiles per chunk and the number of chunks: even in size, and as large as fits the cache and one launch."""
     tiles = ceil_div(rows, PANEL)
     if tiles <= 1:
         return 1, 1
-    chunks = max(ceil_div(tiles, max(TARGET.shape.cache_bytes // (4 * PANEL * row_floats), 1)), least_chunks)
+    most_rows = min(TARGET.shape.cache_bytes // (4 * row_floats), int(FLOPS_PER_LAUNCH / row_flops))
+    chunks = max(ceil_div(tiles, max(most_rows // PANEL, 1)), least_chunks)
     chunk_tiles = ceil_div(tiles, chunks)
     return chunk_tiles, ceil_div(tiles, chunk_tiles)
 
@@ -114,7 +115,7 @@ def _plan_forward(
     work, rows, value_dim = _measure(call, packing), call.q.shape[:-1], call.v.shape[-1]
     wanted_items = ITEMS_PER_THREAD * threads if threads > 1 else 1
     least_chunks = ceil_div(wanted_items, max(work.problems, 1))
-    chunk_tiles, chunks = _cut_rows(work.rows, call.q.shape[-1] + value_dim, least_chunks)
+    chunk_tiles, chunks = _cut_rows(work.rows, call.q.shape[-1] + value_dim, work.row_flops, least_chunks)
     items, splits = work.problems * chunks if work.rows else 0, 1
     if threads > 1 and chunk_tiles == 1 and items:
         splits = max(min(work.keys // _LEAST_SPLIT_KEYS, ceil_div(ITEMS_PER_THREAD * wanted_items, items)), 1)
@@ -180,7 +181,8 @@ def _plan_backward(
     teams = work.problems // team_size
     parts = _count_parts(teams, work, threads) if teams else 1
     row_floats = 3 * call.q.shape[-1] + 2 * call.v.shape[-1]
-    chunk_tiles, chunks = _cut_rows(work.rows, row_floats, 1 if parts == 1 else ITEMS_PER_THREAD * parts)
+    row_flops = 2.5 * max(team_size, 1) * work.row_flops / parts
+    chunk_tiles, chunks = _cut_rows(work.rows, row_floats, row_flops, 1 if parts == 1 else ITEMS_PER_THREAD * parts)
     results = {
         "d_q": result(call.q.shape, dtype if parts == 1 else "float32", call.heads_last, work.has_gaps),
         "d_k": result(call.k.shape, dtype if chunks == 1 else "float32", call.heads_last, work.has_gaps),
@@ -193,7 +195,7 @@ def _plan_backward(
     job = job_for(call, {**saved, **results}, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
     job = job._replace(problem_order=order, team_size=team_size)
 
-    chunk_flops = 2.5 * team_size * padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / parts + 1
+    chunk_flops = padded(min(work.rows, chunk_tiles * PANEL)) * row_flops + 1
     item_chunks = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), ceil_div(chunks, parts))
     jobs = [
         pack(job._replace(wave=wave, first_chunk=first, end_chunk=min(first + item_chunks * parts, chunks)))

@@ -1,0 +1,167 @@
+"""A seeded differential fuzz: every operation, in every framework, against the float64 formulas.
+
+    python tests/fuzz.py FIRST_SEED COUNT [BACKEND ...]
+
+Inputs lie against pages that may not be touched, so a stray access kills the process; the last seed printed did it.
+"""
+
+import ctypes
+import math
+import mmap
+import random
+import sys
+import traceback
+import warnings
+
+import linear_oracle
+import neighborhood_oracle
+import oracle
+import torch
+from options import EDGES, OPTIONS, strided
+from packed_oracle import check as check_packed
+
+import heedful
+
+DTYPES = torch.float32, torch.float32, torch.bfloat16, torch.float16
+STYLES = "dense", "dense", "sliced", "spaced", "heads-last", "columns-first"
+
+
+def guarded(x, at_end):
+    """The same values and strides, starting or ending at a forbidden page."""
+    if sys.platform == "win32" or x.numel() == 0:
+        return x
+    span = x.element_size() * (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)))
+    size = -(-span // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for page in 0, mmap.PAGESIZE + size:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + page), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + at_end * (size - span)
+    inside = memory[start : start + span].fill_(255).numpy()  # NaN between the elements
+    return torch.from_numpy(inside).view(x.dtype).as_strided(x.shape, x.stride()).copy_(x)
+
+
+def placed(draw, x):
+    if not torch.is_tensor(x):
+        return x
+    return guarded(strided(x, draw.choice(STYLES)) if x.ndim > 2 else x, draw.random() < 0.5)
+
+
+def arguments_of(draw, inputs, options):
+    return [placed(draw, x) for x in inputs], {name: placed(draw, x) for name, x in options.items()}
+
+
+def heads_and_dims(draw):
+    kv_heads, sizes = draw.choice((1, 1, 2)), (2, 3, 8, 15, 16, 17, 32, 33, 64, 80, 129)
+    return kv_heads * draw.choice((1, 1, 2, 3)), kv_heads, draw.choice(sizes), draw.choice((1, *sizes))
+
+
+def length_of(draw):
+    return draw.choice((draw.choice(EDGES), draw.choice(EDGES), draw.randint(1, 12), draw.randint(1, 400)))
+
+
+def exact(draw, backend):
+    (heads, kv_heads, *dims), batch, queries, keys = (
+        heads_and_dims(draw),
+        draw.choice((1, 2, 3)),
+        length_of(draw),
+        length_of(draw),
+    )
+    keys, options = draw.choice((keys, keys, queries, keys + 1100 * (queries < 9))), {}
+    for name in draw.sample(list(OPTIONS), draw.randint(0, 4)):
+        options |= OPTIONS[name](batch, heads, queries, keys)
+    if "window" in options:
+        options["window"] = tuple(draw.choice((None, 0, 1, draw.randint(0, keys))) for _ in range(2))
+    inputs = oracle.qkv((batch,), heads, kv_heads, queries, keys, *dims, dtype=draw.choice(DTYPES))
+    inputs, options = arguments_of(draw, inputs, options)
+    oracle.check(*inputs, backend, draw.choice(("bhld", "blhd")), **options)
+
+
+def packed(draw, backend):
+    (heads, kv_heads, dim, value_dim), count, options = heads_and_dims(draw), draw.randint(1, 5), {}
+    q_lengths, k_lengths = ([draw.choice((0, 1, length_of(draw), length_of(draw))) for _ in range(count)] for _ in "qk")
+    for name in draw.sample(["causal", "window", "scales", "softcap", "alibi", "sinks", "dropout"], draw.randint(0, 4)):
+        options |= OPTIONS[name](count, heads, 0, 0)
+    dtype, spare = draw.choice(DTYPES), draw.choice((0, 5))
+    shapes = (sum(q_lengths), heads, dim), (sum(k_lengths), kv_heads, dim), (sum(k_lengths), kv_heads, value_dim)
+    inputs = [torch.cat([torch.randn(shape), torch.full((spare, *shape[1:]), math.nan)]).to(dtype) for shape in shapes]
+    inputs, options = arguments_of(draw, inputs, options)
+    check_packed(*inputs, q_lengths, k_lengths, backend, **options)
+
+
+def linear(draw, backend):
+    (heads, kv_heads, *dims), batch, causal = heads_and_dims(draw), draw.choice(((), (2,), (2, 1))), draw.random() < 0.7
+    queries, name = min(length_of(draw), 200), draw.choice(("favor", "favor", "elu", "relu", "projected", "identity"))
+    keys = queries if causal else min(length_of(draw), 200)
+    options = linear_oracle.map_options(name, dims[0], draw.choice((1, 7, 16, 33, 70)))
+    options |= {"causal": causal, "normalize": name != "identity" and draw.random() < 0.8}
+    if draw.random() < 0.5:
+        options["key_mask"] = torch.rand(*batch, keys) < draw.choice((0.1, 0.9))
+    if causal and draw.random() < 0.5:
+        options["log_decay"] = -torch.rand(draw.choice(((queries,), (heads, 1)))) * draw.choice((0.01, 0.1, 3))
+    cuts = tuple(sorted(draw.randint(0, queries) for _ in range(draw.randint(0, 2) * causal)))
+    inputs = oracle.qkv(batch, heads, kv_heads, queries, keys, *dims, dtype=draw.choice(DTYPES))
+    inputs, options = arguments_of(draw, inputs, options)
+    linear_oracle.check(*inputs, backend, draw.choice(("bhld", "blhd")), cuts, **options)
+
+
+def neighborhood(draw, backend):
+    (heads, kv_heads, dim, value_dim), axes, batch = heads_and_dims(draw), draw.randint(1, 3), draw.choice((1, 2))
+    lengths = [draw.randint(1, (300, 20, 8)[axes - 1]) for _ in range(axes)]
+    dilations = [min(draw.choice((1, 1, 2, 3)), length) for length in lengths]
+    kernels = [draw.randint(1, length // dilation) for length, dilation in zip(lengths, dilations, strict=True)]
+    options = {"kernel_size": kernels, "dilation": dilations, "causal": [draw.random() < 0.3 for _ in lengths]}
+    options["stride"] = [draw.choice((1, draw.randint(1, kernel))) for kernel in kernels]
+    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim}
+    sizes["dtype"] = draw.choice(DTYPES)
+    _, keys, values = neighborhood_oracle.maps(draw.choice((1, 3, 100)), **sizes)
+    choices = [{"rpb": neighborhood_oracle.rpb_for(heads, kernels)}, {"key_mask": torch.rand(batch, *lengths) < 0.7}]
+    choices += [
+        {"extra_keys": keys, "extra_values": values},
+        {"dropout": 0.2, "seed": 3},
+        {"scale": torch.rand(heads) / 2},
+    ]
+    for choice in draw.sample(choices, draw.randint(0, 4)):
+        options |= choice
+    inputs, options = arguments_of(draw, neighborhood_oracle.maps(*lengths, **sizes), options)
+    neighborhood_oracle.check(*inputs, backend, **options)
+
+
+def run_case(seed, backend):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    heedful.set_num_threads(draw.choice((1, 2, 7)))
+    (exact, exact, packed, linear, neighborhood)[seed % 5](draw, backend)
+
+
+def _bridge(backends):
+    through = []
+    if any(name.startswith("jax") for name in backends):
+        from jax_bridge import through_jax
+
+        through.append(through_jax)
+    if "triton" in backends:
+        import gpu_bridge
+
+        gpu_bridge.hasten_interpreter() if gpu_bridge.DEVICE == "cpu" else through.append(gpu_bridge.through_gpu)
+    for wrap in through:
+        for name in "attention", "varlen_attention", "linear_attention", "neighborhood_attention":
+            setattr(heedful, name, wrap(getattr(heedful, name)))
+
+
+def main(first, count, *backends):
+    backends, failed = backends or ("cpu",), []
+    warnings.simplefilter("ignore", RuntimeWarning)
+    _bridge(backends)
+    for seed in range(int(first), int(first) + int(count)):
+        backend = backends[seed // 5 % len(backends)]
+        print(f"seed {seed} on {backend}", flush=True)
+        try:
+            run_case(seed, backend)
+        except Exception:
+            failed.append(seed)
+            print(f"FAILED seed {seed} on {backend}: {traceback.format_exc().splitlines()[-1]}", flush=True)
+    sys.exit(f"failed: {failed}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,102 @@
+"""The kernel cache: whatever state its folder is in, the results are right."""
+
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from processes import python
+
+import heedful
+from heedful._kernels.cpu import cache
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="uses POSIX's permissions and limits")
+# The smallest kernel that a user can reach, since each of these tests compiles it.
+ATTEND = """
+import sys, numpy as np, heedful
+x = np.ones((2, 1, 8), np.float32)
+assert np.allclose(heedful.linear_attention(x, x, 3 * x, causal=True), 3)
+print(sorted({"torch", "numba"} & set(sys.modules)))
+"""
+
+
+def test_four_processes_fill_it_at_once_and_the_next_only_loads(tmp_path):
+    folder = tmp_path / "new"
+    with ThreadPoolExecutor(4) as pool:
+        firsts = list(pool.map(lambda _: python(ATTEND, HEEDFUL_CACHE_DIR=folder), range(4)))
+    assert any("compiling linear_step" in first.stderr for first in firsts)
+    later = python(ATTEND, HEEDFUL_CACHE_DIR=folder)
+    assert (later.stdout.strip(), later.stderr, [path.suffix for path in folder.iterdir()]) == ("[]", "", [".bin"])
+    assert os.name != "posix" or folder.stat().st_mode & 0o077 == 0
+
+
+def test_a_garbled_entry_is_compiled_again_and_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path))
+    cache.entry_path("linear_step").write_bytes(os.urandom(5000))
+    assert "compiling" in python(ATTEND).stderr
+    assert cache.read("linear_step")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="not even root can write to Linux's /proc")
+def test_a_read_only_folder_costs_only_time():
+    assert "set HEEDFUL_CACHE_DIR" in python(ATTEND, HEEDFUL_CACHE_DIR="/proc/self").stderr
+
+
+@posix_only
+def test_a_full_disk_costs_only_time_and_leaves_nothing(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    finished = python(limit + ATTEND, HEEDFUL_CACHE_DIR=tmp_path, PYTHONDONTWRITEBYTECODE=1)
+    assert "set HEEDFUL_CACHE_DIR" in finished.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:40] + b"!" + b[41:]])
+def test_a_damaged_or_misnamed_entry_is_never_loaded(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path))
+    assert cache.write("a", b"machine code")
+    assert cache.read("a") == b"machine code"
+    shutil.copy(cache.entry_path("a"), cache.entry_path("b"))
+    cache.entry_path("a").write_bytes(damage(cache.entry_path("a").read_bytes()))
+    assert (cache.read("a"), cache.read("b")) == (None, None)
+
+
+@posix_only
+def test_an_entry_that_someone_else_could_have_written_is_never_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path))
+    cache.write("a", b"machine code")
+    cache.entry_path("a").chmod(0o666)
+    assert cache.read("a") is None
+    cache.write("a", b"machine code")
+    if os.geteuid() == 0:
+        os.chown(cache.entry_path("a"), 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    assert cache.read("a") is None
+
+
+@pytest.mark.parametrize("change", [{"cpu": "another"}, {"features": frozenset({"another"})}, {}], ids=str)
+def test_another_processors_or_compilers_entry_is_never_loaded(change, tmp_path, monkeypatch):
+    monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(cache, "build_key", cache.build_key.__wrapped__)
+        elsewhere.setattr(cache, "TARGET", cache.TARGET._replace(**change))
+        if not change:
+            elsewhere.setattr(cache.llvmlite, "__version__", "0.1")
+        assert cache.write("a", b"machine code")
+    assert cache.read("a") is None
+
+
+def test_the_key_follows_the_kernels_sources_and_the_tile_shape(tmp_path):
+    shutil.copytree(Path(heedful.__file__).parent, tmp_path / "heedful")
+
+    def key(isa="avx2"):
+        code = "from heedful._kernels.cpu import cache; print(cache.build_key())"
+        return python(code, PYTHONPATH=tmp_path, HEEDFUL_ISA=isa).stdout
+
+    before = key()
+    assert key() == before != key("neon")
+    with (tmp_path / "heedful/_kernels/cpu/simd/functions.py").open("a") as helpers:
+        helpers.write("\n")
+    assert key() != before
