@@ -11,6 +11,7 @@ from oracle import BACKENDS, results
 
 import heedful
 from heedful import neighborhood_attention
+from heedful._kernels.cpu.neighborhood import plan
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -71,6 +72,13 @@ def test_one_problem_shared_among_threads(lengths, kernels, threads):
     check(*inputs, **options)
     first, second = (results(with_lse, *inputs, options, trained=TRAINED) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True, "stride": 4, "dilation": (2, 1)}], ids=str)
+def test_bands_thinner_than_the_window_when_a_launch_is_short(options, monkeypatch):
+    monkeypatch.setattr(plan, "FLOPS_PER_LAUNCH", 1)
+    heedful.set_num_threads(7)
+    check(*maps(61, 37, batch=1, heads=1, dim=4), kernel_size=(5, 9), rpb=rpb_for(1, (5, 9)), **options)
 
 
 def with_lse(**arguments):

@@ -19,7 +19,7 @@ class Operand(NamedTuple):
 
     pointer: Any
     sample: int  # the stride of the first batch axis
-    inner_axes: Any  # (length, stride) of each later one, the last first; or None
+    inner_axes: Any  # (length, stride) of each later one, the last first. Triton 3.6 fails on a None here
     head: int
     row: int
     column: int
@@ -54,7 +54,7 @@ def operand(tensor: Tensor | None, batch: Sequence[int]) -> Any:
         return None
     *samples, head, row, column = (0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     first, *inner = [axis for axis in zip(batch, samples, strict=True) if axis[0] != 1] or [(1, 0)]
-    return Operand(tensor, first[1], tuple(reversed(inner)) or None, head, row, column)
+    return Operand(tensor, first[1], tuple(reversed(inner)), head, row, column)
 
 
 def tile_width(size: int, widest: int) -> int:
@@ -76,10 +76,9 @@ def allocate(
 @triton.jit
 def address(array: Operand, sample: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     pointer = array.pointer
-    if array.inner_axes is not None:
-        for axis in tl.static_range(len(array.inner_axes)):
-            pointer += sample % array.inner_axes[axis][0] * array.inner_axes[axis][1]
-            sample //= array.inner_axes[axis][0]
+    for axis in tl.static_range(len(array.inner_axes)):
+        pointer += sample % array.inner_axes[axis][0] * array.inner_axes[axis][1]
+        sample //= array.inner_axes[axis][0]
     return pointer + sample * array.sample + tl.cast(head, tl.int64) * array.head + tl.cast(row, tl.int64) * array.row
 
 

@@ -84,10 +84,12 @@ def _schedule(call: NeighborhoodCall, threads: int, backward: bool) -> tuple[dic
     flops = (5 if backward else 2) * dims * keys * group * call.q.shape[-2]
 
     wanted = ceil_div(ITEMS_PER_THREAD * threads, max(problems, 1)) if threads > 1 else 1
-    wanted, whole_tiles = max(wanted, math.ceil(flops / FLOPS_PER_LAUNCH)), ceil_div(tile_rows, section)
-    phases = 2 if backward and wanted > 1 else 1
-    band = max(ceil_div(places, wanted * phases), windows[0].kernel * phases)
+    launches, whole_tiles = max(math.ceil(flops / FLOPS_PER_LAUNCH), 1), ceil_div(tile_rows, section)
+    phases = 2 if backward and max(wanted, launches) > 1 else 1
+    band = min(max(ceil_div(places, wanted * phases), windows[0].kernel * phases), ceil_div(places, launches))
     band = ceil_div(band, whole_tiles) * whole_tiles
+    if phases > 1:  # more than two only if a band had to be thin to fit in a launch
+        phases = min(1 + ceil_div(2 * windows[0].kernel, band), max(ceil_div(places, band), 2))
     parts = ceil_div(places, band * phases)
 
     depth = min(TARGET.shape.cache_bytes // (4 * section * dims * (3 if backward else 1)), band)

@@ -29,7 +29,7 @@ _HALF_PRECISION = {
     (ROCM, 2, 128): ((64, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
 }
 _DECODING = {HOPPER: Tiling(16, 64, 4, 3), AMPERE: Tiling(16, 64, 4, 3), ROCM: Tiling(16, 64, 4, 2)}
-_SMALL = Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)
+_SMALL = Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)
 
 
 def tiling_for(family: str, options: int, width: int, element_bytes: int, kernel: int) -> Tiling:

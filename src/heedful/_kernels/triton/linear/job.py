@@ -15,11 +15,11 @@ OFFSET, REMAINDER, GAIN, EXTRA, D_LSE = map(tl.constexpr, range(5))
 
 
 class StoredState(NamedTuple):
-    """Operands with a row for each feature. Any of them may be None."""
+    """Operands with a row for each feature. All may be None, or only the peaks."""
 
-    sums: Any
-    totals: Any
-    peaks: Any
+    sums: Any = None
+    totals: Any = None
+    peaks: Any = None
 
 
 class LinearJob(NamedTuple):
@@ -46,10 +46,9 @@ class LinearJob(NamedTuple):
     chunk: tl.constexpr
     precision: tl.constexpr
 
-    sweep: tl.constexpr = OUTPUTS
-    first_state: Any = None  # StoredStates, or None
-    last_state: Any = None
-    checkpoints: Any = None  # the state at each anchor, one below the other
+    first_state: StoredState = StoredState()
+    last_state: StoredState = StoredState()
+    checkpoints: StoredState = StoredState()  # the state at each anchor, one below the other
     spacing: int | None = None  # of the anchors
     anchors: Any = None
     out: Any = None  # or d_v; with several parts of the features, a copy of each head for each
@@ -61,6 +60,7 @@ class LinearJob(NamedTuple):
     terms: Any = None
     d_rows: Any = None  # d_q or d_k
     shares: Any = None  # each token's sum of weight x weight's gradient, from which the decay's follows
+    sweep: tl.constexpr = OUTPUTS
 
 
 class Problem(NamedTuple):

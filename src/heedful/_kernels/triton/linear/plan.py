@@ -67,9 +67,7 @@ def _operands(call: LinearCall, **tensors: Tensor | None) -> dict[str, Any]:
     return {name: operand(tensor, call.q.shape[:-3]) for name, tensor in tensors.items()}
 
 
-def _stored(call: LinearCall, parts: Sequence[Tensor | None]) -> StoredState | None:
-    if all(part is None for part in parts):
-        return None
+def _stored(call: LinearCall, parts: Sequence[Tensor | None]) -> StoredState:
     return StoredState(*(None if part is None else operand(part.mT, call.q.shape[:-3]) for part in parts))
 
 
@@ -156,8 +154,10 @@ def backward(arrays: Arrays, call: LinearCall, saved: Sequence[Any], wanted: Seq
 
     gradient, d_v = _Gradient(call, call.k, row_parts), _Gradient(call, call.v, feature_parts)
     results = _operands(call, d_rows=gradient.copies, out=d_v.copies, shares=shares[1], anchors=shares[2])
-    results |= {"first_state": None, "last_state": _stored(call, d_state)}
+    results |= {"first_state": StoredState(), "last_state": _stored(call, d_state)}
     if call.with_state and any(part is not None for part in d_end):
+        shapes = zip(d_end, call.state_shapes, strict=False)
+        d_end = [allocate(call.q, shape or (), fill=0) if part is None else part for part, shape in shapes]
         # The returned sums were divided by exp(peaks), so their gradient must be too.
         results["first_state"] = _stored(call, [*d_end, -end_peaks if call.feature_map == "favor" else None])
     launch(linear_sweep, job._replace(sweep=KEYS, **results), programs, tiling)

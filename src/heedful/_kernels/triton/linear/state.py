@@ -20,15 +20,13 @@ def load_state(job: LinearJob, problem: Problem, stored: StoredState, slot: tl.t
     rows, totals = _rows(job, problem, slot), tl.zeros((job.features.width,), tl.float32)
     sums = tl.zeros((job.features.width, job.value_dim.width), tl.float32)
     peaks = totals + (LOWEST if job.feature_map == FAVOR else 0.0)
-    if stored is not None:
-        if stored.sums is not None:
-            sums = load_tile(stored.sums, problem.sample, rows, job.value_dim, problem.value_part).data
-        if stored.totals is not None:
-            totals = load_lanes(stored.totals, problem.sample, rows, 0)
-            if job.sweep == KEYS:
-                totals = tl.where(problem.value_part == 0, totals, 0.0)
-        if stored.peaks is not None:
-            peaks = tl.where(rows.valid, load_lanes(stored.peaks, problem.sample, rows, 0), peaks)
+    if stored.sums is not None:
+        sums = load_tile(stored.sums, problem.sample, rows, job.value_dim, problem.value_part).data
+        totals = load_lanes(stored.totals, problem.sample, rows, 0)
+        if job.sweep == KEYS:
+            totals = tl.where(problem.value_part == 0, totals, 0.0)
+    if stored.peaks is not None:
+        peaks = tl.where(rows.valid, load_lanes(stored.peaks, problem.sample, rows, 0), peaks)
     return State(sums, totals, peaks, peaks)
 
 

@@ -53,7 +53,7 @@ def linear_step(job: LinearJob, first: tl.int64) -> None:
             reader = tl.where(valid, plain_features(job, reader), 0.0)
         state = rescaled(state, scale)
         state = State(state.sums + source[:, None] * value, state.totals + source, scale, scale)
-        if job.last_state is not None:
+        if job.last_state.sums is not None:
             save_state(job, problem, job.last_state, 0, state)
         values, total = tl.sum(state.sums * reader[:, None], 0), tl.sum(state.totals * reader, 0, keep_dims=True)
         sums = merged(sums, Sums(values[None, :], total, shift))

@@ -55,7 +55,7 @@ def linear_sweep(job: LinearJob, first: tl.int64) -> None:
     if not job.causal:
         for start in range(0, readers, job.chunk):
             serve_readers(job, problem, chunk_lanes(job, problem, start, readers), None, state)
-    if job.last_state is not None:
+    if job.last_state.sums is not None:
         if job.log_decay is not None and job.sweep == KEYS:
             state = decayed(state, decay_before(job, problem, sources))
         save_state(job, problem, job.last_state, 0, state)
