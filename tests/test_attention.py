@@ -45,6 +45,18 @@ def test_empty_inputs(sizes, backend):
     check(q, k, v, backend, sinks=torch.randn(4), bias=torch.randn(q.shape[-2], k.shape[-2]), dropout=0.5, seed=1)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("keys", "dim", "value_dim"), [(1, 16, 16), (203, 8, 40), (2100, 64, 3)])
+@pytest.mark.parametrize("name", ["plain", "offsets", "window", "holes", "bias", "dropout", "all-dropped"])
+def test_one_query_for_each_key_head(name, keys, dim, value_dim, dtype):
+    inputs = qkv((3,), heads=2, queries=1, keys=keys, dim=dim, value_dim=value_dim, dtype=dtype)
+    check(*inputs, **OPTIONS[name](3, 2, 1, keys))
+    check(
+        *inputs,
+        **{"bias": torch.randn(3, 2, 1, keys).to(dtype), "key_mask": chance(3, keys)} | OPTIONS[name](3, 2, 1, keys),
+    )
+
+
 def test_float64_is_exact_to_float64():
     q, k, v = qkv(dtype=torch.float64)
     check(q, k, v, causal=True, softcap=3.0, dropout=0.3, seed=1, bias=torch.randn(70, 70, dtype=torch.float64))

@@ -9,6 +9,7 @@ from oracle import formula, qkv, results
 from torch.nn.functional import normalize
 
 import heedful
+from heedful._frameworks.torch import preference
 
 
 def assert_results_close(ours, exact, inputs, options):
@@ -102,3 +103,35 @@ def test_a_quadratic_fallback_warns_once_with_the_reason():
         heedful.attention(*inputs)
         heedful.attention(*inputs)
     assert [(w.category, "float64" in str(w.message)) for w in caught] == [(heedful.FallbackWarning, True)]
+
+
+@pytest.mark.parametrize(("sdpa_seconds", "backend"), [(0.5, "native"), (1.0, "cpu")])
+def test_a_cpu_with_a_matrix_unit_gets_whichever_kernel_is_faster(sdpa_seconds, backend, monkeypatch):
+    monkeypatch.setattr(preference, "_MATRIX_UNIT_DTYPES", {torch.bfloat16})
+    monkeypatch.setattr(preference, "_sdpa_wins", preference._sdpa_wins.__wrapped__)
+    monkeypatch.setattr(preference, "_least_seconds", lambda *runs: [1.0, sdpa_seconds])
+    large = qkv(queries=512, dtype=torch.bfloat16)
+    assert heedful.explain(*large, causal=True).backend == backend
+    others = (
+        heedful.explain(*large, window=(9, 0)),
+        heedful.explain(*qkv(queries=512)),
+        heedful.explain(*qkv(dtype=torch.bfloat16)),
+    )
+    assert {explanation.backend for explanation in others} == {"cpu"}
+
+
+def test_the_timing_of_the_two_kernels_runs_and_draws_no_random_number():
+    state = torch.get_rng_state()
+    assert {preference._sdpa_wins.__wrapped__(torch.float16, trains) for trains in (False, True)} <= {False, True}
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_native_backend_has_second_derivatives():
+    def second(backend):
+        (first,) = torch.autograd.grad(
+            heedful.attention(x, x, x, causal=True, backend=backend).sin().sum(), x, create_graph=True
+        )
+        return first, torch.autograd.grad(first.square().sum(), x)
+
+    x = torch.randn(2, 2, 9, 8, requires_grad=True)
+    torch.testing.assert_close(second("native"), second("reference"), rtol=1e-4, atol=1e-4)

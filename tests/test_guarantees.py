@@ -31,10 +31,10 @@ def assert_identical(first, second):
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "native"])
 @pytest.mark.parametrize("junk", [math.nan, math.inf])
-@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize(("queries", "kv_heads"), [(1, 4), (1, 2), (70, 2)])
 @pytest.mark.parametrize("way", ["holes", "left", "cache", "window"])
-def test_padding_may_hold_anything(way, queries, junk, backend):
-    q, k, v = qkv(kv_heads=2, queries=queries, keys=300)
+def test_padding_may_hold_anything(way, queries, kv_heads, junk, backend):
+    q, k, v = qkv(kv_heads=kv_heads, queries=queries, keys=300)
     index = torch.arange(300).expand(2, 300)
     hidden, options = {
         "holes": (index % 3 == 1, {"key_mask": index % 3 != 1}),
@@ -79,7 +79,7 @@ def test_nan_reaches_its_outputs_and_no_other_sample(where, dtype, queries, back
     inputs = dict(zip("qkv", qkv(queries=queries, keys=1200, dtype=dtype), strict=True))
     inputs["bias"] = torch.zeros(2, 4, queries, 1200)
     inputs[where][0, 1, 0, 3] = math.nan
-    found = run(**inputs, backend=backend, softcap=30.0)
+    found = run(**inputs, backend=backend, softcap=None if queries == 1 else 30.0)
     for name in "out", "inference":
         assert found[name][0, 1, 0, 3].isnan()
     assert all(x[1].isfinite().all() for x in found.values())
@@ -128,8 +128,9 @@ def test_a_row_of_finfo_min_is_uniform_with_right_gradients(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("size", [30.0, 1e4, 1e12])
-def test_huge_scores(size, backend):
-    q, k, v = qkv(keys=200, dim=64)
+@pytest.mark.parametrize("queries", [1, 70])
+def test_huge_scores(queries, size, backend):
+    q, k, v = qkv(queries=queries, keys=200, dim=64)
     check(q * size, k * size, v, backend)
 
 

@@ -43,6 +43,7 @@ def samples() -> dict[str, Sample]:
         "attention": Sample(attention, grouped, {"causal": True, "key_mask": padding(2, 131)}, True),
         "attention, all options": Sample(attention, {**rows, "bias": (131, 131), "sinks": (4,)}, scores),
         "attention, decoding": Sample(attention, {**_qkv(1, 2, 1100, 32), "q": (1, 4, 1, 32)}, {}, True),
+        "attention, one query": Sample(attention, {**_qkv(1, 2, 300, 24), "q": (1, 2, 1, 24), "bias": (1, 300)}, {}),
         "varlen": Sample(varlen_attention, _qkv(150, 2, 32), {"cu_seqlens_q": np.array([0, 5, 5, 150])}),
         "cosine": Sample(cosine_attention, rows, {}, True),
         "linear, favor": Sample(linear_attention, grouped, {**favor, "key_mask": padding(2, 131)}),

@@ -122,7 +122,7 @@ def explain_call(framework: Framework, call: AttentionCall, return_lse: Any, for
     if forced is None and winner == "native":
         for name in "cpu", "triton":
             if reasons[name] == passed_over:
-                reasons[name] = "it could serve, but the framework's kernel is made for plain calls like this one"
+                reasons[name] = "it could serve, but the framework's kernel is made for plain calls like this one here"
     elif forced is None and winner == "triton" and reasons["native"] == passed_over:
         reasons["native"] = "it would need a dense mask or copies of the inputs, or has no fused kernel for these heads"
     return Explanation(winner, reasons)

@@ -116,6 +116,8 @@ def seeds_for(arrays: Arrays, seed: Any, call: AttentionCall) -> Array:
     if seed.ndim:
         return _per_sequence(hashing.fold_array(arrays, seed), call)
     index = xp.arange(math.prod(target), dtype=dtype, device=device)
+    if arrays.has_int64() and arrays.has_values(seed):  # as a Python integer, it saves twenty operations on arrays
+        return _per_sequence(hashing.spread(hashing.fold(int(seed)), index, word).reshape(target), call)
     return _per_sequence(hashing.spread(hashing.fold_array(arrays, seed[None]), index, word).reshape(target), call)
 
 

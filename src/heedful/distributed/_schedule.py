@@ -12,7 +12,7 @@ from heedful.distributed._exact import SlicedCall
 from heedful.distributed._group import Ranks
 from heedful.distributed._spans import Span, spans_of
 
-LEAST_PART, _MOST_PARTS = 1024, 4  # of a span
+LEAST_PART, _MOST_PARTS = 256, 4  # of a span
 
 
 class Round(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch import arrays, memory
 from heedful._frameworks.torch.gpu import give_up
-from heedful._frameworks.torch.operators import LIBRARY, Operators
+from heedful._frameworks.torch.operators import LIBRARY, Operators, float_output, hashable
 from heedful._kernels.operations import Operation
 from heedful._spec.fallback import CompileFailure, warn_once
 
@@ -53,17 +53,19 @@ class Differentiable(Operators):
         self.eager_function = _function(title, forward=self._run_and_save, backward=self._gradients)
 
     def _run_and_save(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        output = self.run_forward(*arguments)
-        self._save_call(ctx, arguments, output)
+        """Its arguments are the differentiable fields, the whole call and `with_lse`. Unwanted outputs are None."""
+        *_, call, with_lse = arguments
+        output = tuple(self.operation.forward(call, memory, with_lse, True))
+        self._save_call(ctx, call, output)
         return output
 
     def _save(self, ctx: Any, inputs: Sequence[Any], others: Sequence[Any]) -> None:
         ctx.save_for_backward(*inputs[: self.operation.array_inputs], *others)
-        ctx.scalars = inputs[self.operation.array_inputs : self.fields]
+        ctx.scalars = hashable(inputs[self.operation.array_inputs : self.fields])
 
     def _save_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         self._save(ctx, inputs, [output[index] for index in self.operation.saved_outputs])
-        ctx.mark_non_differentiable(*output[self.operation.differentiable_outputs :])
+        ctx.mark_non_differentiable(*[x for x in output[self.operation.differentiable_outputs :] if x is not None])
         ctx.set_materialize_grads(False)
 
     def _save_gradient_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -74,7 +76,7 @@ class Differentiable(Operators):
         saved, count = ctx.saved_tensors, self.operation.array_inputs
         if arrays.under_forward_mode():  # a `vjp` that has returned leaves its wrappers on them
             saved = [tensor if tensor is None else torch._C._functorch.unwrap_if_dead(tensor) for tensor in saved]
-        return self.call_of((*saved[:count], *ctx.scalars)), saved[count:]
+        return self.operation.call_type._make((*saved[:count], *ctx.scalars)), saved[count:]
 
     def _reference_gradients(self, call: Any, upstream: Sequence[Any]) -> tuple[list[int], list[int], Any]:
         """Which differentiable fields are given, which outputs have gradients, and the fields' gradients as a function
@@ -89,9 +91,17 @@ class Differentiable(Operators):
 
         return given, used, lambda values, gradients: torch.func.vjp(outputs, *values)[1](gradients)
 
+    def _fused_gradients(self, call: Any, saved: list[Any], upstream: Sequence[Any], wanted: Sequence[bool]) -> Any:
+        if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, saved[0], *upstream):
+            return self.gradients_of(call, [*saved, *upstream], wanted)
+        run = self._gradient_function.apply if arrays.under_transform() else self.backward
+        saved = [float_output(call.q, None) if x is None else x.detach() for x in saved]
+        return run(*call, *saved, *upstream, *wanted)
+
     def _gradients(self, ctx: Any, d_out: Tensor | None, *later: Tensor | None) -> tuple[Tensor | None, ...]:
         call, (out, *saved) = self._saved_call(ctx)
-        needed = [*ctx.needs_input_grad, *[False] * (self.fields + 1 - len(ctx.needs_input_grad))]
+        needed = ctx.needs_input_grad[: self.operation.differentiable_inputs]
+        needed += (False,) * (self.operation.differentiable_inputs - len(needed))  # the dispatcher drops trailing Nones
         upstream = (
             torch.zeros_like(out) if d_out is None else d_out,
             *later[: self.operation.differentiable_outputs - 1],
@@ -100,18 +110,15 @@ class Differentiable(Operators):
         if arrays.under_forward_mode():
             warn_of_reference(self.operation, "forward-mode derivative")
         else:
-            run = self._gradient_function.apply if arrays.under_transform() else self.backward
-            if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, out, *upstream):
-                run = self.run_backward
-            wanted = needed[3 : self.operation.differentiable_inputs]
             try:
-                found = dict(enumerate(run(*call, out.detach(), *saved, *upstream, *wanted)))
+                found = dict(enumerate(self._fused_gradients(call, [out, *saved], upstream, needed[3:])))
             except CompileFailure as failure:
                 give_up(call, failure)
         if found is None:
-            given, used, gradients = self._reference_gradients(call, upstream)
-            found = dict(zip(given, gradients([call[i] for i in given], [upstream[i] for i in used]), strict=True))
-        return tuple(found.get(index) if wanted else None for index, wanted in enumerate(needed))
+            given, used, pull_back = self._reference_gradients(call, upstream)
+            found = dict(zip(given, pull_back([call[i] for i in given], [upstream[i] for i in used]), strict=True))
+        gradients = [found.get(index) if is_needed else None for index, is_needed in enumerate(needed)]
+        return *gradients, *[None] * (self.fields + 1 - len(gradients))
 
     def _second_gradients(self, ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         warn_of_reference(self.operation, "second derivative")

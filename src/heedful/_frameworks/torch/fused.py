@@ -44,7 +44,7 @@ def _run(operators: Differentiable, call: Any, with_lse: bool) -> Sequence[Tenso
     if not can_skip_dispatcher(*call.arrays):
         return operators.forward(*call, with_stats)
     if with_stats:
-        return operators.eager_function.apply(*call, with_stats)
+        return operators.eager_function.apply(*call[: operation.differentiable_inputs], call, with_lse)
     return operation.forward(call, memory, with_lse, with_stats)
 
 
@@ -61,4 +61,4 @@ def gradients_of_a_share(
         from heedful._kernels.triton.attention.plan import stats_of
 
         name, stats = on_gpu.PREFIX + EXACT.name, stats_of(call, *parts)
-    return list(OPERATORS[name].run_backward(*call, out, stats, d_out, d_lse, *wanted, False)[:-1])
+    return OPERATORS[name].gradients_of(call, [out, stats, d_out, d_lse], (*wanted, False))[:-1]

@@ -1,4 +1,4 @@
-"""Which calls go to the Triton kernels, which to PyTorch's own, and which have been seen not to compile."""
+"""Which calls the Triton kernels can take, and which they have been seen not to compile for."""
 
 import warnings
 from typing import Any
@@ -6,12 +6,10 @@ from typing import Any
 import torch
 
 from heedful._frameworks.torch import arrays
-from heedful._frameworks.torch.native import needs_no_mask
 from heedful._kernels.triton import devices
-from heedful._spec.call import LONGEST_SEQUENCE, AttentionCall
+from heedful._spec.call import LONGEST_SEQUENCE
 from heedful._spec.fallback import CompileFailure, FallbackWarning
 
-_MOST_IN_A_GRID_AXIS = 65535  # where PyTorch's kernels put the batch and the heads
 _failures: dict[tuple[Any, ...], str] = {}
 
 
@@ -40,14 +38,3 @@ def own_backend_refusal(backend: str, call: Any) -> str | None:
     if q.shape[-3] // call.k.shape[-3] * q.shape[-2] > LONGEST_SEQUENCE:
         return f"the Triton kernels take at most {LONGEST_SEQUENCE:,} queries for each key head, over all its heads"
     return _failures.get(_variant(call)) if _failures else None
-
-
-def native_is_faster(call: AttentionCall) -> bool:
-    """On a GPU, if one of PyTorch's fused kernels takes the tensors as they are. It does not say when none does."""
-    q, k, v = call[:3]
-    if not q.is_cuda or call.scales is not None or not needs_no_mask(call):
-        return False
-    dim, samples = q.shape[-1], q.numel() // max(q.shape[-3] * q.shape[-2] * q.shape[-1], 1)
-    heads_fit = dim == v.shape[-1] and dim % 8 == 0 and dim <= 256 and all(x.stride(-1) == 1 for x in (q, k, v))
-    groups_fit = q.dtype != torch.float32 or q.shape[-3] == k.shape[-3]
-    return heads_fit and groups_fit and max(samples, q.shape[-3]) <= _MOST_IN_A_GRID_AXIS

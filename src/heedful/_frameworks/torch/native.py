@@ -1,12 +1,14 @@
 """The "native" backend: PyTorch's own fused attention, corrected to our rules for padding and empty rows."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from heedful._frameworks.torch import arrays
-from heedful._spec.call import AttentionCall
+from heedful._kernels.reference import attention as reference
+from heedful._spec.call import DIFFERENTIABLE, AttentionCall
 from heedful._spec.fallback import warn_once
 from heedful._spec.visibility import in_reach, intersect, places, without_unreachable
 
@@ -57,7 +59,36 @@ def needs_no_mask(call: AttentionCall) -> bool:
     return _is_top_left_causal(call) or all(x is None for x in restrictions)
 
 
+class _SecondDerivatives(torch.autograd.Function):
+    """SDPA's fused gradients cannot be differentiated. When a graph of them is asked for, these go around it."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, call: AttentionCall, *inputs: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.others = call[len(inputs) :]
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return d_out, *[None] * (1 + DIFFERENTIABLE)
+        warn_once("the reference", "the fused kernels have no second derivative")
+        # Views, whose gradients stay apart even if q, k and v are one tensor.
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+        out = reference.attend(arrays, AttentionCall(*inputs, *ctx.others))[0]
+        trained = [x for x, needed in zip(inputs, ctx.needs_input_grad[2:], strict=True) if needed]
+        gradients = iter(torch.autograd.grad(out, trained, d_out, create_graph=True))
+        return None, None, *(next(gradients) if needed else None for needed in ctx.needs_input_grad[2:])
+
+
 def attend_natively(call: AttentionCall, warn: bool) -> Tensor:
+    out = _by_sdpa(call, warn)
+    if out.requires_grad and not call.dropout and not arrays.is_traced():  # no formula can repeat SDPA's dropout
+        return _SecondDerivatives.apply(out, call, *call[:DIFFERENTIABLE])
+    return out
+
+
+def _by_sdpa(call: AttentionCall, warn: bool) -> Tensor:
     call = _without_idle_window(call)
     q, k, v, scale = call.q, call.k, call.v, call.scalar_scale
     is_causal, mask, sees_keys = False, None, None

@@ -44,9 +44,14 @@ def _laid_out(like: Tensor, shape: Sequence[int], heads_last: bool) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, heads_last))
 
 
-def _float_output(q: Tensor, shape: Sequence[int] | None) -> Tensor:
+def float_output(q: Tensor, shape: Sequence[int] | None) -> Tensor:
     """Without a shape, it is empty, but keeps the batch axes for vmap."""
     return q.new_empty((*q.shape[:-1], 0) if shape is None else shape, dtype=torch.float32)
+
+
+def hashable(fields: Sequence[Any]) -> list[Any]:
+    """The dispatcher turns tuples into lists, which plans cannot be keyed by."""
+    return [x if x is None or not isinstance(x, list) else tuple(x) for x in fields]
 
 
 def _batch_first(size: int, axes: Sequence[int | None], arguments: Sequence[Any], expanded: int) -> list[Any]:
@@ -83,31 +88,33 @@ class Operators:
         return getattr(torch.ops.heedful, name).default
 
     def call_of(self, arguments: Sequence[Any]) -> Any:
-        fields = arguments[: self.fields]  # the dispatcher turns tuples into lists, which plans cannot be keyed by
-        return self.operation.call_type._make([tuple(x) if isinstance(x, list) else x for x in fields])
+        return self.operation.call_type._make(hashable(arguments[: self.fields]))
 
     def run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
         outputs = self.operation.forward(self.call_of(arguments), memory, True, arguments[-1])
-        return tuple([_float_output(arguments[0], None) if output is None else output for output in outputs])
+        return tuple([float_output(arguments[0], None) if output is None else output for output in outputs])
 
-    def run_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
-        operation, call = self.operation, self.call_of(arguments)
-        given, stats = list(arguments[self.fields : self.first_flag]), len(operation.saved_outputs) - 1
+    def gradients_of(self, call: Any, given: list[Any], wanted: Sequence[bool]) -> list[Any]:
+        """`given` are the saved outputs, then the outputs' gradients. Those that are not wanted are None."""
+        operation, stats = self.operation, len(self.operation.saved_outputs) - 1
         if given[stats].shape[-1] == 0:  # the forward pass was traced without gradients
             given[stats] = operation.forward(call, memory, False, True)[-1]
-        gradients = operation.backward(arrays, call, memory, given, arguments[self.first_flag :])
+        gradients = operation.backward(arrays, call, memory, given, wanted)
         for index in range(len(gradients)):  # in place, to free each float32 copy at once
-            source = call[index]
-            if gradients[index] is None:
-                gradients[index] = call.q.new_empty(0)
-            elif gradients[index].shape != source.shape or gradients[index].dtype != source.dtype:
-                gradients[index] = gradients[index].sum_to_size(source.shape).to(source.dtype)
-        return tuple(gradients)
+            gradient, source = gradients[index], call[index]
+            if gradient is not None and (gradient.shape != source.shape or gradient.dtype != source.dtype):
+                gradients[index] = gradient.sum_to_size(source.shape).to(source.dtype)
+        return gradients
+
+    def run_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        given, wanted = list(arguments[self.fields : self.first_flag]), arguments[self.first_flag :]
+        gradients = self.gradients_of(self.call_of(arguments), given, wanted)
+        return tuple([arguments[0].new_empty(0) if gradient is None else gradient for gradient in gradients])
 
     def _forward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
         call = self.call_of(arguments)
         rows, (*others, stats) = call.q.shape[:-1], self.operation.later_shapes(call)
-        later = [_float_output(call.q, shape) for shape in ((*rows, 1), *others, stats if arguments[-1] else None)]
+        later = [float_output(call.q, shape) for shape in ((*rows, 1), *others, stats if arguments[-1] else None)]
         return _laid_out(call.q, (*rows, call.v.shape[-1]), call.heads_last), *later
 
     def _backward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:

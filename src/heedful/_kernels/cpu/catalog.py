@@ -11,6 +11,8 @@ KERNELS = (
     exact.FORWARD,
     exact.DECODE,
     exact.BACKWARD,
+    exact.SINGLE_FORWARD,
+    exact.SINGLE_BACKWARD,
     linear.SWEEP,
     linear.STEP,
     neighborhood.FORWARD,

@@ -9,7 +9,6 @@ locks or partial copies, and in a fixed order:
 """
 
 from heedful._kernels.cpu.attention.blocks import (
-    keys_address,
     seen_span,
     select_block,
     select_slots,
@@ -18,6 +17,7 @@ from heedful._kernels.cpu.attention.blocks import (
 from heedful._kernels.cpu.attention.forward import multiply_scores
 from heedful._kernels.cpu.attention.gradients import (
     add_slot_gradients,
+    clear_key_gradients,
     differentiate_product,
     differentiate_weights,
     finish_tile,
@@ -35,7 +35,7 @@ from heedful._kernels.cpu.attention.tiles import (
 )
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, kernel_over, select_problem, tile_at
 from heedful._kernels.cpu.simd.language import helper
-from heedful._kernels.cpu.simd.rows import fill, transpose, write_row
+from heedful._kernels.cpu.simd.rows import fill, transpose
 from heedful._kernels.cpu.simd.vectors import larger, load, select, smaller, splat, store, whole_vectors
 from heedful._kernels.cpu.target import LANES, PANEL
 
@@ -92,17 +92,6 @@ def _differentiate_block(job: AttentionJob, work: Workspace, next_start: int) ->
 
 
 @helper
-def _clear_key_gradients(job: AttentionJob, work: Workspace, hand: int) -> None:
-    """Zero the rows of this hand's blocks: here, just before their use, it also brings them into the cache."""
-    d_k, d_v = keys_address(job, work, job.d_k), keys_address(job, work, job.d_v)
-    fill(work.rows, larger(work.dim, work.value_dim), 0.0)
-    for start in range(hand * BLOCK_KEYS, work.k_length, job.parts * BLOCK_KEYS):
-        for key in range(start, smaller(start + BLOCK_KEYS, work.k_length)):
-            write_row(job.d_k, d_k + key * job.d_k.row_stride, work.rows, job.dim, 1.0, False)
-            write_row(job.d_v, d_v + key * job.d_v.row_stride, work.rows, job.value_dim, 1.0, False)
-
-
-@helper
 def _wish_for_inputs(job: AttentionJob, work: Workspace, chunk: int) -> None:
     select_chunk(job, work, chunk)
     wish_for_keys(job, work, job.k, job.v, work.first_key, smaller(work.first_key + BLOCK_KEYS, work.end_key))
@@ -115,7 +104,7 @@ def _wish_for_inputs(job: AttentionJob, work: Workspace, chunk: int) -> None:
 def _differentiate_problem(job: AttentionJob, work: Workspace, part: int) -> None:
     hand = (part + job.wave) % job.parts
     if job.wave == 0 and job.first_chunk == 0:
-        _clear_key_gradients(job, work, hand)
+        clear_key_gradients(job, work, hand)
     end_chunk = smaller(job.end_chunk, (work.row_count + job.chunk_tiles * PANEL - 1) // (job.chunk_tiles * PANEL))
     for chunk in range(job.first_chunk + part, end_chunk, job.parts):
         if chunk + job.parts < end_chunk:

@@ -13,7 +13,17 @@ from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.lookahead import wish_for
 from heedful._kernels.cpu.simd.memory import Bytes, Floats
 from heedful._kernels.cpu.simd.rows import copy_plain_row, is_plain, read_row, transpose
-from heedful._kernels.cpu.simd.vectors import larger, load, smaller, splat, store_sums, whole_vectors
+from heedful._kernels.cpu.simd.vectors import (
+    lane_numbers,
+    larger,
+    load,
+    smaller,
+    splat,
+    splat_word,
+    store_sums,
+    store_words,
+    whole_vectors,
+)
 from heedful._kernels.cpu.target import LANES, PANEL
 
 
@@ -31,10 +41,15 @@ def select_block(job: AttentionJob, work: Workspace, start: int, end: int) -> No
     has_padding, stride = job.key_mask.given, job.key_mask.column_stride
     key_mask = Bytes(sample_address(job, work, job.key_mask) if has_padding else 0)
     slot_keys, slots_before, count = work.slot_keys, work.slots_before, 0
-    for key in range(start, end):
-        slots_before[key - start], slot_keys[count] = count, key
-        if not has_padding or key_mask[key * stride]:
-            count += 1
+    if has_padding:
+        for key in range(start, end):
+            slots_before[key - start], slot_keys[count] = count, key
+            count += 1 if key_mask[key * stride] else 0
+    else:
+        count = end - start
+        for slot in range(0, count, LANES):
+            store_words(slots_before, slot, lane_numbers() + splat_word(slot))
+            store_words(slot_keys, slot, lane_numbers() + splat_word(start + slot))
     finish_block(job, work, start, end, count)
 
 

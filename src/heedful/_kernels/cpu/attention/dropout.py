@@ -5,6 +5,7 @@ from heedful._kernels.cpu.attention.workspace import Tile, Workspace
 from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.memory import Floats
 from heedful._kernels.cpu.simd.vectors import (
+    Mask,
     Words,
     load,
     load_words,
@@ -42,6 +43,12 @@ def hash_keys(job: AttentionJob, work: Workspace, first: int) -> None:
         )
 
 
+@inline
+def _is_dropped(query_hashes: Words, key_hashes: Words, threshold: Words) -> Mask:
+    x = (query_hashes ^ key_hashes) * splat_word(FIRST_FACTOR)
+    return (x ^ (x >> 15)) * splat_word(SECOND_FACTOR) < threshold
+
+
 @helper
 def drop(job: AttentionJob, work: Workspace, tile: Tile, target: Floats, weights: Floats) -> None:
     """Copy a panel of weights, with zeros for the dropped ones. Callers apply `keep_scale` where it is cheapest."""
@@ -49,7 +56,15 @@ def drop(job: AttentionJob, work: Workspace, tile: Tile, target: Floats, weights
     for lane in range(0, tile.width, LANES):
         query_hashes = load_words(tile.hashes, lane)
         for slot in range(work.seen):
-            x = (query_hashes ^ splat_word(key_hashes[slot])) * splat_word(FIRST_FACTOR)
-            dropped = (x ^ (x >> 15)) * splat_word(SECOND_FACTOR) < threshold
-            index = slot * PANEL + lane
+            dropped, index = _is_dropped(query_hashes, splat_word(key_hashes[slot]), threshold), slot * PANEL + lane
             store(target, index, select(dropped, splat(0.0), load(weights, index)))
+
+
+@helper
+def drop_along_keys(job: AttentionJob, work: Workspace, tile: Tile, weights: Floats) -> None:
+    """For the tile's first row, whose weights lie side by side."""
+    for slot in range(0, work.seen, LANES):
+        dropped = _is_dropped(
+            splat_word(tile.hashes[0]), load_words(work.slot_hashes, slot), splat_word(job.drop_below)
+        )
+        store(weights, slot, select(dropped, splat(0.0), load(weights, slot)))

@@ -19,7 +19,7 @@ from heedful._kernels.cpu.simd.language import helper
 from heedful._kernels.cpu.simd.matmul import matmul
 from heedful._kernels.cpu.simd.memory import Floats
 from heedful._kernels.cpu.simd.rows import fill, transpose, write_row
-from heedful._kernels.cpu.simd.vectors import fma, load, select, smaller, splat, store, whole_vectors
+from heedful._kernels.cpu.simd.vectors import fma, larger, load, select, smaller, splat, store, whole_vectors
 from heedful._kernels.cpu.target import LANES, PANEL
 
 
@@ -127,6 +127,17 @@ def stage_with_gradients(job: AttentionJob, work: Workspace, keys: Operand, valu
         fill(work.d_keys, work.slot_count * work.dim, 0.0)
         fill(work.d_values, work.slot_count * work.value_dim, 0.0)
         stage_block(job, work, keys, values)
+
+
+@helper
+def clear_key_gradients(job: AttentionJob, work: Workspace, hand: int) -> None:
+    """Zero the rows of this hand's blocks: here, just before their use, it also brings them into the cache."""
+    d_k, d_v = keys_address(job, work, job.d_k), keys_address(job, work, job.d_v)
+    fill(work.rows, larger(work.dim, work.value_dim), 0.0)
+    for start in range(hand * BLOCK_KEYS, work.k_length, job.parts * BLOCK_KEYS):
+        for key in range(start, smaller(start + BLOCK_KEYS, work.k_length)):
+            write_row(job.d_k, d_k + key * job.d_k.row_stride, work.rows, job.dim, 1.0, False)
+            write_row(job.d_v, d_v + key * job.d_v.row_stride, work.rows, job.value_dim, 1.0, False)
 
 
 @helper

@@ -20,6 +20,8 @@ from heedful._spec.call import ARRAYS, FARTHEST, AttentionCall
 FORWARD = Kernel("heedful._kernels.cpu.attention.forward", "attention_forward")
 DECODE = Kernel("heedful._kernels.cpu.attention.decode", "attention_decode")
 BACKWARD = Kernel("heedful._kernels.cpu.attention.backward", "attention_backward")
+SINGLE_FORWARD = Kernel("heedful._kernels.cpu.attention.single", "single_forward")
+SINGLE_BACKWARD = Kernel("heedful._kernels.cpu.attention.single", "single_backward")
 
 _DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = 512
@@ -65,6 +67,11 @@ def _measure(call: AttentionCall, packing: _Packing | None) -> _Work:
     seen = keys if call.left is None or call.right is None else min(keys, call.left + call.right + PANEL)
     problems = math.prod(batch) * call.sequences * kv_heads
     return _Work(problems, queries * (heads // kv_heads), keys, 2 * (seen + 1) * (dim + value_dim), has_gaps)
+
+
+def _is_single(call: AttentionCall, work: _Work) -> bool:
+    others = call.scales, call.sinks, call.mask, call.alibi, call.q_bounds, call.softcap
+    return work.rows == 1 and all(option is None for option in others)
 
 
 def job_for(call: AttentionCall, arrays: dict[str, Layout | Result | None], **schedule: Any) -> AttentionJob:
@@ -134,6 +141,7 @@ def _plan_forward(
     job = job_for(call, {**results}, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
     # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
     kernel = DECODE if work.rows <= _DECODE_ROWS and not stats else FORWARD
+    kernel = SINGLE_FORWARD if _is_single(call, work) else kernel
     item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
     return Plan(kernel, list(results.values()), [pack(job)], items * splits, item_flops, threads)
 
@@ -202,7 +210,8 @@ def _plan_backward(
         for wave in range(parts)
         for first in range(0, chunks, item_chunks * parts)
     ]
-    return Plan(BACKWARD, list(results.values()), jobs, teams * parts, item_chunks * chunk_flops, threads)
+    kernel = SINGLE_BACKWARD if _is_single(call, work) else BACKWARD
+    return Plan(kernel, list(results.values()), jobs, teams * parts, item_chunks * chunk_flops, threads)
 
 
 def backward(call: AttentionCall, memory: Launcher, saved: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:

@@ -5,10 +5,11 @@ from typing import Any
 from llvmlite import ir
 
 from heedful._kernels.cpu.jobs import BFLOAT16, BOOL, FLOAT16, FLOAT32
-from heedful._kernels.cpu.simd.language import F32, I8, I16, I32, Builder, inline, primitive
+from heedful._kernels.cpu.simd.language import F32, I8, I16, I32, Builder, inline, intrinsic, primitive
 from heedful._kernels.cpu.simd.vectors import FLOATS, WORDS, Vec, emit_splat
 from heedful._kernels.cpu.target import LANES, TARGET
 
+HAS_MASKS = LANES == 16 and "avx512bw" in TARGET.features  # loads and stores of part of a vector, at no cost
 _STORED_AS = {FLOAT32: F32, BFLOAT16: I16, FLOAT16: I16, BOOL: I8}
 _SHORTS, _HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES)
 
@@ -81,11 +82,23 @@ def _each_dtype(b: Builder, dtype: Any, codes: tuple[int, ...]) -> Any:
     b.position_at_end(done)
 
 
-def _emit_read(b: Builder, address: Any, dtype: Any, whole: bool) -> Any:
+def _first_lanes(b: Builder, count: Any) -> Any:
+    return b.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(b, b.trunc(count, I32)))
+
+
+def _masked(operation: str, kind: ir.VectorType) -> str:
+    return f"llvm.masked.{operation}.v{LANES}{'f32' if kind.element == F32 else kind.element}.p0"
+
+
+def _emit_read(b: Builder, address: Any, dtype: Any, whole: bool, count: Any = None) -> Any:
     arrivals = []
     for code in _each_dtype(b, dtype, (FLOAT32, BFLOAT16, FLOAT16, BOOL)):
         kind = ir.VectorType(_STORED_AS[code], LANES) if whole else _STORED_AS[code]
-        stored = b.load(b.inttoptr(address, kind.as_pointer()), align=1)
+        pointer = b.inttoptr(address, kind.as_pointer())
+        if count is None:
+            stored = b.load(pointer, align=1)
+        else:
+            stored = intrinsic(b, _masked("load", kind), kind, pointer, I32(1), _first_lanes(b, count), kind(None))
         arrivals.append((_widen(b, code, stored if whole else emit_splat(b, stored)), b.block))
     result = b.phi(FLOATS)
     for arrival in arrivals:
@@ -93,16 +106,31 @@ def _emit_read(b: Builder, address: Any, dtype: Any, whole: bool) -> Any:
     return result
 
 
-def _emit_write(b: Builder, address: Any, dtype: Any, value: Any, whole: bool) -> None:
+def _emit_write(b: Builder, address: Any, dtype: Any, value: Any, whole: bool, count: Any = None) -> None:
     for code in _each_dtype(b, dtype, (FLOAT32, BFLOAT16, FLOAT16)):
         narrow = _narrow(b, code, value)
         stored = narrow if whole else b.extract_element(narrow, I32(0))
-        b.store(stored, b.inttoptr(address, stored.type.as_pointer()), align=1)
+        pointer = b.inttoptr(address, stored.type.as_pointer())
+        if count is None:
+            b.store(stored, pointer, align=1)
+        else:
+            intrinsic(b, _masked("store", stored.type), ir.VoidType(), stored, pointer, I32(1), _first_lanes(b, count))
 
 
 @primitive
 def read_vector(b: Builder, address: int, dtype: int) -> Vec:
     return _emit_read(b, address, dtype, whole=True)
+
+
+@primitive
+def read_at_most(b: Builder, address: int, dtype: int, count: int) -> Vec:
+    """With zeros from lane `count` on. Only with HAS_MASKS may that be less than LANES."""
+    return _emit_read(b, address, dtype, True, count if HAS_MASKS else None)
+
+
+@primitive
+def write_at_most(b: Builder, address: int, dtype: int, value: Vec, count: int) -> None:
+    _emit_write(b, address, dtype, value, True, count if HAS_MASKS else None)
 
 
 @primitive

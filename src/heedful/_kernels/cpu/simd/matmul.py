@@ -64,7 +64,7 @@ def _emit_sums(b: Builder, rows: int, vectors: int, arguments: Sequence[Any]) ->
         wanted, address = state[2], b.load(state[2])
         for offset in range(0, PIECE_BYTES, PIECE_BYTES // PIECE_STEPS):
             if offset % CACHE_LINE == 0:
-                emit_prefetch(b, b.add(address, I64(offset)), level=2)
+                emit_prefetch(b, b.add(address, I64(offset)))
             state = one_step(state)
         return [*state[:2], b.gep(wanted, [wanted_stride]), *state[3:]]
 

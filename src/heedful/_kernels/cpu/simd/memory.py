@@ -202,14 +202,14 @@ def records_in_numbers(python_class: type[T]) -> Callable[[Numbers, int], T]:
     return primitive(at)
 
 
-def emit_prefetch(b: Builder, address: Any, level: int) -> None:
-    """Start moving a line to the first- or second-level cache. Any address is safe."""
-    intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, _BYTES), I32(0), I32(4 - level), I32(1))
+def emit_prefetch(b: Builder, address: Any) -> None:
+    """Start moving a line to the second-level cache, which can wait for more at once. Any address is safe."""
+    intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, _BYTES), I32(0), I32(2), I32(1))
 
 
 @primitive
 def prefetch(b: Builder, address: int) -> None:
-    emit_prefetch(b, address, level=1)
+    emit_prefetch(b, address)
 
 
 @primitive

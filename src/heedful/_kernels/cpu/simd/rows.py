@@ -4,7 +4,16 @@ No byte outside an operand's row is touched: a ragged end is covered by a last v
 """
 
 from heedful._kernels.cpu.jobs import FLOAT32, Operand
-from heedful._kernels.cpu.simd.dtypes import element_bytes, read_element, read_vector, write_element, write_vector
+from heedful._kernels.cpu.simd.dtypes import (
+    HAS_MASKS,
+    element_bytes,
+    read_at_most,
+    read_element,
+    read_vector,
+    write_at_most,
+    write_element,
+    write_vector,
+)
 from heedful._kernels.cpu.simd.language import helper, inline
 from heedful._kernels.cpu.simd.memory import Floats
 from heedful._kernels.cpu.simd.vectors import (
@@ -27,6 +36,11 @@ def _fills_vectors(operand: Operand, count: int) -> bool:
 
 
 @inline
+def _is_part_of_a_vector(operand: Operand, count: int) -> bool:
+    return HAS_MASKS and count < LANES and operand.column_stride == element_bytes(operand.dtype)
+
+
+@inline
 def _read_vectors(target: Floats, address: int, dtype: int, count: int, factors: Vec) -> None:
     size, last = element_bytes(dtype), count - LANES
     for column in range(0, last, LANES):
@@ -40,7 +54,9 @@ def read_row(target: Floats, operand: Operand, address: int, count: int, factor:
     dtype, stride, factors = operand.dtype, operand.column_stride, splat(factor)
     if count % LANES:
         store(target, whole_vectors(count) - LANES, splat(0.0))
-    if not _fills_vectors(operand, count):
+    if _is_part_of_a_vector(operand, count):
+        store(target, 0, read_at_most(address, dtype, count) * factors)
+    elif not _fills_vectors(operand, count):
         for column in range(count):
             target[column] = first_lane(read_element(address + column * stride, dtype) * factors)
     elif dtype == FLOAT32:  # as a constant, which gives the commonest case a loop with no branch in it
@@ -80,7 +96,10 @@ def _write_vectors(address: int, dtype: int, source: Floats, count: int, factors
 def write_row(operand: Operand, address: int, source: Floats, count: int, factor: float, add: bool) -> None:
     """Write `count` elements, times `factor`, or with `add`, add them to what is there."""
     dtype, stride, factors = operand.dtype, operand.column_stride, splat(factor)
-    if not _fills_vectors(operand, count):
+    if _is_part_of_a_vector(operand, count):
+        value = load(source, 0) * factors
+        write_at_most(address, dtype, value + read_at_most(address, dtype, count) if add else value, count)
+    elif not _fills_vectors(operand, count):
         for column in range(count):
             value, place = splat(source[column]) * factors, address + column * stride
             write_element(place, dtype, value + read_element(place, dtype) if add else value)

@@ -1,0 +1,67 @@
+"""When PyTorch's own kernel is the better choice for a call that ours could serve."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.fused import run_kernels
+from heedful._frameworks.torch.native import attend_natively, needs_no_mask
+from heedful._kernels.cpu.target import TARGET
+from heedful._kernels.operations import EXACT
+from heedful._spec.call import AttentionCall
+
+# Our CPU kernels multiply in float32. These features multiply half precision several times as fast.
+_MATRIX_UNITS = {torch.bfloat16: {"amx-bf16", "bf16"}, torch.float16: {"amx-fp16"}}
+_MATRIX_UNIT_DTYPES = {dtype for dtype, features in _MATRIX_UNITS.items() if features & TARGET.features}
+_LEAST_QUERIES, _CLEAR_LEAD = 128, 1.15  # a lead that a short timing can be sure of
+_MOST_IN_A_GRID_AXIS = 65535  # where PyTorch's GPU kernels put the batch and the heads
+
+
+def _least_seconds(*runs: Callable[[], Any]) -> list[float]:
+    least = [math.inf] * len(runs)
+    for index, run in [*enumerate(runs)] * 5:
+        start = time.perf_counter()
+        run()
+        least[index] = min(least[index], time.perf_counter() - start)
+    return least
+
+
+@functools.cache
+def _sdpa_wins(dtype: torch.dtype, trains: bool) -> bool:
+    """Timed once: whether PyTorch uses the unit depends on its build, and on what the system allows."""
+
+    def step(attend: Callable[[], torch.Tensor]) -> Callable[[], Any]:
+        return (lambda: torch.autograd.grad(attend(), rows, rows)) if trains else attend
+
+    # The hooks set aside those of a checkpoint, whose repeat would not find these tensors saved.
+    with (
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
+        torch.autocast("cpu", enabled=False),
+    ):
+        rows = torch.full((1, 8, 512, 64), 0.1, dtype=dtype, device="cpu", requires_grad=trains)
+        call = AttentionCall(rows, rows, rows)
+        ours, theirs = _least_seconds(
+            step(lambda: run_kernels("cpu", EXACT, call, False)[0]), step(lambda: attend_natively(call, False))
+        )
+    return ours > _CLEAR_LEAD * theirs
+
+
+def native_is_faster(call: AttentionCall) -> bool:
+    """One of PyTorch's fused kernels must take the tensors as they are, and it does not say when none does."""
+    q, k, v = call.q, call.k, call.v
+    if not (q.is_cuda or q.dtype in _MATRIX_UNIT_DTYPES) or call.scales is not None or not needs_no_mask(call):
+        return False
+    dim = q.shape[-1]
+    if not (dim == v.shape[-1] and dim % 8 == 0 and dim <= 256 and all(x.stride(-1) == 1 for x in (q, k, v))):
+        return False
+    if q.is_cuda:
+        groups_fit = q.dtype != torch.float32 or q.shape[-3] == k.shape[-3]
+        return groups_fit and max(math.prod(q.shape[:-3]), q.shape[-3]) <= _MOST_IN_A_GRID_AXIS
+    if arrays.is_traced() or arrays.under_forward_mode() or call.dropout or q.shape[-2] < _LEAST_QUERIES:
+        return False
+    return _sdpa_wins(q.dtype, any(map(arrays.requires_gradient, (q, k, v))))
