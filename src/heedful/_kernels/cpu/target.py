@@ -22,7 +22,7 @@ class TileShape(NamedTuple):
 TILE_SHAPES = {
     shape.name: shape
     for shape in (
-        TileShape("avx512", lanes=16, heights=(6, 6, 6, 6), cache_bytes=512 << 10),
+        TileShape("avx512", lanes=16, heights=(8, 6, 6, 6), cache_bytes=512 << 10),
         TileShape("avx2", lanes=8, heights=(6, 6, 4), cache_bytes=256 << 10),
         TileShape("neon", lanes=4, heights=(6, 6, 6, 5), cache_bytes=512 << 10),
     )

@@ -19,7 +19,8 @@ FORWARD = Kernel("heedful._kernels.cpu.neighborhood.forward", "neighborhood_forw
 BACKWARD = Kernel("heedful._kernels.cpu.neighborhood.backward", "neighborhood_backward")
 
 # Rough costs, in units of one query against one key.
-_STAGING_A_KEY, _BROADCASTING_A_KEY, _STARTING_A_TILE, _ONE_VECTOR_TILE = 8, 1.5, 200, 1.3
+_STAGING_A_KEY, _BROADCASTING_A_KEY, _STARTING_A_TILE = 8, 1.5, 200
+_ONE_VECTOR_TILE = 1.1 if TARGET.shape.heights[0] >= 8 else 1.3  # fewer sums cannot hide their additions' latency
 _DEEPEST_BOX = 64  # so that a halo is still in the cache when the next box needs it
 
 
