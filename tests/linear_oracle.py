@@ -57,7 +57,8 @@ def in_pieces(cuts=(), layout="bhld", backend=None):
             rows = [x[..., piece, :].swapaxes(-2, -3) if layout == "blhd" else x[..., piece, :] for x in (q, k, v)]
             along = {"key_mask": key_mask, "log_decay": log_decay}
             along = {
-                name: x if x is None or not cuts or x.shape[-1] == 1 else x[..., piece] for name, x in along.items()
+                name: x if x is None or not cuts or x.shape[-1] != k.shape[-2] else x[..., piece]
+                for name, x in along.items()
             }
             extra = {"state": state, "return_state": True} if cuts else {}
             found = heedful.linear_attention(

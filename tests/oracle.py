@@ -8,6 +8,7 @@ import heedful
 
 BACKENDS = ["cpu", "reference", "jax-cpu", "jax-xla", "triton"]
 NUMPY_BACKENDS = None, "cpu", "reference"
+slack = {None: 1}  # a factor on the accuracy rule, by result; only the fuzz sets one
 DIFFERENTIABLE = ("bias", "scale", "sinks", "log_decay")
 
 
@@ -89,6 +90,7 @@ def assert_accurate(name, got, exact, naive, dtype):
         ):  # from the difference of two dot products, each larger than the result
             roundings *= 4
         allowed = (3 if name.startswith("d_") else 2) * naive_error + roundings * torch.finfo(dtype).eps * size
+        allowed *= slack.get(name, slack[None])
         error = (got - exact)[finite].abs().max().item()
         assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 

@@ -103,6 +103,15 @@ def test_the_decays_gradient_keeps_its_accuracy_over_a_long_sequence(name):
     assert (found - exact).abs().max() < 2e-4 * exact.abs().max()
 
 
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_harsh_decays_gradient_is_as_accurate_as_the_docs_say(normalize):
+    """Each token's pair with itself then outweighs the rest, and cancels in the running sum."""
+    inputs = qkv((), 16, queries=152, dim=80, value_dim=129)
+    options = {"feature_map": "relu", "causal": True, "normalize": normalize, "log_decay": torch.full((16, 1), -1.85)}
+    found, exact = (results(in_pieces(), *inputs, options, dtype)["d_log_decay"] for dtype in (None, torch.float64))
+    assert (found - exact).abs().max() < 4e-5 * exact.abs().max()
+
+
 def test_a_callables_wider_features_are_not_cast_down():
     q, k, v = qkv(dtype=torch.float16)
     found = linear_attention(4 * q, 4 * k, v, feature_map=lambda x: x.float().exp())

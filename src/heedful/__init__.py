@@ -1,6 +1,7 @@
 """Attention that is really faster.
 
-The public API is what this module exports, and `heedful.nn`, `heedful.flax`, `heedful.compat` and `heedful.hf`.
+The public API is what this module exports, and `heedful.nn`, `heedful.flax`, `heedful.distributed`,
+`heedful.compat` and `heedful.hf`.
 """
 
 from heedful._diagnose.profile import profile

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.linear import LinearCall
 
-_MOST_ANCHORS, _LEAST_SPACING = 64, 128
+_MOST_ANCHORS, _LEAST_SPACING = 64, 32
 
 
 def anchor_spacing(length: int) -> int:
-    """Between the tokens at which a kernel finds the decay's gradient directly. It is a multiple of every chunk."""
+    """Between the tokens at which a kernel finds the decay's gradient directly. The error grows with it."""
     return _LEAST_SPACING * max(-(-length // (_MOST_ANCHORS * _LEAST_SPACING)), 1)
 
 
