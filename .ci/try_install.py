@@ -45,7 +45,9 @@ def main() -> None:
             subprocess.run([interpreter, *words], cwd=folder, env=environment, check=True)
 
         source = f"git+{ROOT.as_uri()}"
-        if not arguments.git:
+        if arguments.git:
+            python("-m", "pip", "install", "--quiet", "pip>=24.1")  # older ones refuse a URL without a host
+        else:
             python("-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
             (wheel,) = Path(folder).glob("heedful-*-py3-none-any.whl")
             source = wheel.as_uri()

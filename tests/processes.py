@@ -10,7 +10,7 @@ from pathlib import Path
 def run(*arguments, **environment):
     environment = {
         **os.environ,
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH")))),
         **{k: str(v) for k, v in environment.items()},
     }
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, timeout=600)

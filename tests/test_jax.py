@@ -387,7 +387,7 @@ def test_bad_input_raises_at_trace_time_with_pytorchs_message(changes):
         (lambda x: heedful.attention(x, x, x, key_mask=jnp.arange(4)), "only 0 and 1"),
         (lambda x: heedful.varlen_attention(x, x, x, jnp.array([0, 9])), "within the 2 packed rows"),
         (lambda x: heedful.attention(x, x, x, backend="native"), "only with cuDNN"),
-        (lambda x: heedful.attention(*[np.asarray(x)] * 3, backend="xla"), "serves JAX arrays"),
+        (lambda x: heedful.attention(*[np.asarray(x)] * 3, backend="xla"), "does not serve a NumPy array"),
         (lambda x: jax.grad(jax.jit(lambda a: heedful.attention(x, x, x, alibi=a).sum()))(jnp.ones(2)), "no gradient"),
     ],
 )

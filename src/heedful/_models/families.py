@@ -36,7 +36,7 @@ def _projections(attention: Any) -> Any:
 
 
 def _mlp(mlp: Any) -> Any:
-    return mlp.fc1, mlp.activation_fn, mlp.fc2
+    return mlp.fc1, mlp.activation_fn if hasattr(mlp, "activation_fn") else mlp.activation, mlp.fc2
 
 
 def _bert(m: Any) -> Layer:
@@ -72,8 +72,16 @@ def _dinov2(m: Any) -> Layer:
     if m.training and not isinstance(m.drop_path, nn.Identity):
         raise AttributeError("stochastic depth")
     a, gains = m.attention, (m.layer_scale1.lambda1, m.layer_scale2.lambda1)
-    dropouts = a.attention_dropout, 0.0, 0.0, 0.0
-    return Layer(_projections(a), a.head_dim, a.scaling, _mlp(m.mlp), (m.norm1, m.norm2), True, dropouts, gains=gains)
+    if hasattr(a, "output"):  # as in Transformers 5.17
+        a, after = a.attention, a.output
+        qkvo, size, drops = (
+            (a.query, a.key, a.value, after.dense),
+            a.attention_head_size,
+            (a.dropout_prob, after.dropout.p),
+        )
+    else:
+        qkvo, size, drops = _projections(a), a.head_dim, (a.attention_dropout, 0.0)
+    return Layer(qkvo, size, a.scaling, _mlp(m.mlp), (m.norm1, m.norm2), True, (*drops, 0.0, 0.0), gains=gains)
 
 
 def _clip(m: Any) -> Layer:
