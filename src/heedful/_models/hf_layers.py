@@ -20,7 +20,8 @@ _UNDERSTOOD_IF_NONE = "encoder_hidden_states", "cache", "past_key_values", "slid
 def ordinary(module: nn.Module, x: Tensor) -> Tensor:
     kind: Any = original_class(module)
     no_bias = [x.new_zeros(1, 1, x.shape[1], x.shape[1])] if kind.__name__ == "T5Block" else []
-    found = kind.forward(module, x, None, *no_bias)
+    no_mask = [None] if "attention_mask" in inspect.signature(kind.forward).parameters else []
+    found = kind.forward(module, x, *no_mask, *no_bias)
     return found[0] if isinstance(found, tuple) else found
 
 
