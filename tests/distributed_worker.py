@@ -89,6 +89,7 @@ def exact(function, split):
         for inputs in qkv(), qkv(kv_heads=6) | {"causal": True}, qkv(kv_heads=1) | {"window": (5, 2)}, padded:
             check(inputs)
         check(qkv() | every_option())
+        check(qkv() | {"bias": torch.zeros(L, L).index_fill(0, torch.arange(8), -1e9)})
         check(qkv(dtype=torch.float64) | every_option(), tolerance=1e-6)
         check(qkv(dtype=torch.bfloat16) | {"causal": True}, tolerance=3e-2)
         check(qkv(90) | {"causal": True}, k_lengths=[90 - 9 * (group.size() - 1)] + [9] * (group.size() - 1))

@@ -111,6 +111,19 @@ def test_other_kinds_of_attention_are_timed_without_a_rate():
     assert "performer-pytorch" in invoke(*arguments).stdout
 
 
+def test_a_run_that_stops_reports_what_it_has_measured(monkeypatch):
+    monkeypatch.setitem(catalog.CASES, "long", None)
+    result = invoke("bench", "tiny", "long", "--quick", "--json")
+    assert (result.exit_code, [case["name"] for case in json.loads(result.stdout)["cases"]]) == (1, ["tiny"])
+    assert "stopped at long" in result.stderr
+
+
+def test_random_cases_and_ring_attention():
+    cases = json.loads(invoke("bench", "--random", "2", "--quick", "--json").stdout)["cases"]
+    assert [list(case["contenders"]) for case in cases] == [["heedful", "sdpa"]] * 2
+    assert "speed-up" in invoke("bench", "--ranks", "2", "--shape", "1,1,64,8").stdout
+
+
 def test_listing_cases():
     assert list(json.loads(invoke("bench", "--list", "--json", "long*").stdout)) == ["long", "long-train"]
     assert all(name in invoke("bench", "--list", "--quick").stdout for name in catalog.QUICK)
@@ -124,6 +137,9 @@ def test_listing_cases():
         ["--shape", "1,2,0,4"],
         ["--shape", "1,4,8,8", "--kv-heads", "3"],
         ["--causal"],
+        ["--device", "tpu"],
+        ["--ranks", "2", "long"],
+        ["--random", "2", "--sweep"],
         ["--shape", "1,4,8,8", "--features", "8", "--keys", "3"],
     ],
 )

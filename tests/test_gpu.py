@@ -46,6 +46,7 @@ def placed(**sizes):
         ({"queries": 5, "keys": 50}, {"causal": True}, "triton", "dense mask"),
         ({}, {"window": (9, 0)}, "triton", "dense mask"),
         ({}, {"softcap": 9.0}, "triton", "cannot serve softcap"),
+        ({}, {"dropout": 1.0}, "triton", "cannot serve a dropout of 1"),
         ({}, {"return_lse": True}, "triton", "cannot serve return_lse"),
         ({"dim": 19}, {}, "triton", "no fused kernel for these heads"),
         ({"kv_heads": 2, "dtype": torch.float32}, {}, "triton", "no fused kernel for these heads"),
@@ -60,6 +61,16 @@ def test_dispatch_on_a_gpu(sizes, options, backend, words, monkeypatch):
         explanation = heedful.explain(*(torch.empty(x.shape, dtype=x.dtype, device="cuda") for x in rows), **options)
     assert explanation.backend == backend
     assert words in str(explanation)
+
+
+@pytest.mark.parametrize(("stride", "offset", "backend"), [(72, 8, "native"), (65, 0, "triton"), (72, 1, "triton")])
+def test_sdpa_gets_only_aligned_views(stride, offset, backend, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    with FakeTensorMode():
+        x = torch.empty(9999, dtype=torch.float16, device="cuda").as_strided(
+            (1, 16, 64), (16 * stride, stride, 1), offset
+        )
+        assert heedful.explain(x, x, x).backend == backend
 
 
 def test_reasons_for_refusing(monkeypatch):

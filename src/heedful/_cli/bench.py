@@ -4,6 +4,7 @@ import fnmatch
 import importlib
 import json
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,7 @@ from heedful._cli.bench_table import print_report, print_ring
 from heedful._cli.common import Dtype, check_writable, require
 from heedful._cli.progress import stages
 from heedful._cli.sweep_output import PLOT_FORMATS, plot_sweep, print_sweep
+from heedful._diagnose.units import printable
 from heedful._spec.call import LARGEST_HEAD
 
 if TYPE_CHECKING:  # the cases need PyTorch
@@ -133,10 +135,16 @@ def _run(cases: dict[str, "Case"], rounds: int, quick: bool, device: "torch.devi
     from heedful._bench.runner import run_case
 
     results = []
-    with stages(len(cases), rounds) as progress:
-        for name, case in cases.items():
-            progress.begin(name)
-            results.append(run_case(name, case, rounds, quick, progress.advance, device))
+    try:
+        with stages(len(cases), rounds) as progress:
+            for name, case in cases.items():
+                progress.begin(name)
+                results.append(run_case(name, case, rounds, quick, progress.advance, device))
+    except (Exception, KeyboardInterrupt) as error:
+        if not results:
+            raise
+        reason = printable(f"{type(error).__name__}: {error}")  # what has been measured is still reported
+        print(f"heedful: stopped at {list(cases)[len(results)]}, by {reason}", file=sys.stderr)
     gpu = None if device.type == "cpu" else torch.cuda.get_device_name(device)
     return {**_heading(rounds), "gpu": gpu, "cases": results}
 
@@ -225,5 +233,6 @@ def bench(
         print(json.dumps(report, indent=2))
     else:
         print_report(report)
-    if any(entry["status"] == "disagrees" for case in report["cases"] for entry in case["contenders"].values()):
+    statuses = {entry["status"] for case in report["cases"] for entry in case["contenders"].values()}
+    if "disagrees" in statuses or len(report["cases"]) < len(chosen):
         raise typer.Exit(1)

@@ -65,7 +65,14 @@ def _shared_error(reports: Sequence[Any]) -> Exception:
     )
 
 
-def agree(ranks: Ranks, function: str, propose: Callable[[], Proposal]) -> tuple[Any, list[list[int]]]:
+def _meeting_place(ranks: Ranks, like: Any) -> Any:
+    """The input's device, if it can be: NCCL's first call must be one that every rank makes."""
+    if isinstance(like, Tensor) and like.is_cuda:
+        return like.device
+    return "cpu" if "gloo" in dist.get_backend_config(ranks.group) else torch.accelerator.current_accelerator()
+
+
+def agree(ranks: Ranks, function: str, like: Any, propose: Callable[[], Proposal]) -> tuple[Any, list[list[int]]]:
     """The proposal's result, and each of its numbers from every rank. Or the same error on all ranks."""
     report: Any
     try:
@@ -74,7 +81,7 @@ def agree(ranks: Ranks, function: str, propose: Callable[[], Proposal]) -> tuple
         digest = zlib.crc32(repr(report).encode())
     except Exception as error:
         report, numbers, digest = (TypeError if isinstance(error, TypeError) else ValueError, str(error)), (), -1
-    device = "cpu" if "gloo" in dist.get_backend_config(ranks.group) else torch.accelerator.current_accelerator()
+    device = _meeting_place(ranks, like)
     own = torch.tensor([digest, *numbers, *[0] * (_MOST_NUMBERS - len(numbers))], device=device)
     rows = [torch.empty_like(own) for _ in range(ranks.size)]
     dist.all_gather(rows, own, ranks.group)

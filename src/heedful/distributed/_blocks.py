@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks import framework_of
-from heedful._frameworks.torch.fused import gradients_of_a_share
+from heedful._frameworks.torch import memory
+from heedful._frameworks.torch.fused import operators_for
+from heedful._frameworks.torch.gpu import give_up
 from heedful._kernels.operations import EXACT
 from heedful._ops.dispatch import choose, compute
 from heedful._spec.call import FARTHEST, AttentionCall
+from heedful._spec.fallback import CompileFailure
 from heedful.distributed._spans import Span
 
 
@@ -37,33 +40,59 @@ def block_call(call: AttentionCall, queries: Span, keys: Span, k: Tensor, v: Ten
     return call._replace(q=queries.of(call.q), k=k, v=v, **changes)
 
 
-def _share(lse: Tensor, whole: Tensor) -> Tensor:
-    return (lse - whole.masked_fill(whole == -math.inf, 0)).exp()
+def _weights(stats: Tensor, peak: Tensor) -> Tensor:
+    """The sum of a block's weights, relative to a peak that is at least its own."""
+    return torch.where(stats[..., 1:] == 0, 0.0, stats[..., 1:] * (stats[..., :1] - peak).exp())
 
 
-def add_block(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
+def add_block(out: Tensor, stats: Tensor, block_out: Tensor, block_stats: Tensor) -> None:
     """Merge a block's results into the running ones, in place."""
-    whole = torch.logaddexp(lse, block_lse)
-    old, new = _share(lse, whole), _share(block_lse, whole)
-    total = (old + new).clamp(min=0.5)  # one, unless nothing is seen, or the scores are too huge for lse to hold it
+    peak = torch.maximum(stats[..., :1], block_stats[..., :1].masked_fill(block_stats[..., 1:] == 0, -math.inf))
+    old, new = _weights(stats, peak), _weights(block_stats, peak)
+    total = (old + new).clamp(min=0.5)  # it is zero, or at least one
     out.mul_(old / total).addcmul_(block_out, new / total)
-    lse.copy_(whole)
+    stats.copy_(torch.cat([peak, old + new], -1))
+
+
+def _by_reference(call: AttentionCall, backend: Any) -> tuple[Tensor, Tensor]:
+    out, lse = compute(framework_of(call.q), EXACT, call, True, backend)[:2]
+    return out, torch.cat([lse, (lse != -math.inf).to(lse.dtype)], -1)
+
+
+def _converted(backend: str, call: AttentionCall, stats: Tensor, to_own: bool) -> Tensor:
+    if backend == "cpu":
+        return stats
+    from heedful._kernels.triton.attention.plan import converted
+
+    return converted(call, stats, to_own)
+
+
+def block_results(call: AttentionCall, backend: Any) -> tuple[Tensor, Tensor]:
+    """The output and its `stats`: each row's largest score, and its sum of weights, which lse may round away."""
+    if (chosen := choose(framework_of(call.q), call, True, backend)) != "reference":
+        try:
+            out, _, stats = operators_for(chosen, EXACT).operation.forward(call, memory, False, True)
+            return out, _converted(chosen, call, stats, to_own=False)
+        except CompileFailure as failure:
+            give_up(call, failure)
+    return _by_reference(call, backend)
 
 
 def block_gradients(call: AttentionCall, backend: Any, saved: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
-    """For q, k, v, and if wanted, bias and scales. `saved` is the whole's out, lse and their gradients."""
-    framework = framework_of(call.q)
-    if (chosen := choose(framework, call, True, backend)) != "reference":
-        return gradients_of_a_share(chosen, call, saved, wanted)
-    out, lse, d_out, d_lse = saved
-    given = {
-        name: x.detach().requires_grad_()
-        for name, x in zip(call._fields[:5], call.arrays, strict=False)
-        if x is not None
-    }
+    """For q, k, v, and if wanted, bias and scales. `saved` is the whole's out and stats, d_out and d_lse."""
+    out, stats, d_out, d_lse = saved
+    if (chosen := choose(framework_of(call.q), call, True, backend)) != "reference":
+        try:
+            given = [out, _converted(chosen, call, stats, to_own=True), d_out, d_lse]
+            return operators_for(chosen, EXACT).gradients_of(call, given, (*wanted, False))[:-1]
+        except CompileFailure as failure:
+            give_up(call, failure)
+    fields = zip(call._fields[:5], call.arrays, strict=False)
+    inputs = {name: x.detach().requires_grad_() for name, x in fields if x is not None}
     with torch.enable_grad():
-        own_out, own_lse = compute(framework, EXACT, call._replace(**given), True, backend)[:2]
-    share = _share(own_lse, lse)
-    d_own_lse = share * (d_lse + (d_out * (own_out.to(lse.dtype) - out)).sum(-1, keepdim=True))
-    found = torch.autograd.grad((own_out, own_lse), list(given.values()), ((d_out * share).to(out.dtype), d_own_lse))
-    return list(map(dict(zip(given, found, strict=True)).get, call._fields[:5]))
+        own_out, own_stats = _by_reference(call._replace(**inputs), backend)
+        results = own_out, own_stats[..., :1]
+    share = _weights(own_stats, stats[..., :1]) / stats[..., 1:].clamp(min=0.5)
+    d_own_lse = share * (d_lse + (d_out * (own_out.to(stats.dtype) - out)).sum(-1, keepdim=True))
+    found = torch.autograd.grad(results, list(inputs.values()), ((d_out * share).to(out.dtype), d_own_lse))
+    return list(map(dict(zip(inputs, found, strict=True)).get, call._fields[:5]))

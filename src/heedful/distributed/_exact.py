@@ -37,7 +37,7 @@ def sliced_call(
     def propose() -> Proposal:
         check_option_names(function, options)
         call = dense_call(arrays, check_tensor("q", qkv[0]), *qkv[1:], **options)
-        # A ring merges by lse, so it needs that of its backend.
+        # A ring needs each row's sum of weights, as return_lse does.
         choose(framework_of(call.q), call, check_flag("return_lse", with_lse) or function == "ring_attention", backend)
         given = {name: x is not None for name, x in pairs.items()}
         facts = facts_of(call, split=check_split(split, splits), return_lse=with_lse, backend=backend, **given)
@@ -47,10 +47,10 @@ def sliced_call(
         found = call._replace(**pairwise_options(arrays, call.q, sum(k_lengths), **pairs))
         return Proposal(found, facts_of(found), [x is not None and x.shape[-2] == 1 for x in (found.mask, found.bias)])
 
-    call, (q_lengths, k_lengths, seeds) = agree(ranks, function, propose)
+    call, (q_lengths, k_lengths, seeds) = agree(ranks, function, qkv[0], propose)
     shared: frozenset[str] = frozenset()
     if any(x is not None for x in pairs.values()):  # their shapes can be checked only now that Lk is known
-        call, single_rows = agree(ranks, function, propose_pairs)
+        call, single_rows = agree(ranks, function, qkv[0], propose_pairs)
         shared = frozenset(
             name for name, flags in zip(pairs, single_rows, strict=True) if all(flags) and max(q_lengths) > 1
         )

@@ -90,7 +90,7 @@ def linear_attention(
         return Proposal(call, facts_of(call, split=check_split(split), return_lse=return_lse, backend=backend), ())
 
     ranks = ranks_of(group)
-    call, _ = agree(ranks, "linear_attention", propose)
+    call, _ = agree(ranks, "linear_attention", q, propose)
     (values, totals, peaks), last = _states(ranks, call, backend)
     reading = call._replace(values=values, totals=totals, peaks=peaks, with_state=False)
     if not causal:

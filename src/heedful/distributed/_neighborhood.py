@@ -107,7 +107,7 @@ def neighborhood_attention(
         return Proposal(call, facts, [call.lengths[0], proposed_seed(call)])
 
     ranks = ranks_of(group)
-    call, (lengths, seeds) = agree(ranks, "neighborhood_attention", propose)
+    call, (lengths, seeds) = agree(ranks, "neighborhood_attention", q, propose)
     whole = sum(lengths), *call.lengths[1:]
     check_fit(whole, call.kernels, call.dilations)
     if call.dropout and call.seeds is None:

@@ -1,6 +1,5 @@
 """Exact attention with the queries at home and the keys travelling, while the kernel runs."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from heedful._frameworks import framework_of
-from heedful._kernels.operations import EXACT
-from heedful._ops.dispatch import compute
 from heedful._ops.merge import merge_attention
 from heedful._spec.call import AttentionCall
-from heedful.distributed._blocks import add_block, block_call, block_gradients, pairs_of
+from heedful.distributed._blocks import add_block, block_call, block_gradients, block_results, pairs_of
 from heedful.distributed._exact import as_asked, sliced_call
 from heedful.distributed._group import Group, Ranks, ranks_of, resized
 from heedful.distributed._schedule import Round, Schedule
@@ -70,21 +66,22 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ranks: Ranks, schedule: Schedule, call: AttentionCall, backend: Any, *tensors: Any) -> Any:
         rows = call.q.shape[:-1]
-        out, lse = _wide_zeros(call.q, (*rows, call.v.shape[-1])), _wide_zeros(call.q, (*rows, 1)) - math.inf
+        out, stats = (_wide_zeros(call.q, (*rows, size)) for size in (call.v.shape[-1], 2))
+        stats[..., 0] = torch.finfo(stats.dtype).min
         for turn, blocks in _arrivals(ranks, call, schedule.rounds):
             for keys, (k, v) in zip(turn.incoming, blocks, strict=True):
                 for queries in schedule.readers(keys):
-                    found = compute(framework_of(k), EXACT, block_call(call, queries, keys, k, v), True, backend)
-                    add_block(queries.of(out), queries.of(lse), *found[:2])
+                    found = block_results(block_call(call, queries, keys, k, v), backend)
+                    add_block(queries.of(out), queries.of(stats), *found)
         out = out.to(call.q.dtype)
-        ctx.save_for_backward(out, lse, *tensors)
+        ctx.save_for_backward(out, stats, *tensors)
         ctx.plan = ranks, schedule, call[len(tensors) :], backend
-        return out, lse
+        return out, stats[..., :1] + stats[..., 1:].log()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
-        (ranks, schedule, options, backend), (out, lse, *tensors) = ctx.plan, ctx.saved_tensors
+        (ranks, schedule, options, backend), (out, stats, *tensors) = ctx.plan, ctx.saved_tensors
         call, wanted = AttentionCall(*tensors, *options), (True, True, True, *ctx.needs_input_grad[-2:])
         sums: list[Any] = [
             _wide_zeros(x, x.shape) if needed else None for x, needed in zip(tensors, wanted, strict=True)
@@ -102,7 +99,7 @@ class _Ring(torch.autograd.Function):
             for keys, (k, v) in zip(turn.incoming, blocks, strict=True):
                 shares = [_wide_zeros(x, x.shape) for x in (k, v)]
                 for queries in schedule.readers(keys):
-                    saved = [queries.of(x) for x in (out, lse, d_out, d_lse)]
+                    saved = [queries.of(x) for x in (out, stats, d_out, d_lse)]
                     gradients = block_gradients(block_call(call, queries, keys, k, v), backend, saved, wanted[3:])
                     totals = queries.of(d_q), *shares, pairs_of(d_bias, queries, keys), d_scales
                     for total, gradient in zip(totals, gradients, strict=True):

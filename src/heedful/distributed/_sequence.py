@@ -29,5 +29,5 @@ def gather_sequence(x: Tensor, dim: int = -2, *, group: Group = None, split: str
         return Proposal(axis, {"x": describe(x, axis), "split": check_split(split, SPLITS)}, [x.shape[axis]])
 
     ranks = ranks_of(group)
-    axis, (lengths,) = agree(ranks, "gather_sequence", propose)
+    axis, (lengths,) = agree(ranks, "gather_sequence", x, propose)
     return in_order(from_all(ranks, x, axis, lengths), axis, split)

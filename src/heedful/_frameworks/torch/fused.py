@@ -1,6 +1,5 @@
 """The cheapest way into the kernels that is right for what PyTorch is doing at the moment."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,22 +9,23 @@ from torch import Tensor
 from heedful._frameworks.torch import arrays, memory
 from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher, warn_of_reference
 from heedful._frameworks.torch.gpu import give_up
-from heedful._kernels.operations import EXACT, OPERATIONS, Operation
+from heedful._kernels.operations import OPERATIONS, Operation
 from heedful._kernels.triton import operations as on_gpu
-from heedful._spec.call import AttentionCall
 from heedful._spec.fallback import CompileFailure
 
 OPERATORS = {operation.name: Differentiable(operation) for operation in (*OPERATIONS, *on_gpu.OPERATIONS)}
+
+
+def operators_for(backend: str, operation: Operation) -> Differentiable:
+    return OPERATORS[operation.name if backend == "cpu" else on_gpu.PREFIX + operation.name]
 
 
 def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Tensor]:
     if arrays.under_forward_mode():  # the operator would silently give tangents of zero
         warn_of_reference(operation, "forward-mode derivative")
         return operation.reference(arrays, call)
-    if backend == "cpu":
-        return _run(OPERATORS[operation.name], call, with_lse)
     try:
-        return _run(OPERATORS[on_gpu.PREFIX + operation.name], call, with_lse)
+        return _run(operators_for(backend, operation), call, with_lse)
     except CompileFailure as failure:
         give_up(call, failure)
         raise
@@ -46,19 +46,3 @@ def _run(operators: Differentiable, call: Any, with_lse: bool) -> Sequence[Tenso
     if with_stats:
         return operators.eager_function.apply(*call[: operation.differentiable_inputs], call, with_lse)
     return operation.forward(call, memory, with_lse, with_stats)
-
-
-def gradients_of_a_share(
-    backend: str, call: AttentionCall, saved: Sequence[Tensor], wanted: Sequence[bool]
-) -> list[Tensor]:
-    """Of exact attention over some of the keys, given out, lse and their gradients over them all."""
-    out, lse, d_out, d_lse = saved
-    saw_keys = lse != -math.inf
-    parts = lse.where(saw_keys, 0), saw_keys.float()  # with lse for its maximum, a row's weights add up to one
-    if backend == "cpu":
-        name, stats = EXACT.name, torch.cat(parts, -1)
-    else:
-        from heedful._kernels.triton.attention.plan import stats_of
-
-        name, stats = on_gpu.PREFIX + EXACT.name, stats_of(call, *parts)
-    return OPERATORS[name].gradients_of(call, [out, stats, d_out, d_lse], (*wanted, False))[:-1]

@@ -23,6 +23,7 @@ def native_refusal(call: AttentionCall, with_lse: bool) -> str | None:
         "alibi": call.alibi is not None,
         "sinks": call.sinks is not None,
         "seed": call.seeds is not None,
+        "a dropout of 1": call.dropout == 1,
         "packed sequences": call.q_bounds is not None,
         "float64": call.q.dtype == torch.float64,
         "forward-mode derivatives": arrays.under_forward_mode(),

@@ -51,6 +51,11 @@ def _sdpa_wins(dtype: torch.dtype, trains: bool) -> bool:
     return ours > _CLEAR_LEAD * theirs
 
 
+def _is_aligned(x: torch.Tensor) -> bool:
+    offset = 0 if arrays.is_compiling() else x.storage_offset()  # the compiler aligns what it passes to SDPA
+    return all(step * x.element_size() % 16 == 0 for step in (offset, *x.stride()[:-1]))
+
+
 def native_is_faster(call: AttentionCall) -> bool:
     """One of PyTorch's fused kernels must take the tensors as they are, and it does not say when none does."""
     q, k, v = call.q, call.k, call.v
@@ -61,7 +66,11 @@ def native_is_faster(call: AttentionCall) -> bool:
         return False
     if q.is_cuda:
         groups_fit = q.dtype != torch.float32 or q.shape[-3] == k.shape[-3]
-        return groups_fit and max(math.prod(q.shape[:-3]), q.shape[-3]) <= _MOST_IN_A_GRID_AXIS
+        return (
+            groups_fit
+            and all(map(_is_aligned, (q, k, v)))
+            and max(math.prod(q.shape[:-3]), q.shape[-3]) <= _MOST_IN_A_GRID_AXIS
+        )
     if arrays.is_traced() or arrays.under_forward_mode() or call.dropout or q.shape[-2] < _LEAST_QUERIES:
         return False
     return _sdpa_wins(q.dtype, any(map(arrays.requires_gradient, (q, k, v))))

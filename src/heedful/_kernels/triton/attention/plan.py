@@ -37,8 +37,10 @@ def _scales_late(call: AttentionCall) -> bool:
     return 1e-30 < call.scalar_scale < 1e30 and all(x is None for x in options)
 
 
-def stats_of(call: AttentionCall, lse: Tensor, saw_keys: Tensor) -> Tensor:
-    return torch.cat([lse / call.scalar_scale if _scales_late(call) else lse, saw_keys], -1)
+def converted(call: AttentionCall, stats: Tensor, to_own: bool) -> Tensor:
+    """Between these kernels' `stats` and the CPU's, which are each row's largest score and its sum of weights."""
+    (peak, total), unit = stats.split(1, -1), call.scalar_scale if _scales_late(call) else 1.0
+    return torch.cat([peak / unit if to_own else peak * unit, torch.where(total == 0, 0.0, 1 / total)], -1)
 
 
 def job_for(call: AttentionCall, has_rpb: bool = False) -> AttentionJob:

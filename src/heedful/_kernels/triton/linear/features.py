@@ -14,7 +14,13 @@ _RELU_FLOOR = tl.constexpr(linear.RELU_FLOOR)
 @triton.jit
 def for_products(job: LinearJob, x: tl.tensor) -> tl.tensor:
     """Features and their sums need float32's range, which float16 lacks."""
-    return narrow(x, tl.bfloat16) if job.q.pointer.dtype.element_ty == tl.bfloat16 else widen(x)
+    if job.q.pointer.dtype.element_ty == tl.bfloat16:
+        x = narrow(x, tl.bfloat16)
+    elif job.precision == "tf32" and x.dtype == tl.float32:  # a tensor core would truncate, and so shrink every output
+        x = tl.where(x == x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), x)
+    else:
+        x = widen(x)
+    return x
 
 
 @triton.jit
