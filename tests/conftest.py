@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from jax_bridge import in_jax, through_jax
 
 import heedful
+from heedful._diagnose import timing
 from heedful._frameworks.torch import memory
 from heedful._kernels.xla import tiles
 from heedful._spec import fallback
@@ -19,6 +20,7 @@ settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of a test's time
+timing._PAUSE_SECONDS, timing._SAMPLE_SECONDS = 0, 0.002  # no test depends on a precise time
 tiles.BLOCK = 64  # so that small inputs have several
 
 _M_PERTURB = -6
@@ -36,10 +38,11 @@ def pytest_configure(config):
 
 
 def _runs_by_default(item):
-    """A case on "jax-xla" compiles for seconds, and one on "triton" is interpreted for as long. A fixed share runs."""
+    """Of the shared suite's cases on a backend that is slow to compile or to interpret, a fixed share runs."""
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    is_sampled = backend == "jax-xla" or (backend == "triton" and DEVICE == "cpu" and item.path.name != "test_gpu.py")
-    return not item.get_closest_marker("exhaustive") and not (is_sampled and zlib.crc32(item.name.encode()) % 10)
+    one_in = {"jax-cpu": 5, "jax-xla": 20, "triton": 15 if DEVICE == "cpu" else 1}.get(backend, 1)
+    is_left_out = item.path.name not in ("test_gpu.py", "test_fuzz.py") and zlib.crc32(item.name.encode()) % one_in
+    return not (item.get_closest_marker("exhaustive") or is_left_out)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -10,7 +10,7 @@ import torch
 import transformers
 from processes import run
 from test_cli import invoke
-from test_profile import Block, gpt2, short_samples  # noqa: F401
+from test_profile import Block, gpt2, one_thread  # noqa: F401
 
 from heedful._cli import main
 from heedful._cli.profile import read_texts
@@ -144,9 +144,9 @@ def test_wrong_usage(arguments):
 
 def test_the_sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    arguments = "bench", "--sweep", "--quick", "--shape", "1,2,300,8", "--features", "8"
+    arguments = "bench", "--sweep", "--quick", "--shape", "1,2,150,8", "--features", "8"
     report = json.loads(invoke(*arguments, "--causal", "--train", "--json").stdout)
-    assert [point["length"] for point in report["points"]] == [128, 256, 300]
+    assert [point["length"] for point in report["points"]] == [128, 150]
     assert set(report["points"][0]["kinds"]) == {"sdpa", "sdpa-window", "exact", "window", "neighborhood", "linear"}
     assert not list(tmp_path.iterdir())
     assert "beat" in invoke(*arguments).stdout

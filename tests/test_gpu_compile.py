@@ -12,15 +12,13 @@ MATRIX_INSTRUCTIONS = {
     "sm_90": {"wgmma", "mma.sync"},
     "gfx942": {"v_mfma"},
 }
-SOFTMAX = [f"{call}:bfloat16:{dim}" for call in ("causal", "softcap", "options", "decode") for dim in (64, 128)]
-LINEAR = ["favor:bfloat16:64", "favor:float16:128", "step:bfloat16:128"]
-OTHERS = ["padded", "packed", "bias", "line", "map", "volume"]
-FEW = {
-    "sm_80": "line:float16:128",
-    "sm_86": "ones:float16:64",
-    "sm_90": "map:float16:64",
-    "gfx942": "packed:float16:128",
-}
+SOFTMAX = ["causal", "softcap", "options", "decode"]  # with none, one and many options for each pair; and decoding
+WALKS = ["padded", "packed", "bias", "line", "map", "volume"]
+LINEAR = {64: ["favor:bfloat16:64"], 128: ["favor:float16:128", "step:bfloat16:128"]}
+
+
+def calls_of(kinds, dim):
+    return [f"{kind}:bfloat16:{dim}" for kind in kinds]
 
 
 def compiled(target, *calls):
@@ -41,21 +39,30 @@ def assert_fast(target, *calls):
             assert {"wgmma", "cp.async"} <= set(kernel["uses"]), kernel
 
 
-@pytest.mark.parametrize("target", MATRIX_INSTRUCTIONS)
-def test_the_shipped_tilings(target):
-    assert_fast(target, *SOFTMAX, *LINEAR, FEW[target])
+@pytest.mark.parametrize(
+    ("target", "dim"),
+    [
+        *((target, dim) for target in ("sm_90", "gfx942") for dim in (64, 128)),
+        ("sm_80", 64),  # the two Ampere targets have the same tilings, so by default each takes one head size
+        ("sm_86", 128),
+        *(pytest.param(*pair, marks=pytest.mark.exhaustive) for pair in (("sm_80", 128), ("sm_86", 64))),
+    ],
+)
+def test_the_shipped_tilings(target, dim):
+    assert_fast(target, *calls_of(SOFTMAX + ["map"] * (target == "sm_80"), dim), *LINEAR[dim])
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("target", MATRIX_INSTRUCTIONS)
-def test_the_other_walks(target):
-    assert_fast(target, *(f"{call}:bfloat16:{dim}" for call in OTHERS for dim in (64, 128)))
+def test_the_other_walks(target, dim):
+    assert_fast(target, *calls_of(WALKS, dim))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_86", "gfx942"])
 def test_float32_and_wide_heads_fit_and_take_no_tf32(target):
-    wide = "causal:bfloat16:256", "causal:float16:1024", "decay:bfloat16:1024"
+    wide = "ones:float16:64", "causal:bfloat16:256", "causal:float16:1024", "decay:bfloat16:1024"
     for kernel in compiled(
         target, "causal:float32:128", "decay:float32:64", "cross:float32:64", "elu:float32:64", *wide
     ):

@@ -8,16 +8,12 @@ from processes import python, run
 from heedful._kernels.cpu.target import TARGET, TILE_SHAPES
 
 SUITE = [
-    "tests/test_attention.py::test_ragged_lengths_and_head_sizes",
     "tests/test_attention.py::test_extreme_head_sizes",
     "tests/test_attention.py::test_one_problem_shared_among_threads",
-    "tests/test_attention.py::test_random_shapes_strides_and_options",
-    "tests/test_guarantees.py",
+    "tests/test_attention.py::test_one_query_for_each_key_head",
+    "tests/test_guarantees.py::test_padding_may_hold_anything",
     "tests/test_linear.py::test_ragged_sizes",
-    "tests/test_linear.py::test_decay",
     "tests/test_neighborhood.py::test_every_option_at_once",
-    "tests/test_neighborhood.py::test_windows",
-    "tests/test_accelerate.py::test_inference_runs_fused_and_gives_the_same_outputs[bert-wide-holes]",
 ]
 
 

@@ -24,9 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 
 
 @pytest.fixture(autouse=True)
-def short_samples(monkeypatch):
-    monkeypatch.setattr(timing, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 0.002)
+def one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # another test may have the other core
     yield

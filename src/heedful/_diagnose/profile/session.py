@@ -64,7 +64,8 @@ def _accelerated(model: Any) -> Any:
 def _traced(subject: Subject, count: int, uses: list[probes.LinearUse]) -> Trace:
     """The fastest of a few, which the machine disturbed least."""
     with probes.watching_other_libraries(subject.model, uses):
-        found = min((trace(subject.run, subject.device) for _ in range(count)), key=lambda each: each.seconds)
+        traces = [(trace(subject.run, subject.device), subject.gradient_addresses) for _ in range(count)]
+    found, subject.gradient_addresses = min(traces, key=lambda each: each[0].seconds)
     uses += probes.own_linear_uses(found, subject.device)
     return found
 

@@ -99,7 +99,7 @@ def forward(call: LinearCall, with_lse: bool, with_stats: bool) -> tuple[Any, ..
         sums, totals = (allocate(q, (*batch, heads * parts, length, size)) for size in (value_dim, 2))
         job = job._replace(**_operands(call, partial_sums=sums, partial_stats=totals))
         launch(linear_sweep, job, programs * parts, tiling)
-        launch(linear_merge, job, programs * ceil_div(length, tiling.other), tiling)
+        launch(linear_merge, job, programs * ceil_div(length, tiling.other), tiling._replace(warps=8))
     return out, lse, *state, stats
 
 
