@@ -115,6 +115,15 @@ def test_a_kernel_that_does_not_compile_warns_and_falls_back(failing, monkeypatc
     assert heedful.explain(*inputs, window=(1, 1)).backend == "triton"
 
 
+@pytest.mark.filterwarnings("always:heedful is falling back")
+def test_dropout_without_a_seed_falls_back_after_one_attempt(monkeypatch):
+    monkeypatch.delitem(heedful._ops.dispatch.BACKENDS, "cpu")
+    failing = mock.patch.object(launch, "_start", side_effect=RuntimeError("PassManager::run failed"))
+    with failing as start, pytest.warns(heedful.FallbackWarning):
+        assert heedful.attention(*placed(), softcap=3.0, dropout=0.5).isfinite().all()
+    assert start.call_count == 1
+
+
 def test_a_tiling_that_does_not_fit_is_tried_with_one_stage():
     too_large = launch.triton.OutOfResources(2, 1, "shared memory")
     with mock.patch.object(launch, "_start", side_effect=[too_large, None]) as start:

@@ -14,9 +14,10 @@ _failures: dict[tuple[Any, ...], str] = {}
 
 
 def _variant(call: Any) -> tuple[Any, ...]:
-    """Roughly, what is compiled into a kernel."""
+    """Roughly, what is compiled into a kernel. Seeds may be drawn after dispatch, so dropout stands for them."""
     sizes = call.q.shape[-1], call.v.shape[-1], getattr(call, "feature_map", None)
-    return type(call), call.q.device, call.q.dtype, *sizes, *(x is None for x in call)
+    absent = [x is None for name, x in zip(call._fields, call, strict=True) if name != "seeds"]
+    return type(call), call.q.device, call.q.dtype, *sizes, bool(getattr(call, "dropout", 0)), *absent
 
 
 def give_up(call: Any, failure: CompileFailure) -> None:

@@ -75,7 +75,7 @@ def _schedule(call: NeighborhoodCall, threads: int, backward: bool) -> tuple[dic
     """The job's fields, the number of items, and an item's FLOPs.
 
     An item is a problem's *band* of the first axis. Backward, neighboring bands add to the same keys' gradients, so
-    even and odd bands run in two phases.
+    they run in different phases: usually two, for the even and the odd ones.
     """
     windows = (*call.windows, *[Window(1, 1, 1, 1, 0)] * 2)[:3]
     problems, group = math.prod(call.k.shape[:-2]), call.q.shape[-3] // call.k.shape[-3]
