@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # The version that the tests and the published figures use. The package itself accepts a range.
 TORCH := torch==2.13.0
 
+# pip compiles no bytecode, since most modules are never imported. Those that are must keep theirs.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(VENV)/bench.installed
@@ -11,8 +14,8 @@ demo: $(VENV)/bench.installed
 	$(BIN)/heedful profile
 
 test: $(VENV)/dev.installed $(VENV)/natten.built
-	@# Two processes share the cores, so neither's idle threads may spin.
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	@# Two processes share the cores, so neither's idle threads may spin. Inductor compiles scalar code much sooner.
+	OMP_WAIT_POLICY=passive TORCHINDUCTOR_VEC_ISA_OK=0 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -31,5 +34,5 @@ $(VENV)/natten.built: $(VENV)/dev.installed
 
 $(VENV)/%.installed: pyproject.toml Makefile | $(BIN)/pip
 	@echo "Installing heedful[$*] into $(VENV); the first time takes a few minutes."
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable ".[$*]"
 	@touch $@

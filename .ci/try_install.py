@@ -53,6 +53,7 @@ def main() -> None:
             source = wheel.as_uri()
         name = f"heedful[{arguments.extra}]" if frameworks else "heedful"
         python("-m", "pip", "install", "--quiet", "--no-compile", f"{name} @ {source}", *arguments.pins)
+        python("-m", "heedful", "warmup")
         python("-c", CHECK.format(frameworks=frameworks) + JOBS[arguments.extra])
         python("-m", "heedful", "check")
 

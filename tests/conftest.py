@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import platform
 import zlib
 
@@ -21,6 +22,7 @@ settings.load_profile("seeded")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of a test's time
 timing._PAUSE_SECONDS, timing._SAMPLE_SECONDS = 0, 0.002  # no test depends on a precise time
+gc.set_threshold(50_000)  # the compilers make objects by the million, and each sweep crosses three frameworks
 tiles.BLOCK = 64  # so that small inputs have several
 
 _M_PERTURB = -6
@@ -40,7 +42,7 @@ def pytest_configure(config):
 def _runs_by_default(item):
     """Of the shared suite's cases on a backend that is slow to compile or to interpret, a fixed share runs."""
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    one_in = {"jax-cpu": 5, "jax-xla": 20, "triton": 15 if DEVICE == "cpu" else 1}.get(backend, 1)
+    one_in = {"jax-cpu": 10, "jax-xla": 20, "triton": 15 if DEVICE == "cpu" else 1}.get(backend, 1)
     is_left_out = item.path.name not in ("test_gpu.py", "test_fuzz.py") and zlib.crc32(item.name.encode()) % one_in
     return not (item.get_closest_marker("exhaustive") or is_left_out)
 
@@ -71,6 +73,14 @@ def other_backends(request, monkeypatch):
             for module in {heedful, request.module}:
                 if hasattr(module, name):
                     monkeypatch.setattr(module, name, through(getattr(module, name)))
+
+
+@pytest.fixture
+def uncompiled_peers(request):
+    """Without a GPU, FlexAttention runs eagerly: it has the same results, and compiles for many seconds."""
+    compiles = DEVICE != "cpu" or request.config.getoption("--every-case")
+    with torch.compiler.set_stance("default" if compiles else "force_eager"):
+        yield
 
 
 @pytest.fixture

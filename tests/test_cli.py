@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 
 from heedful._bench import catalog, exact, in_jax, models, peers
 from heedful._cli import app
+from heedful._kernels.cpu import cache
 from heedful._kernels.cpu.catalog import KERNELS
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.linear import plan as linear_plan
@@ -177,8 +179,12 @@ def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
 
 
 def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch(tmp_path):
+    at_hand = [kernel.name for kernel in KERNELS if kernel.name != "linear_step" and cache.read(kernel.name)]
+    for name in at_hand:
+        shutil.copy(cache.entry_path(name), tmp_path)
     first, second = (run("-m", "heedful", "warmup", "--json", HEEDFUL_CACHE_DIR=tmp_path) for _ in range(2))
-    assert json.loads(first.stdout)["kernels"] == {kernel.name: "compiled" for kernel in KERNELS}
+    expected = {kernel.name: "cached" if kernel.name in at_hand else "compiled" for kernel in KERNELS}
+    assert json.loads(first.stdout)["kernels"] == expected
     assert set(json.loads(second.stdout)["kernels"].values()) == {"cached"}
     assert all(kernel.name in second.stderr for kernel in KERNELS)
     hide = "import sys; sys.modules.update(torch=None, jax=None, numba=None); from heedful._cli import main; main()"

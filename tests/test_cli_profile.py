@@ -88,7 +88,7 @@ def test_texts_in_any_form(encoding, end, tmp_path):
         (["remote"], "pass --trust-remote-code"),
         (["--generate"], "--generate does not apply"),
         (["--device", "cuda:99"], "'cuda:99' is not available"),
-        (["--batch", "100000", "--length", "1000"], "does not fit in memory"),
+        pytest.param(["--batch", "100000", "--length", "1000"], "does not fit in memory", marks=pytest.mark.exhaustive),
         (["--batch", "10000000", "--length", "10000000"], "does not fit in memory"),
     ],
     ids=str,
@@ -142,6 +142,7 @@ def test_wrong_usage(arguments):
     assert (result.exit_code, result.stdout) == (2, "")
 
 
+@pytest.mark.usefixtures("uncompiled_peers")
 def test_the_sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     arguments = "bench", "--sweep", "--quick", "--shape", "1,2,150,8", "--features", "8"

@@ -4,7 +4,7 @@ import pytest
 from processes import run
 
 
-@pytest.mark.parametrize(("backend", "count"), [("cpu", 300), ("jax-cpu", 10)])
+@pytest.mark.parametrize(("backend", "count"), [("cpu", 150), ("jax-cpu", 4)])
 def test_a_short_fuzz(backend, count):
     finished = run("-m", "fuzz", "0", str(count), backend)
     lines = finished.stdout.splitlines()

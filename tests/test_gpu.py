@@ -209,6 +209,7 @@ def test_a_sum_in_no_fixed_order_is_refused_in_deterministic_mode():
 @pytest.mark.parametrize(
     "name", [name for name, case in gpu_cases.CASES.items() if isinstance(case, gpu_cases.GpuCase)]
 )
+@pytest.mark.usefixtures("uncompiled_peers")
 def test_a_benchmark_case_in_miniature(name, monkeypatch):
     case = gpu_cases.CASES[name]
     case = dataclasses.replace(case, shape=(1, 2, 32, 16), span=min(case.span, 8))

@@ -5,15 +5,15 @@ import json
 import pytest
 from processes import run
 
-pytest.importorskip("triton")
+TARGETS = pytest.importorskip("gpu_compile").TARGETS
 MATRIX_INSTRUCTIONS = {
     "sm_80": {"mma.sync"},
     "sm_86": {"mma.sync"},
     "sm_90": {"wgmma", "mma.sync"},
     "gfx942": {"v_mfma"},
 }
-SOFTMAX = ["causal", "softcap", "options", "decode"]  # with none, one and many options for each pair; and decoding
-WALKS = ["padded", "packed", "bias", "line", "map", "volume"]
+SOFTMAX = ["softcap", "options", "decode"]  # with one and with many options for each pair; and decoding
+WALKS = ["causal", "padded", "packed", "bias", "line", "map", "volume"]
 LINEAR = {64: ["favor:bfloat16:64"], 128: ["favor:float16:128", "step:bfloat16:128"]}
 
 
@@ -49,7 +49,11 @@ def assert_fast(target, *calls):
     ],
 )
 def test_the_shipped_tilings(target, dim):
-    assert_fast(target, *calls_of(SOFTMAX + ["map"] * (target == "sm_80"), dim), *LINEAR[dim])
+    from heedful._kernels.triton.attention.tilings import _HALF_PRECISION
+
+    plain, capped = (_HALF_PRECISION[TARGETS[target][1], options, dim] for options in (0, 1))
+    kinds = SOFTMAX + ["causal"] * (plain != capped) + ["map"] * (target == "sm_80")
+    assert_fast(target, *calls_of(kinds, dim), *LINEAR[dim])
 
 
 @pytest.mark.exhaustive

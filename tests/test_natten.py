@@ -129,6 +129,12 @@ def test_the_picture_in_the_docs_is_the_rule():
     assert run("examples/neighborhood_picture.py").stdout == Path("docs/neighborhoods.svg").read_text()
 
 
+def test_the_example_runs():
+    finished = run("examples/neighborhood_classifier.py", "--steps", "2")
+    assert "accuracy" in finished.stdout, finished.stderr
+
+
+@pytest.mark.exhaustive
 def test_the_example_learns():
     finished = run("examples/neighborhood_classifier.py", "--steps", "150")
     assert int(re.findall(r"accuracy (\d+)%", finished.stdout)[-1]) > 50, finished.stderr
