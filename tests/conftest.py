@@ -53,6 +53,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(_runs_by_default, items)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """The benchmark collects garbage before each measurement, which takes a second with all that is imported here."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def clean_state():
     torch.manual_seed(0)

@@ -62,3 +62,7 @@ def assert_close(found, expected, tolerance=2e-4):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(one, other, tolerance, tolerance, equal_nan=False, strict=True)
+
+
+def kernel_calls(function, *arguments):
+    return jax.jit(function).lower(*arguments).as_text().count("custom_call @heedful_")

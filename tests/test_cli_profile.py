@@ -142,7 +142,6 @@ def test_wrong_usage(arguments):
     assert (result.exit_code, result.stdout) == (2, "")
 
 
-@pytest.mark.usefixtures("uncompiled_peers")
 def test_the_sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     arguments = "bench", "--sweep", "--quick", "--shape", "1,2,150,8", "--features", "8"

@@ -10,7 +10,7 @@ import pytest
 import torch
 from flax import linen, nnx
 from jax_bridge import to_jax, to_torch
-from test_jax import assert_close, kernel_calls, normal
+from jax_samples import assert_close, kernel_calls, normal
 
 import heedful.compat.jax as compat
 import heedful.flax

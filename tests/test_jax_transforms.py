@@ -17,6 +17,7 @@ from jax_samples import (
     exact,
     gradient_of,
     inputs,
+    kernel_calls,
     linear,
     loss_of,
     neighborhood,
@@ -27,10 +28,6 @@ import heedful
 from heedful._frameworks.jax import arrays
 from heedful._frameworks.jax.lowering import BLOCKWISE
 from heedful._kernels.xla import engine
-
-
-def kernel_calls(function, *arguments):
-    return jax.jit(function).lower(*arguments).as_text().count("custom_call @heedful_")
 
 
 @each_operation

@@ -91,9 +91,10 @@ def test_data_loader_workers_after_the_parent_has_used_a_kernel(start, tmp_path)
 
 @linux_only
 def test_ctrl_c_ends_calls_that_would_take_minutes():
-    """It measures the CPU time of each thread, which a busy machine does not stretch."""
+    """It measures the CPU time of each thread, which a busy machine does not stretch. The system's is left out: a
+    virtual machine may need seconds to provide the pages of a gigabyte of results."""
     finished = python("""
-        import functools, os, signal, threading, time, torch, heedful
+        import functools, os, signal, threading, torch, heedful
         from unittest import mock
 
         def rows(*shape):
@@ -105,7 +106,7 @@ def test_ctrl_c_ends_calls_that_would_take_minutes():
             return lambda: torch.autograd.grad(out, [x, *others][-1], out)
 
         def interrupt():
-            sent.append(time.process_time())
+            sent.append(os.times().user)
             os.kill(os.getpid(), signal.SIGINT)
 
         def calls(n):
@@ -124,17 +125,20 @@ def test_ctrl_c_ends_calls_that_would_take_minutes():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for call in calls(4):
             call()
+        x, start = rows(2, 6250, 64), os.times().user
+        heedful.attention(x, x, x)  # one launch's work for each thread
+        print((os.times().user - start) / 2)
         for call in calls(1000):
             sent = []
             threading.Timer(0.4, interrupt).start()
             try:
                 call()
             except KeyboardInterrupt:
-                print((time.process_time() - sent[0]) / 2)
+                print((os.times().user - sent[0]) / 2)
     """)
-    delays = list(map(float, finished.stdout.split()))
+    launch, *delays = map(float, finished.stdout.split())
     assert len(delays) == 10
-    assert max(delays) < 1.5, delays
+    assert max(delays) < max(1.5, 15 * launch), (launch, delays)  # the second bound is for slow processors
 
 
 @linux_only
