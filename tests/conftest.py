@@ -1,3 +1,4 @@
+import collections
 import ctypes
 import gc
 import platform
@@ -42,15 +43,22 @@ def pytest_configure(config):
 def _runs_by_default(item):
     """Of the shared suite's cases on a backend that is slow to compile or to interpret, a fixed share runs."""
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    one_in = {"jax-cpu": 10, "jax-xla": 20, "triton": 15 if DEVICE == "cpu" else 1}.get(backend, 1)
+    one_in = {"reference": 2, "jax-cpu": 10, "jax-xla": 30, "triton": 15 if DEVICE == "cpu" else 1}.get(backend, 1)
     is_left_out = item.path.name not in ("test_gpu.py", "test_fuzz.py") and zlib.crc32(item.name.encode()) % one_in
     return not (item.get_closest_marker("exhaustive") or is_left_out)
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--every-case"):
-        config.hook.pytest_deselected(items=[item for item in items if not _runs_by_default(item)])
-        items[:] = filter(_runs_by_default, items)
+    if config.getoption("--every-case"):
+        return
+    seen, kept, left_out = collections.Counter(), [], []
+    for item in items:
+        sampled = item.get_closest_marker("one_in")
+        is_its_turn = not sampled or seen[item.function] % sampled.args[0] == 0
+        seen[item.function] += 1
+        (kept if is_its_turn and _runs_by_default(item) else left_out).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -191,8 +191,10 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
     assert "13 passed, 0 failed" in run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path).stdout
 
 
-def test_warmup_fails_if_it_cannot_keep_its_work(tmp_path):
+def test_warmup_fails_if_it_cannot_keep_its_work(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    finished = run("-m", "heedful", "warmup", HEEDFUL_CACHE_DIR=tmp_path / "file" / "folder")
-    assert (finished.returncode, finished.stdout) == (1, "")
-    assert "writable folder" in finished.stderr
+    monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path / "file" / "folder"))
+    monkeypatch.setattr("heedful._kernels.cpu.simd.build.object_code", lambda *arguments: b"machine code")
+    result = invoke("warmup")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "writable folder" in str(result.exception)

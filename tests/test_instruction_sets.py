@@ -7,21 +7,19 @@ from processes import python, run
 
 from heedful._kernels.cpu.target import TARGET, TILE_SHAPES
 
-EXACT = [
+SUITE = [
     "tests/test_attention.py::test_extreme_head_sizes",
     "tests/test_attention.py::test_one_problem_shared_among_threads",
     "tests/test_attention.py::test_one_query_for_each_key_head",
     "tests/test_guarantees.py::test_padding_may_hold_anything",
-]
-OTHERS = [
     "tests/test_linear.py::test_ragged_sizes",
     "tests/test_neighborhood.py::test_every_option_at_once",
 ]
 
 
-@pytest.mark.parametrize("suite", [EXACT, pytest.param(OTHERS, marks=pytest.mark.exhaustive)], ids=["exact", "others"])
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("shape", [name for name in TILE_SHAPES if name != TARGET.shape.name])
-def test_the_suite_passes_with_each_tile_shape_on_the_portable_pool(shape, suite):
+def test_the_suite_passes_with_each_tile_shape_on_the_portable_pool(shape):
     finished = run(
         "-m",
         "pytest",
@@ -29,7 +27,7 @@ def test_the_suite_passes_with_each_tile_shape_on_the_portable_pool(shape, suite
         "--own-pool",
         "-p",
         "no:cacheprovider",
-        *suite,
+        *SUITE,
         "-k",
         "not (reference or jax or triton)",
         HEEDFUL_ISA=shape,

@@ -31,6 +31,7 @@ from heedful._kernels.xla import engine
 
 
 @each_operation
+@pytest.mark.one_in(3)
 def test_without_jit(attend):
     assert_close(jax.grad(loss_of(attend), ALL)(*inputs()), gradient_of(attend)(*inputs()))
     with jax.disable_jit():
@@ -86,6 +87,7 @@ def test_nothing_is_copied_and_memory_is_linear(layout):
 
 
 @each_operation
+@pytest.mark.one_in(2)
 def test_the_blockwise_memory_is_linear(attend):
     def temporary_bytes(length):
         shapes = [jax.ShapeDtypeStruct((2, length, heads, 8), jnp.float32) for heads in (4, 2, 2)]
@@ -125,9 +127,8 @@ def test_the_blockwise_implementation_skips_hidden_tiles(attend, tiles, monkeypa
 
 
 @each_operation
-@pytest.mark.parametrize(
-    "policy", ["nothing_saveable", "everything_saveable", pytest.param("dots_saveable", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("policy", ["nothing_saveable", "everything_saveable", "dots_saveable"])
+@pytest.mark.one_in(2)
 def test_checkpoint_inside_a_scan(attend, policy):
     def loss(backend, q, *others):
         layer = jax.checkpoint(
@@ -173,6 +174,7 @@ def test_one_chunk_after_an_empty_state(way):
 
 @each_operation
 @pytest.mark.parametrize(("way", "check_vma"), [("cpu", True), ("cpu", False), ("xla", True)])
+@pytest.mark.one_in(2)
 def test_shard_map_over_batch_and_heads(attend, way, check_vma):
     mesh, rows = Mesh(np.reshape(jax.devices(), (2, 2)), ("batch", "heads")), P("batch", None, "heads")
     specs = {"in_specs": (rows, rows, rows, P("heads")), "out_specs": rows, "check_vma": check_vma}
@@ -194,6 +196,7 @@ def test_sharded_inputs_without_shard_map(kind, attend):
 
 
 @each_operation
+@pytest.mark.one_in(3)
 def test_forward_mode_and_second_derivatives(attend):
     @functools.partial(jax.jit, static_argnums=0)
     def derivatives(backend, arguments, tangents):

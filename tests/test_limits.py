@@ -80,8 +80,9 @@ def test_input_past_a_limit_is_refused(shape, words, attend):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
-def test_100_000_calls_leak_nothing():
-    finished = python("""
+@pytest.mark.parametrize("count", [20_000, pytest.param(100_000, marks=pytest.mark.exhaustive)])
+def test_many_calls_leak_nothing(count):
+    finished = python(f"""
         import gc, itertools, os, threading, torch, heedful
         from heedful._bench.measure import _resident_bytes
 
@@ -99,7 +100,7 @@ def test_100_000_calls_leak_nothing():
             lambda x: heedful.linear_attention(x, x, x, causal=True, layout="blhd"),
             lambda x: heedful.neighborhood_attention(x, x, x, 3),
         )
-        print(*(after - before for before, after in zip(calls(14_000), calls(100_000))))
+        print(*(after - before for before, after in zip(calls(14_000), calls({count}))))
     """)
     memory, objects, files, threads = map(int, finished.stdout.split())
     assert (memory < 2e6, math.fabs(objects) < 1000, files, threads) == (True, True, 0, 0), finished.stdout

@@ -27,7 +27,8 @@ def configurations(count):
         yield lengths, tuple(kernels), tuple(strides), tuple(dilations), tuple(pick.random() < 0.3 for _ in kernels)
 
 
-@pytest.mark.parametrize("configuration", configurations(60), ids=str)
+@pytest.mark.parametrize("configuration", list(configurations(60)), ids=str)
+@pytest.mark.one_in(4)
 def test_the_functions_agree_with_natten(configuration):
     lengths, *windows = configuration
     name, inputs = f"na{len(lengths)}d", maps(*lengths, dim=32)

@@ -47,6 +47,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4)
 
 
+@pytest.mark.one_in(2)
 def test_compile_with_dynamic_lengths(attend):
     torch.compiler.reset()
     compiled = torch.compile(loss_of(attend), fullgraph=True, dynamic=True)
@@ -67,6 +68,7 @@ def test_vmap_of_grad_equals_a_loop(attend, axes):
     assert_close(torch.vmap(gradient, axes)(*arguments), tuple(map(torch.stack, zip(*looped, strict=True))))
 
 
+@pytest.mark.one_in(2)
 def test_compile_around_vmap_of_grad(attend):
     torch.compiler.reset()
     function, arguments = torch.vmap(torch.func.grad(loss_of(attend), ALL)), [x.detach() for x in inputs(mapped=(3,))]
