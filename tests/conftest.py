@@ -15,6 +15,7 @@ import heedful
 from heedful._diagnose import timing
 from heedful._frameworks.torch import memory
 from heedful._kernels.xla import tiles
+from heedful._ops import dispatch
 from heedful._spec import fallback
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -72,8 +73,10 @@ def frozen_heap():
 def clean_state():
     torch.manual_seed(0)
     fallback._given.clear()
+    preference = list(dispatch.BACKENDS)
     yield
     heedful.set_num_threads(None)
+    assert list(dispatch.BACKENDS) == preference, "later tests would run on another backend than they mean to"
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ from heedful._bench import gpu as gpu_cases
 from heedful._bench.runner import run_case
 from heedful._frameworks.torch import gpu
 from heedful._kernels.triton import devices
+from heedful._ops import dispatch
 
 launch = pytest.importorskip("heedful._kernels.triton.launch")
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU")
@@ -31,6 +32,12 @@ def no_failures_yet():
         hasten_interpreter()
     yield
     gpu._failures.clear()
+
+
+@pytest.fixture
+def triton_first(monkeypatch):
+    """On a copy: a key that is deleted and restored comes back last, and the order is the preference."""
+    monkeypatch.setattr(dispatch, "BACKENDS", {name: text for name, text in dispatch.BACKENDS.items() if name != "cpu"})
 
 
 def placed(**sizes):
@@ -95,7 +102,7 @@ def test_float32_follows_pytorchs_tf32_setting(setting, precision):
 
 @pytest.mark.filterwarnings("always:heedful is falling back")
 @pytest.mark.parametrize("failing", ["attention_forward", "attention_backward_keys"])
-def test_a_kernel_that_does_not_compile_warns_and_falls_back(failing, monkeypatch):
+def test_a_kernel_that_does_not_compile_warns_and_falls_back(failing, triton_first, monkeypatch):
     def start(function, *arguments, start=launch._start):
         if function.__name__ == failing:
             raise RuntimeError("PassManager::run failed")
@@ -107,7 +114,6 @@ def test_a_kernel_that_does_not_compile_warns_and_falls_back(failing, monkeypatc
 
     inputs = placed()
     monkeypatch.setattr(launch, "_start", start)
-    monkeypatch.delitem(heedful._ops.dispatch.BACKENDS, "cpu")
     with pytest.warns(heedful.FallbackWarning) as caught:
         torch.testing.assert_close(results(), results(backend="reference"), atol=1e-5, rtol=0)
     assert f"{failing} does not compile" in str(caught.pop(heedful.FallbackWarning).message)
@@ -116,8 +122,7 @@ def test_a_kernel_that_does_not_compile_warns_and_falls_back(failing, monkeypatc
 
 
 @pytest.mark.filterwarnings("always:heedful is falling back")
-def test_dropout_without_a_seed_falls_back_after_one_attempt(monkeypatch):
-    monkeypatch.delitem(heedful._ops.dispatch.BACKENDS, "cpu")
+def test_dropout_without_a_seed_falls_back_after_one_attempt(triton_first):
     failing = mock.patch.object(launch, "_start", side_effect=RuntimeError("PassManager::run failed"))
     with failing as start, pytest.warns(heedful.FallbackWarning):
         assert heedful.attention(*placed(), softcap=3.0, dropout=0.5).isfinite().all()
@@ -244,10 +249,9 @@ def test_calls_do_not_wait_for_the_gpu_and_can_be_captured():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_an_accelerated_model(dtype, monkeypatch):
+def test_an_accelerated_model(dtype, triton_first):
     import transformers
 
-    monkeypatch.delitem(heedful._ops.dispatch.BACKENDS, "cpu")
     sizes = {"hidden_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1, "intermediate_size": 32}
     model = transformers.BertModel(transformers.BertConfig(**sizes, vocab_size=9)).to(DEVICE, dtype).eval()
     ids, real = torch.randint(9, (2, 20), device=DEVICE), (torch.arange(20) < torch.tensor([[20], [6]])).to(DEVICE)
