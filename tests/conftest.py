@@ -7,7 +7,7 @@ import zlib
 import jax
 import pytest
 import torch
-from gpu_bridge import DEVICE, hasten_interpreter, through_gpu
+from gpu_bridge import DEVICE, prepare_interpreter, through_gpu
 from hypothesis import HealthCheck, settings
 from jax_bridge import in_jax, through_jax
 
@@ -84,7 +84,7 @@ def other_backends(request, monkeypatch):
     """A test with a backend such as "jax-cpu" runs in JAX, and one with "triton" on the GPU; see the bridges."""
     backend = request.node.callspec.params.get("backend") if hasattr(request.node, "callspec") else None
     if backend == "triton" and DEVICE == "cpu":
-        hasten_interpreter()
+        prepare_interpreter()
     if in_jax(backend) or (backend in ("triton", "native") and DEVICE != "cpu"):
         through = through_jax if in_jax(backend) else through_gpu
         for name in _OPERATIONS:

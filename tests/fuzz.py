@@ -142,7 +142,7 @@ def _bridge(backends):
     if "triton" in backends:
         import gpu_bridge
 
-        gpu_bridge.hasten_interpreter() if gpu_bridge.DEVICE == "cpu" else through.append(gpu_bridge.through_gpu)
+        gpu_bridge.prepare_interpreter() if gpu_bridge.DEVICE == "cpu" else through.append(gpu_bridge.through_gpu)
     for wrap in through:
         for name in "attention", "varlen_attention", "linear_attention", "neighborhood_attention":
             setattr(heedful, name, wrap(getattr(heedful, name)))

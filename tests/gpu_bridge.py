@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -23,7 +24,23 @@ def through_gpu(operation):
 
 
 @functools.cache
-def hasten_interpreter():
+def prepare_interpreter():
+    _order_sums()
+    _hasten()
+
+
+def _order_sums():
+    """The kernels need a dot product to round alike anywhere in a tile. With NumPy's BLAS on AVX2, it does not."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    def create_dot(a, b, sums, *precision):
+        a, b = (np.ascontiguousarray(x.data, sums.data.dtype) for x in (a, b))
+        return TensorHandle(np.einsum("ik,kj->ij", a, b) + sums.data, sums.dtype.scalar)
+
+    interpreter_builder.create_dot = create_dot
+
+
+def _hasten():
     """Its time goes to Python, for each operation on a tile of any size."""
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 

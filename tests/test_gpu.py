@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from gpu_bridge import DEVICE, hasten_interpreter
+from gpu_bridge import DEVICE, prepare_interpreter
 from linear_oracle import check as check_linear
 from linear_oracle import map_options
 from neighborhood_oracle import check as check_neighborhood
@@ -29,7 +29,7 @@ bridged = pytest.mark.parametrize("backend", ["triton"])
 @pytest.fixture(autouse=True)
 def no_failures_yet():
     if DEVICE == "cpu":
-        hasten_interpreter()
+        prepare_interpreter()
     yield
     gpu._failures.clear()
 

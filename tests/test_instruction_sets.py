@@ -49,6 +49,21 @@ def test_a_processor_without_fma_or_float16_conversion():
     )
 
 
+@pytest.mark.skipif("avx2" not in TARGET.features, reason="runs OpenBLAS's AVX2 kernels")
+def test_interpreted_kernels_do_not_depend_on_how_blas_rounds():
+    pytest.importorskip("triton")
+    python(
+        """
+        import gpu_bridge, oracle
+        gpu_bridge.prepare_interpreter()
+        q, k, v = oracle.qkv((1,), heads=1, keys=200, dim=64)
+        oracle.check(q * 1e4, k * 1e4, v, "triton")
+        """,
+        OPENBLAS_CORETYPE="Haswell",
+        CUDA_VISIBLE_DEVICES="",
+    )
+
+
 @pytest.mark.parametrize(
     ("shape", "triple", "cpu", "multiply", "spill"),
     [

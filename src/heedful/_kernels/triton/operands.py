@@ -160,7 +160,10 @@ def store_tile(
 
 @triton.jit
 def products(a: Tile, b: Tile, columns: Columns, precision: tl.constexpr) -> tl.tensor:
-    """The dot product of each whole row of `a` with each of `b`."""
+    """The dot product of each whole row of `a` with each of `b`.
+
+    The backward pass subtracts the forward's peak, so a pair must round alike in any tile and either order.
+    """
     sums = tl.zeros((a.data.shape[0], b.data.shape[0]), tl.float32)
     for part in tl.range(columns.parts, num_stages=1):
         sums = dot(part_of(a, columns, part), tl.trans(part_of(b, columns, part)), sums, precision)
