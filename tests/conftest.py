@@ -1,11 +1,10 @@
-import collections
 import ctypes
 import gc
 import platform
-import zlib
 
 import jax
 import pytest
+import sampling
 import torch
 from gpu_bridge import DEVICE, prepare_interpreter, through_gpu
 from hypothesis import HealthCheck, settings
@@ -28,38 +27,56 @@ gc.set_threshold(50_000)  # the compilers make objects by the million, and each 
 tiles.BLOCK = 64  # so that small inputs have several
 
 _M_PERTURB = -6
+# The share of the shared suite that runs on a backend which is slow to compile or to interpret.
+_ONE_IN = {"reference": 2, "jax-cpu": 10, "jax-xla": 30, "triton": 15 if DEVICE == "cpu" else 1}
 _OPERATIONS = "attention", "varlen_attention", "linear_attention", "neighborhood_attention"
 
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="Leave out none of the tests that take long.")
+    parser.addoption("--sample-seed", help="Take the sample of the run that printed this seed. Default: the commit.")
     parser.addoption("--own-pool", action="store_true", help="Run tensors on heedful's portable thread pool too.")
 
 
 def pytest_configure(config):
     if config.getoption("--own-pool"):
         memory.openmp_parallel = lambda: None
+    if hasattr(config, "workerinput"):
+        config.option.sample_seed = config.workerinput["sample_seed"]
+    elif config.option.sample_seed is None:
+        config.option.sample_seed = sampling.default_seed(config.rootpath)
 
 
-def _runs_by_default(item):
-    """Of the shared suite's cases on a backend that is slow to compile or to interpret, a fixed share runs."""
-    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    one_in = {"reference": 2, "jax-cpu": 10, "jax-xla": 30, "triton": 15 if DEVICE == "cpu" else 1}.get(backend, 1)
-    is_left_out = item.path.name not in ("test_gpu.py", "test_fuzz.py") and zlib.crc32(item.name.encode()) % one_in
-    return not (item.get_closest_marker("exhaustive") or is_left_out)
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """xdist's workers must all collect the same cases."""
+    node.workerinput["sample_seed"] = node.config.option.sample_seed
+
+
+def pytest_report_header(config):
+    return "cases: all" if config.option.every_case else f"cases: a sample, --sample-seed={config.option.sample_seed}"
+
+
+def _backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def _sampling_group(item):
+    """(The name of the cases that this one is drawn from, n): one in n of them runs."""
+    marker, backend = item.get_closest_marker("one_in"), _backend_of(item)
+    by_backend = 1 if item.path.name in ("test_gpu.py", "test_fuzz.py") else _ONE_IN.get(backend, 1)
+    if marker:
+        return f"{item.parent.nodeid} {item.originalname} {by_backend}", marker.args[0] * by_backend
+    return f"{item.parent.nodeid} {backend}", by_backend
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--every-case"):
+    if config.option.every_case:
         return
-    seen, kept, left_out = collections.Counter(), [], []
-    for item in items:
-        sampled = item.get_closest_marker("one_in")
-        is_its_turn = not sampled or seen[item.function] % sampled.args[0] == 0
-        seen[item.function] += 1
-        (kept if is_its_turn and _runs_by_default(item) else left_out).append(item)
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = kept
+    cases = {item.nodeid: _sampling_group(item) for item in items if not item.get_closest_marker("exhaustive")}
+    taken = sampling.sample(cases, config.option.sample_seed)
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in taken])
+    items[:] = [item for item in items if item.nodeid in taken]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -82,7 +99,7 @@ def clean_state():
 @pytest.fixture(autouse=True)
 def other_backends(request, monkeypatch):
     """A test with a backend such as "jax-cpu" runs in JAX, and one with "triton" on the GPU; see the bridges."""
-    backend = request.node.callspec.params.get("backend") if hasattr(request.node, "callspec") else None
+    backend = _backend_of(request.node)
     if backend == "triton" and DEVICE == "cpu":
         prepare_interpreter()
     if in_jax(backend) or (backend in ("triton", "native") and DEVICE != "cpu"):
