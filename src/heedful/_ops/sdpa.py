@@ -6,8 +6,97 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.storage import PLAIN_TYPES, is_causal_bias
 from heedful._ops.attention import attention
-from heedful._spec.checks import with_rank
+from heedful._spec.call import LARGEST_HEAD, LONGEST_SEQUENCE
+from heedful._spec.checks import broadcasts_to, common_shape, with_rank
+
+_PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
+_KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
+
+
+def _is_dense_on_cpu(x: Any) -> bool:
+    return type(x) in PLAIN_TYPES and x.is_cpu and x.layout is torch.strided and not x.is_nested
+
+
+def _computing_dtype(x: Tensor) -> torch.dtype:
+    is_cast = x.dtype in _KERNEL_DTYPES and arrays.is_autocasting(x)
+    return torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+
+
+def _scores_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...] | None:
+    """(*batch, H, Lq, Lk), or None unless the three go together and have sizes that the kernels serve."""
+    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    if min(len(q), len(k), len(v)) < (3 if enable_gqa else 2) or 0 in q or 0 in k or 0 in v:
+        return None
+    if q[-1] != k[-1] or k[-2] != v[-2] or q[-1] > LARGEST_HEAD or v[-1] > LARGEST_HEAD:
+        return None
+    if q[-2] > LONGEST_SEQUENCE or k[-2] > LONGEST_SEQUENCE:
+        return None
+    if q[:-2] == k[:-2] == v[:-2]:
+        return *q[:-1], k[-2]
+    if enable_gqa:
+        if q[-3] % k[-3] or q[-3] % v[-3]:
+            return None
+        k, v = (*k[:-3], q[-3], *k[-2:]), (*v[:-3], q[-3], *v[-2:])
+    leading = common_shape([q[:-2], k[:-2]])
+    return None if leading is None or common_shape([leading, v[:-2]]) is None else (*leading, q[-2], k[-2])
+
+
+def _is_finite_number(x: Any) -> bool:
+    return isinstance(x, (float, int)) and -math.inf < x < math.inf
+
+
+def _can_take(
+    query: Any = None,
+    key: Any = None,
+    value: Any = None,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: Any = False,
+) -> bool:
+    if not (_is_dense_on_cpu(query) and _is_dense_on_cpu(key) and _is_dense_on_cpu(value)):
+        return False
+    if not (isinstance(is_causal, bool) and isinstance(enable_gqa, bool)):
+        return False
+    if not (_is_finite_number(dropout_p) and 0 <= dropout_p <= 1 and (scale is None or _is_finite_number(scale))):
+        return False
+    if query.dtype not in _KERNEL_DTYPES:
+        return False
+    if not query.dtype == key.dtype == value.dtype and not (
+        _computing_dtype(query) == _computing_dtype(key) == _computing_dtype(value)
+    ):
+        return False
+    scores = _scores_shape(query, key, value, enable_gqa)
+    if scores is None or attn_mask is None:
+        return scores is not None
+    if is_causal:  # with a mask too, PyTorch's kernels differ in what they do
+        return False
+    if not _is_dense_on_cpu(attn_mask):
+        return is_causal_bias(attn_mask) and hasattr(attn_mask, "variant")
+    mask_dtypes = torch.bool, torch.float32, _computing_dtype(query)
+    return _computing_dtype(attn_mask) in mask_dtypes and attn_mask.ndim >= 2 and broadcasts_to(attn_mask.shape, scores)
+
+
+def can_take(*args: Any, **kwargs: Any) -> bool:
+    """Whether heedful's CPU kernels serve this call of SDPA. It never raises: a faulty call is PyTorch's to refuse."""
+    by_keyword = _PARAMETERS[len(args) :]
+    is_well_formed = len(args) <= _PARAMETERS.index("scale") and all([name in by_keyword for name in kwargs])  # noqa: C419
+    return is_well_formed and _can_take(*args, **kwargs)
+
+
+def _causal_options(bias: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
+    """A CausalBias, as PyTorch reads it."""
+    if not hasattr(bias, "variant"):
+        raise TypeError("attn_mask is a view or copy of a CausalBias, which holds no values; pass the original")
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return {"causal": True, "q_offset": 0}
+    if (bias.seq_len_q, bias.seq_len_kv) == (query.shape[-2], key.shape[-2]):
+        return {"causal": True}
+    return {"mask": bias._materialize(query.device)}
 
 
 def _mask_option(attn_mask: Tensor | None, rank: int, keys: int) -> dict[str, Any]:
@@ -56,8 +145,13 @@ def scaled_dot_product_attention(
         if k_heads != v_heads:
             k, v = (x.repeat_interleave(math.lcm(k_heads, v_heads) // x.shape[-3], -3) for x in (k, v))
 
-    options = _mask_option(attn_mask, rank, k.shape[-2])
-    options.update(causal=is_causal, q_offset=0, scale=scale, dropout=dropout_p)
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias, which has its own alignment; pass it with is_causal=False")
+        options = _causal_options(attn_mask, q, k)
+    else:
+        options = {"causal": is_causal, "q_offset": 0, **_mask_option(attn_mask, rank, k.shape[-2])}
+    options.update(scale=scale, dropout=float(dropout_p) if isinstance(dropout_p, (Tensor, bool)) else dropout_p)
     if q.stride(-3) < q.stride(-2):  # lay the output out as the query is, so that merging the heads copies nothing
         out = attention(q.swapaxes(-2, -3), k.swapaxes(-2, -3), v.swapaxes(-2, -3), layout="blhd", **options)
         out = out.swapaxes(-2, -3)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from heedful._frameworks.torch.storage import holds_its_values as holds_its_values
+
 KIND = "a PyTorch tensor"
 xp: Any = array_api_compat.torch
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
@@ -98,11 +100,6 @@ def labelled(name: str, facts: Callable[[], Any] | None = None) -> contextlib.Ab
     if is_compiling() or not torch._C._autograd._profiler_enabled():
         return contextlib.nullcontext()
     return torch.profiler.record_function(f"heedful::{name} {json.dumps(facts())}" if facts else f"heedful::{name}")
-
-
-def holds_its_values(array: Tensor) -> bool:
-    """Its memory is its values: it is no subclass, wrapper or lazily negated view."""
-    return type(array) is Tensor and torch._C._has_storage(array) and not array.is_neg()
 
 
 def has_values(array: Tensor) -> bool:
