@@ -10,7 +10,7 @@ import pytest
 from processes import python
 
 import heedful
-from heedful._kernels.cpu import cache
+from heedful._kernels.cpu import cache, target
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="uses POSIX's permissions and limits")
 # The smallest kernel that a user can reach, since each of these tests compiles it.
@@ -76,12 +76,16 @@ def test_an_entry_that_someone_else_could_have_written_is_never_loaded(tmp_path,
     assert cache.read("a") is None
 
 
-@pytest.mark.parametrize("change", [{"cpu": "another"}, {"features": frozenset({"another"})}, {}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [{"cpu": "another"}, {"features": frozenset({"another"})}, {"absent_features": frozenset({"another"})}, {}],
+    ids=str,
+)
 def test_another_processors_or_compilers_entry_is_never_loaded(change, tmp_path, monkeypatch):
     monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path))
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(cache, "build_key", cache.build_key.__wrapped__)
-        elsewhere.setattr(cache, "TARGET", cache.TARGET._replace(**change))
+        elsewhere.setattr(target, "TARGET", target.TARGET._replace(**change))
         if not change:
             elsewhere.setattr(cache.llvmlite, "__version__", "0.1")
         assert cache.write("a", b"machine code")

@@ -194,7 +194,7 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
 def test_warmup_fails_if_it_cannot_keep_its_work(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path / "file" / "folder"))
-    monkeypatch.setattr("heedful._kernels.cpu.simd.build.object_code", lambda *arguments: b"machine code")
+    monkeypatch.setattr("heedful._kernels.cpu.compiler.machine_code", lambda sources: (b"code" for _ in sources))
     result = invoke("warmup")
     assert (result.exit_code, result.stdout) == (1, "")
     assert "writable folder" in str(result.exception)

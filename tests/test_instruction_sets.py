@@ -83,10 +83,10 @@ def test_no_register_tile_spills(shape, triple, cpu, multiply, spill):
         f"""
         import re
         from heedful._kernels.cpu import target
-        target.TARGET = target.TARGET._replace(triple={triple!r}, cpu={cpu!r}, features=frozenset())
+        target.TARGET = target.Target({triple!r}, {cpu!r}, frozenset(), target.TARGET.shape, frozenset())
         from heedful._kernels.cpu.attention.plan import FORWARD
         from heedful._kernels.cpu.simd.build import assembly
-        code = assembly(FORWARD.source(), FORWARD.name, target.TARGET)
+        code = assembly(FORWARD.source.function(), FORWARD.name, target.TARGET)
         for vectors, tallest in enumerate(target.TARGET.shape.heights, 1):
             for rows in range(1, tallest + 1):
                 tile = code.split(f"register_tile_{{rows}}x{{vectors}}:")[1].split(".Lfunc_end")[0]
@@ -95,3 +95,35 @@ def test_no_register_tile_spills(shape, triple, cpu, multiply, spill):
         """,
         HEEDFUL_ISA=shape,
     )
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "listed", "hidden", "instruction"),
+    [
+        ("aarch64-unknown-linux-gnu", "neoverse-v2", {"neon": True, "sve": True}, {"neon": True}, r"\bz\d+\.[bhsd]\b"),
+        ("x86_64-unknown-linux-gnu", "haswell", {"avx2": True}, {"avx2": True, "bmi2": False}, r"\b(shlx|sarx|mulx)"),
+    ],
+    ids=["sve", "bmi2"],
+)
+def test_features_that_the_system_hides_are_not_used(triple, cpu, listed, hidden, instruction):
+    finished = python(
+        f"""
+        import re
+        from unittest import mock
+        from heedful._kernels.cpu import target
+
+        def detected(features):
+            with mock.patch.object(target, "llvm") as llvm:
+                llvm.get_process_triple, llvm.get_host_cpu_name = lambda: {triple!r}, lambda: {cpu!r}
+                llvm.get_host_cpu_features = lambda: features
+                return target._detect()
+
+        target.TARGET = detected({hidden})
+        from heedful._kernels.cpu.linear.plan import STEP
+        from heedful._kernels.cpu.simd.build import assembly
+        for features in {listed}, {hidden}:
+            print(bool(re.search({instruction!r}, assembly(STEP.source.function(), STEP.name, detected(features)))))
+        """,
+        HEEDFUL_ISA="neon",
+    )
+    assert finished.stdout.split() == ["True", "False"]

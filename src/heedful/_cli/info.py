@@ -51,7 +51,7 @@ def _facts() -> dict[str, Any]:
         "cpu": machine.processor(),
         "threads": {"numpy": {"count": process_threads(), "pool": "heedful's own pool"}, "torch": torch_threads},
         "cache": {
-            "folder": str(cache.cache_dir()),
+            "folder": str(folder) if (folder := cache.cache_dir()) else None,
             "compiled": {kernel.name: cache.read(kernel.name) is not None for kernel in KERNELS},
         },
         "backends": backends,
@@ -72,7 +72,7 @@ def _print(facts: dict[str, Any]) -> None:
     for name, threads in facts["threads"].items():
         if threads:
             table.add_row(f"threads, {name}", f"{threads['count']}, on {threads['pool']}")
-    table.add_row("cache", cache["folder"])
+    table.add_row("cache", cache["folder"] or "none, since there is no home folder; set HEEDFUL_CACHE_DIR")
     for name, compiled in cache["compiled"].items():
         table.add_row("", f"{name}: {'compiled' if compiled else 'compiles on first use'}")
     for name, backend in facts["backends"].items():

@@ -1,5 +1,6 @@
 """`heedful warmup`."""
 
+import contextlib
 import json
 from typing import Annotated
 
@@ -10,21 +11,18 @@ from heedful._cli.progress import stages
 
 def warmup(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False) -> None:
     """Compile every kernel for this CPU now, so that no later call waits for it."""
-    from heedful._kernels.cpu import cache
+    from heedful._kernels.cpu import cache, compiler
     from heedful._kernels.cpu.catalog import KERNELS
 
-    outcomes = {}
-    with stages(len(KERNELS)) as progress:
+    missing = [kernel for kernel in KERNELS if cache.read(kernel.name) is None]
+    codes = compiler.machine_code([kernel.source for kernel in missing])
+    with stages(len(KERNELS)) as progress, contextlib.closing(codes):
         for kernel in KERNELS:
             progress.begin(kernel.name)
-            outcomes[kernel.name] = "cached"
-            if cache.read(kernel.name) is None:
-                kernel.compile()
-                outcomes[kernel.name] = "compiled"
-            if cache.read(kernel.name) is None:
-                raise RuntimeError(f"cannot write to {cache.cache_dir()}; set HEEDFUL_CACHE_DIR to a writable folder")
+            if kernel in missing and not (cache.write(kernel.name, next(codes)) and cache.read(kernel.name)):
+                raise RuntimeError(f"{cache.why_unwritable()}; set HEEDFUL_CACHE_DIR to a writable folder")
+    outcomes = {kernel.name: "compiled" if kernel in missing else "cached" for kernel in KERNELS}
     if as_json:
         print(json.dumps({"folder": str(cache.cache_dir()), "kernels": outcomes}, indent=2))
     else:
-        compiled = list(outcomes.values()).count("compiled")
-        print(f"{len(outcomes)} kernels are ready in {cache.cache_dir()}; {compiled} of them were compiled now.")
+        print(f"{len(outcomes)} kernels are ready in {cache.cache_dir()}; {len(missing)} of them were compiled now.")

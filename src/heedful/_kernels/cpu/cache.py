@@ -12,14 +12,22 @@ import llvmlite
 import platformdirs
 
 from heedful import _spec
-from heedful._kernels.cpu.target import TARGET
+from heedful._kernels.cpu import target
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def cache_dir() -> Path:
-    chosen = os.environ.get("HEEDFUL_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("heedful")
+def cache_dir() -> Path | None:
+    """None for a user who has no home folder, as in many containers, and has chosen no other."""
+    try:
+        # Older versions of platformdirs leave a "~" that they cannot expand.
+        return Path(os.environ.get("HEEDFUL_CACHE_DIR") or platformdirs.user_cache_dir("heedful")).expanduser()
+    except RuntimeError:
+        return None
+
+
+def why_unwritable() -> str:
+    return f"cannot write to {folder}" if (folder := cache_dir()) else "there is no home folder for the cache"
 
 
 @functools.cache
@@ -29,12 +37,15 @@ def build_key() -> str:
     for source in sorted([*Path(__file__).parent.rglob("*.py"), *Path(_spec.__file__).parent.glob("*.py")]):
         digest.update(source.read_bytes())
     compiler = importlib.metadata.version("numba"), llvmlite.__version__
-    digest.update(repr((compiler, TARGET.triple, TARGET.cpu, sorted(TARGET.features), TARGET.shape)).encode())
+    processor = [sorted(field) if isinstance(field, frozenset) else field for field in target.TARGET]
+    digest.update(repr((compiler, processor)).encode())
     return digest.hexdigest()[:24]
 
 
 def entry_path(name: str) -> Path:
-    return cache_dir() / f"{name}-{build_key()}.bin"
+    if (folder := cache_dir()) is None:
+        raise FileNotFoundError(why_unwritable())
+    return folder / f"{name}-{build_key()}.bin"
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
@@ -42,8 +53,8 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 
 def read(name: str) -> bytes | None:
-    path = entry_path(name)
     try:
+        path = entry_path(name)
         with path.open("rb") as file:
             # This is code that will run: take it only from ourselves or from root, who may have built the image.
             facts = os.fstat(file.fileno())
@@ -57,8 +68,9 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, code: bytes) -> bool:
     """Store the code by an atomic rename, and tell whether that worked."""
-    path, temporary = entry_path(name), None
+    temporary = None
     try:
+        path = entry_path(name)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
         with os.fdopen(handle, "wb") as file:
@@ -66,8 +78,9 @@ def write(name: str, code: bytes) -> bool:
         os.chmod(temporary, 0o644)  # the folder decides who may read
         os.replace(temporary, path)
     except OSError:
-        if temporary:
+        return False
+    finally:
+        if temporary:  # still there after an error or Ctrl-C
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
-        return False
     return True

@@ -2,16 +2,15 @@
 
 import ctypes
 import functools
-import importlib
 import os
-import sys
 import threading
 import time
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from heedful._kernels.cpu import cache
+from heedful._kernels.cpu import cache, compiler, forks
+from heedful._kernels.cpu.notice import notify
 from heedful._kernels.cpu.target import TARGET
 
 _loading = threading.Lock()
@@ -28,6 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def _engine() -> Any:
+    """Use it under `forks.postponed()`: a child would inherit llvmlite's lock, and a half-linked function."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(TARGET.triple).create_target_machine(jit=True)
@@ -36,8 +36,15 @@ def _engine() -> Any:
 
 def load_ir(source: str, name: str) -> int:
     """The address of a function that is given as a few lines of LLVM IR."""
-    with _loading:
+    with forks.postponed():
         _engine().add_module(llvm.parse_assembly(source))
+        _engine().finalize_object()
+        return _engine().get_function_address(name)
+
+
+def _load_object(code: bytes, name: str) -> int:
+    with forks.postponed():
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         return _engine().get_function_address(name)
 
@@ -47,24 +54,19 @@ class Kernel:
 
     def __init__(self, module: str, name: str) -> None:
         self.name = name
-        self._module = module
+        self.source = compiler.Source(module, name)
         self._function: Any = None
 
-    def source(self) -> Any:
-        return getattr(importlib.import_module(self._module), self.name)
-
-    def compile(self) -> bytes:
+    def _compile(self) -> bytes:
         """Its machine code, which also goes into the cache."""
-        print(f"heedful: compiling {self.name} for this CPU ...", file=sys.stderr, flush=True)
+        notify(f"compiling {self.name} for this CPU ...")
         start = time.perf_counter()
-        from heedful._kernels.cpu.simd import build
-
-        code = build.object_code(self.source(), self.name, TARGET)
+        (code,) = compiler.machine_code([self.source])
         if cache.write(self.name, code):
             outcome = f"later runs load it from {cache.cache_dir()}"
         else:
-            outcome = f"cannot write to {cache.cache_dir()}, so set HEEDFUL_CACHE_DIR to keep it for later runs"
-        print(f"heedful: compiled in {time.perf_counter() - start:.1f} s; {outcome}", file=sys.stderr, flush=True)
+            outcome = f"{cache.why_unwritable()}, so set HEEDFUL_CACHE_DIR to keep it for later runs"
+        notify(f"compiled in {time.perf_counter() - start:.1f} s; {outcome}")
         return code
 
     def load(self) -> Any:
@@ -72,8 +74,6 @@ class Kernel:
             return self._function
         with _loading:
             if self._function is None:
-                code = cache.read(self.name) or self.compile()
-                _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-                _engine().finalize_object()
-                self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_engine().get_function_address(self.name))
+                address = _load_object(cache.read(self.name) or self._compile(), self.name)
+                self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         return self._function

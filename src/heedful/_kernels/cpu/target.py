@@ -34,6 +34,7 @@ class Target(NamedTuple):
     cpu: str
     features: frozenset[str]
     shape: TileShape
+    absent_features: frozenset[str]  # the CPU's name may imply them, but the system or a hypervisor can hide them
 
     @property
     def is_x86(self) -> bool:
@@ -44,22 +45,28 @@ class Target(NamedTuple):
         return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
 
-def _host_features() -> frozenset[str]:
+def _host_features(triple: str) -> dict[str, bool]:
+    """Whether each feature may be used. Empty where LLVM cannot list them; the CPU's name then implies them."""
     try:
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
-        return frozenset()
+        listed = dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        return {}
+    if listed and triple.startswith("aarch64"):  # there, LLVM lists few of the absent ones, or none
+        return {"sve": False, "sme": False} | listed
+    return listed
 
 
 def _detect() -> Target:
-    triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), _host_features()
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    listed = _host_features(triple)
+    features = frozenset(feature for feature, present in listed.items() if present)
     best = "avx512" if "avx512dq" in features else "avx2" if triple.startswith("x86_64") else "neon"
     name = os.environ.get("HEEDFUL_ISA") or best
     if name not in TILE_SHAPES:
         raise ValueError(f"HEEDFUL_ISA must be one of {', '.join(TILE_SHAPES)}, got {name!r}; unset it to use {best}")
     if name != "avx512":
         features = frozenset(feature for feature in features if not feature.startswith(("avx512", "avx10", "amx")))
-    return Target(triple, cpu, features, TILE_SHAPES[name])
+    return Target(triple, cpu, features, TILE_SHAPES[name], frozenset(listed) - features)
 
 
 TARGET = _detect()

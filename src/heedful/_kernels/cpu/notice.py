@@ -1,0 +1,16 @@
+"""A line for the user on stderr, which may be missing, closed or broken."""
+
+import contextlib
+import os
+import sys
+
+
+def notify(text: str) -> None:
+    stream, line = sys.stderr, f"heedful: {text}\n"
+    if stream is None:
+        return
+    with contextlib.suppress(OSError, ValueError):
+        if stream is sys.__stderr__:  # past its buffer: a line stuck in there would make Python exit with status 120
+            os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))
+        else:
+            print(line, end="", file=stream, flush=True)
