@@ -154,7 +154,7 @@ def test_where_no_child_can_start_ctrl_c_and_a_fork_still_leave_numba_whole():
             def find_spec(self, name, *_):
                 if name == "numba.core.datamodel":
                     sys.meta_path.remove(self)
-                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                    signal.raise_signal(signal.SIGINT)
                     forker.start()
 
         forker = threading.Thread(target=lambda: print(os.waitpid(fork_and(attend), 0)[1]))

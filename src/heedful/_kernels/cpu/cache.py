@@ -13,6 +13,7 @@ import platformdirs
 
 from heedful import _spec
 from heedful._kernels.cpu import target
+from heedful._kernels.cpu.interruptions import forks_postponed
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -36,7 +37,8 @@ def build_key() -> str:
     digest = hashlib.sha256()
     for source in sorted([*Path(__file__).parent.rglob("*.py"), *Path(_spec.__file__).parent.glob("*.py")]):
         digest.update(source.read_bytes())
-    compiler = importlib.metadata.version("numba"), llvmlite.__version__
+    with forks_postponed():  # it imports modules on first use
+        compiler = importlib.metadata.version("numba"), llvmlite.__version__
     processor = [sorted(field) if isinstance(field, frozenset) else field for field in target.TARGET]
     digest.update(repr((compiler, processor)).encode())
     return digest.hexdigest()[:24]

@@ -1,7 +1,7 @@
 """Turning kernels into machine code, in a child process.
 
-An import of Numba that Ctrl-C or a fork cuts short can be neither finished nor repeated, so the caller's process
-imports it only where no child can be started.
+An import of Numba that Ctrl-C or a fork cuts short can be neither finished nor repeated, but a child can be dropped at
+any moment. Where none can be started, the caller's process compiles, and those two have to wait.
 """
 
 import contextlib
@@ -11,11 +11,11 @@ import os
 import subprocess
 import sys
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from heedful._kernels.cpu import cache, forks, target
+from heedful._kernels.cpu import cache, target
+from heedful._kernels.cpu.interruptions import forks_postponed, uninterrupted
 
 # The child's output is lines. Those with this mark are its replies: "ready", then each kernel's code in hexadecimal.
 _REPLY = b"heedful replies: "
@@ -50,7 +50,7 @@ def machine_code(sources: Sequence[Source]) -> Generator[bytes, None, None]:
         except OSError:  # a sandbox, a limit on processes, or an emulator that cannot run its guest's programs
             replies = iter(())
         if next(replies, None) != "ready":
-            yield from map(_compile_without_child, sources)
+            yield from map(_compile, sources)
             return
         for source in sources:
             if (code := next(replies, None)) is None:
@@ -71,7 +71,7 @@ def _start_child(sources: Sequence[Source], cleanup: contextlib.ExitStack) -> IO
     processor = target.TARGET._asdict()
     environment["HEEDFUL_ISA"] = processor.pop("shape").name
     request = {"sources": list(map(tuple, sources)), "processor": processor, "build_key": cache.build_key()}
-    with forks.postponed():  # a fork that took the child's ends of the pipes along would keep them open
+    with forks_postponed():  # a fork that took the child's ends of the pipes along would keep them open
         child = subprocess.Popen(
             [sys.executable, *flags, "-c", _CHILD_PROGRAM],
             stdin=subprocess.PIPE,
@@ -113,17 +113,7 @@ def serve(sources: list[tuple[str, str]], processor: dict[str, Any], build_key: 
 
 
 def _compile(source: Source) -> bytes:
-    with forks.postponed():
+    with uninterrupted():
         from heedful._kernels.cpu.simd import build
 
         return build.object_code(source.function(), source.name, target.TARGET)
-
-
-def _compile_without_child(source: Source) -> bytes:
-    """On another thread, since Ctrl-C interrupts only the main one."""
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            compiling = pool.submit(_compile, source)
-        except RuntimeError:  # no thread to be had, as at exit
-            return _compile(source)
-        return compiling.result()

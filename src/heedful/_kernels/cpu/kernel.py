@@ -9,7 +9,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from heedful._kernels.cpu import cache, compiler, forks
+from heedful._kernels.cpu import cache, compiler
+from heedful._kernels.cpu.interruptions import forks_postponed
 from heedful._kernels.cpu.notice import notify
 from heedful._kernels.cpu.target import TARGET
 
@@ -27,7 +28,7 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def _engine() -> Any:
-    """Use it under `forks.postponed()`: a child would inherit llvmlite's lock, and a half-linked function."""
+    """Use it under `forks_postponed()`: a child would inherit llvmlite's lock, and a half-linked function."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(TARGET.triple).create_target_machine(jit=True)
@@ -36,14 +37,14 @@ def _engine() -> Any:
 
 def load_ir(source: str, name: str) -> int:
     """The address of a function that is given as a few lines of LLVM IR."""
-    with forks.postponed():
+    with forks_postponed():
         _engine().add_module(llvm.parse_assembly(source))
         _engine().finalize_object()
         return _engine().get_function_address(name)
 
 
 def _load_object(code: bytes, name: str) -> int:
-    with forks.postponed():
+    with forks_postponed():
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         return _engine().get_function_address(name)
