@@ -19,6 +19,16 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python .ci/try_install.py bare numba==0.62.0 llvmlite==0.45.0 numpy==2.1.0
+
   wheel:
     strategy:
       fail-fast: false
