@@ -10,7 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from heedful._kernels.cpu import cache, compiler
-from heedful._kernels.cpu.interruptions import forks_postponed
+from heedful._kernels.cpu.interruptions import uninterrupted
 from heedful._kernels.cpu.notice import notify
 from heedful._kernels.cpu.target import TARGET
 
@@ -28,7 +28,7 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def _engine() -> Any:
-    """Use it under `forks_postponed()`: a child would inherit llvmlite's lock, and a half-linked function."""
+    """Use it under `uninterrupted()`, or llvmlite may be left locked, or holding a half-linked function."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(TARGET.triple).create_target_machine(jit=True)
@@ -37,14 +37,14 @@ def _engine() -> Any:
 
 def load_ir(source: str, name: str) -> int:
     """The address of a function that is given as a few lines of LLVM IR."""
-    with forks_postponed():
+    with uninterrupted():
         _engine().add_module(llvm.parse_assembly(source))
         _engine().finalize_object()
         return _engine().get_function_address(name)
 
 
 def _load_object(code: bytes, name: str) -> int:
-    with forks_postponed():
+    with uninterrupted():
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         return _engine().get_function_address(name)
