@@ -188,7 +188,9 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
     assert set(json.loads(second.stdout)["kernels"].values()) == {"cached"}
     assert all(kernel.name in second.stderr for kernel in KERNELS)
     hide = "import sys; sys.modules.update(torch=None, jax=None, numba=None); from heedful._cli import main; main()"
-    assert "13 passed, 0 failed" in run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path).stdout
+    checked = run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path)
+    assert "13 passed, 0 failed" in checked.stdout
+    assert "compiling" not in checked.stderr
 
 
 def test_warmup_fails_if_it_cannot_keep_its_work(tmp_path, monkeypatch):
