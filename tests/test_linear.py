@@ -7,8 +7,8 @@ import torch
 from array_api_compat import array_namespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from linear_oracle import check, map_options
-from oracle import BACKENDS, qkv
+from linear_oracle import check, formula, in_pieces, map_options
+from oracle import BACKENDS, qkv, results
 
 from heedful._kernels.cpu.linear import plan
 
@@ -73,6 +73,27 @@ def test_decay(decay, name, normalize, backend):
     }[decay]
     options = map_options(name, 32) | {"key_mask": torch.rand(2, 150) < 0.8, "log_decay": log_decay}
     check(*qkv(kv_heads=2, queries=150), backend, causal=True, normalize=normalize, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["favor", "identity"])
+@pytest.mark.parametrize("log_decay", [-5.0, -12.0, -30.0])
+def test_a_harsh_decays_gradient_is_not_lost_beside_each_tokens_own_pair(log_decay, name, dtype, backend):
+    """That pair outweighs the others by exp(-log_decay), and has no part in this gradient."""
+    options = map_options(name, 16, 8) | {"log_decay": torch.full((1, 9), log_decay), "normalize": False}
+    check(*qkv((), 1, queries=9, dim=16, dtype=dtype), backend, causal=True, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_relus_slope_follows_the_projection_as_given_not_as_rounded(dtype, backend):
+    q, k, v = torch.ones(3, 1, 2, 2, dtype=dtype)
+    projection = torch.tensor([[1 + 2**-13, -1.0]])  # rounded to the dtype, it would map q to 0, where the slope is 0
+    options = {"feature_map": "relu", "projection": projection, "normalize": False}
+    found = results(in_pieces(backend=backend), q, k, v, options)["d_q"]
+    exact = results(formula, q, k, v, options, torch.float64)["d_q"]
+    torch.testing.assert_close(found.double(), exact, rtol=0.03, atol=0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

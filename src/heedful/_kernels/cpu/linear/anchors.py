@@ -23,8 +23,14 @@ def steps_to_anchor(job: LinearJob, work: Workspace, step: int) -> int:
 
 
 @inline
+def _anchor_before(job: LinearJob, token: int) -> int:
+    """Its index. Rounding up gives the end of the sequence an anchor of its own."""
+    return (token + job.spacing - 1) // job.spacing
+
+
+@inline
 def _checkpoint_row(job: LinearJob, work: Workspace, token: int, row: int) -> int:
-    return row_address(job, work, job.checkpoints, token // job.spacing * (job.value_dim + 2) + row)
+    return row_address(job, work, job.checkpoints, _anchor_before(job, token) * (job.value_dim + 2) + row)
 
 
 @helper
@@ -50,4 +56,4 @@ def write_anchor(job: LinearJob, work: Workspace, step: int) -> None:
         store(work.keep, feature, product * exp(minimum(splat(1.0), exponent)))
     for feature in range(job.features):
         total += work.keep[feature]
-    number_at(job, work, job.anchors, token // job.spacing)[0] = total
+    number_at(job, work, job.anchors, _anchor_before(job, token))[0] = total

@@ -69,9 +69,9 @@ class LinearJob(NamedTuple):
     d_q: Operand = ABSENT
     d_k: Operand = ABSENT  # for each query head, as is d_v
     d_v: Operand = ABSENT
-    q_shares: Operand = ABSENT  # each token's sum of weight x weight's gradient, from which the decay's follows
+    q_shares: Operand = ABSENT  # each token's sum of weight x weight's gradient, over its pairs with other tokens
     k_shares: Operand = ABSENT
-    checkpoints: Operand = ABSENT  # the state and its peaks before every `spacing`-th token, at most 64 of them
+    checkpoints: Operand = ABSENT  # the state and its peaks before every `spacing`-th token, and after the last
     anchors: Operand = ABSENT  # the decay's gradient at those tokens
     spacing: int = 0
 

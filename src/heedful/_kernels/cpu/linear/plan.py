@@ -8,10 +8,10 @@ from typing import Any
 from heedful._kernels.cpu.jobs import Numbers, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Launcher, Plan, launch
-from heedful._kernels.cpu.layouts import Layout, Result, ceil_div, layouts_of, outline_of, result
+from heedful._kernels.cpu.layouts import Layout, Result, layouts_of, outline_of, result
 from heedful._kernels.cpu.linear.job import CHUNK, KEYS, OUTPUTS, QUERIES, LinearJob
 from heedful._kernels.cpu.target import padded
-from heedful._kernels.linear_gradients import anchor_spacing, decay_gradient, state_gradients
+from heedful._kernels.linear_gradients import anchor_count, anchor_spacing, decay_gradient, state_gradients
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.linear import FEATURE_MAPS, LINEAR_ARRAYS, LinearCall
 
@@ -97,7 +97,7 @@ def _plan_backward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: 
     call = LinearCall._make((*layouts_of(outline[:LINEAR_ARRAYS]), *scalars))
     rows, key_rows = call.q.shape[:-1], (*call.q.shape[:-2], call.k.shape[-2])
     key_dtype = call.q.dtype if key_rows == call.k.shape[:-1] else "float32"
-    anchors = ceil_div(rows[-1], anchor_spacing(rows[-1]))
+    anchors = anchor_count(rows[-1])
     checkpoint_shape = *rows[:-1], anchors * (call.v.shape[-1] + 2), padded(call.features)
     results = {
         **_state_results(call, state),

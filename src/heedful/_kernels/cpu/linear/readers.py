@@ -118,8 +118,12 @@ def _add_within_chunk(
     matched_row: int,
     panel: Floats,
     steps: int,
+    without_own: bool,
 ) -> None:
-    """sums[:, reader] += (matched[slot] . panel[:, reader]) * carried[slot], over the slots up to each reader."""
+    """sums[:, reader] += (matched[slot] . panel[:, reader]) * carried[slot], over the slots up to each reader.
+
+    `without_own` leaves out each reader's own slot, and keeps that dot product in `work.own_pairs`.
+    """
     pairs, places, ahead, seen = work.pairs, work.places, work.ahead, 0
     for first in range(0, work.count, _BAND):
         width, seen_by_all = whole_vectors(smaller(work.count - first, _BAND)), seen
@@ -127,8 +131,10 @@ def _add_within_chunk(
             seen += 1
         matmul(pairs, CHUNK, Floats(0), matched, matched_row, 1, panel + first, CHUNK, seen, width, steps, ahead)
         for slot in range(seen_by_all, seen):
+            first_reader = places[slot] + 1 if without_own else places[slot]
+            work.own_pairs[slot] = pairs[slot * CHUNK + places[slot] - first]
             for lane in range(0, width, LANES):
-                is_later, index = load(work.lanes, first + lane) < splat(places[slot]), slot * CHUNK + lane
+                is_later, index = load(work.lanes, first + lane) < splat(first_reader), slot * CHUNK + lane
                 store(pairs, index, select(is_later, splat(0.0), load(pairs, index)))
         matmul(sums + first, CHUNK, work.ones, carried, 1, carried_row, pairs, CHUNK, rows, width, seen, ahead)
 
@@ -139,7 +145,7 @@ def write_sums(job: LinearJob, work: Workspace) -> None:
     sums, stride, width = work.panel, work.stride, work.width
     rows = job.value_dim if work.reversed else job.value_dim + 1
     _into_panel(work, sums, False, work.state, stride, 1, work.readers, rows, job.features)
-    _add_within_chunk(work, sums, work.values, width, rows, work.sources, stride, work.readers, job.features)
+    _add_within_chunk(work, sums, work.values, width, rows, work.sources, stride, work.readers, job.features, False)
     transpose(work.rows, width, sums, CHUNK, rows, work.count)
     for lane in range(work.count):
         token, row = _reader_token(job, work, lane), work.rows + lane * width
@@ -151,6 +157,34 @@ def write_sums(job: LinearJob, work: Workspace) -> None:
             if work.factors[lane] == 0:
                 fill(row, width, 0.0)
             write_from(job.d_v, row_address(job, work, job.d_v, token), row, job.value_dim, work.factors[lane])
+
+
+@helper
+def _write_shares(job: LinearJob, work: Workspace) -> None:
+    """Write each reader's sum of feature x gradient, while `work.d_readers` lacks its pair with itself."""
+    for lane in range(0, work.count, LANES):
+        share = splat(0.0)
+        for index in range(lane, job.features * CHUNK, CHUNK):
+            share = fma(load(work.d_readers, index), load(work.readers, index), share)
+        store(work.shares, lane, share)
+    shares = job.k_shares if work.reversed else job.q_shares
+    for lane in range(work.count):
+        factor = work.factors[lane]
+        number_at(job, work, shares, _reader_token(job, work, lane))[0] = work.shares[lane] * factor if factor else 0.0
+
+
+@helper
+def _add_own_pairs(job: LinearJob, work: Workspace) -> None:
+    """Add to `work.d_readers` what `_add_within_chunk` left out: a product with a diagonal, one vector at a time."""
+    pairs, places, stride, end = work.pairs, work.places, work.stride, 0
+    for lane in range(0, work.count, LANES):
+        first = end
+        while end < work.slots and places[end] < lane + LANES:
+            is_own = load(work.lanes, lane) == splat(places[end])
+            store(pairs, (end - first) * LANES, select(is_own, splat(work.own_pairs[end]), splat(0.0)))
+            end += 1
+        sums, sources = work.d_readers + lane, work.sources + first * stride
+        matmul(sums, CHUNK, work.ones, sources, 1, stride, pairs, LANES, job.features, LANES, end - first, work.ahead)
 
 
 @helper
@@ -182,18 +216,21 @@ def _subtract_norm_gradient(job: LinearJob, work: Workspace, lane: int, token: i
 @helper
 def write_gradients(job: LinearJob, work: Workspace) -> None:
     """Write each reader's d_q or d_k."""
-    gradients, stride, columns = work.d_readers, work.stride, job.value_dim + 1
+    gradients, stride, columns, with_shares = work.d_readers, work.stride, job.value_dim + 1, job.q_shares.given
     _into_panel(work, gradients, False, work.state, 1, stride, work.probes, job.features, columns)
     _add_within_chunk(
-        work, gradients, work.sources, stride, job.features, work.values, work.width, work.probes, columns
+        work, gradients, work.sources, stride, job.features, work.values, work.width, work.probes, columns, with_shares
     )
+    if with_shares:
+        _write_shares(job, work)
+        _add_own_pairs(job, work)
     _differentiate_features(job, work)
     if job.projection.given:
         _into_panel(work, work.panel, False, work.projection, stride, 1, gradients, job.dim, job.features)
         gradients = work.panel
     transpose(work.rows, work.dim, gradients, CHUNK, job.dim, work.count)
 
-    target, shares = (job.d_k, job.k_shares) if work.reversed else (job.d_q, job.q_shares)
+    target = job.d_k if work.reversed else job.d_q
     for lane in range(work.count):
         token, row, factor = _reader_token(job, work, lane), work.rows + lane * work.dim, work.factors[lane]
         if factor == 0:
@@ -201,5 +238,3 @@ def write_gradients(job: LinearJob, work: Workspace) -> None:
         elif job.feature_map == FAVOR:
             _subtract_norm_gradient(job, work, lane, token, row)
         write_from(target, row_address(job, work, target, token), row, job.dim, factor)
-        if shares.given:
-            number_at(job, work, shares, token)[0] = work.shares[lane] * factor if factor else 0.0

@@ -55,6 +55,8 @@ def _sweep(job: LinearJob, work: Workspace) -> None:
 
     sources = job.q_length if work.reversed else job.k_length
     step, end = job.first, smaller(job.end, sources)
+    if job.anchors.given and work.reversed and step == 0:
+        write_anchor(job, work, step)
     while step < end:
         if job.anchors.given and not work.reversed and step % job.spacing == 0:
             save_checkpoint(job, work, step)
@@ -70,6 +72,8 @@ def _sweep(job: LinearJob, work: Workspace) -> None:
         step += work.count
         if job.anchors.given and work.reversed and (sources - step) % job.spacing == 0:
             write_anchor(job, work, step)
+    if job.anchors.given and not work.reversed and end == sources:
+        save_checkpoint(job, work, end)
     if work.reversed and end == sources:
         work.pending += decay_before(job, work, end)  # from the first token to the state before it
     settle_state(job, work)

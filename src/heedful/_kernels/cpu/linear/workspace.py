@@ -72,6 +72,7 @@ class Workspace(Record):
     factors: Annotated[Floats, CHUNK]  # for each reader, of all its results; 0 at padding
     shares: Annotated[Floats, CHUNK]
     pairs: Annotated[Floats, CHUNK * CHUNK]  # (slot, reader)
+    own_pairs: Annotated[Floats, CHUNK]  # each slot's pair with the reader at its own token
     reader_rows: Floats
     panel: Floats  # the readers' q or k; then their results
     probes: Floats  # the readers' own values, in the backward pass

@@ -46,6 +46,8 @@ class LinearJob(NamedTuple):
     chunk: tl.constexpr
     precision: tl.constexpr
 
+    # What rounding the projection to half precision lost. That can change a sign, and with it the slope of relu.
+    projection_rest: Any = None
     first_state: StoredState = StoredState()
     last_state: StoredState = StoredState()
     checkpoints: StoredState = StoredState()  # the state at each anchor, one below the other
@@ -59,7 +61,7 @@ class LinearJob(NamedTuple):
     d_out: Any = None
     terms: Any = None
     d_rows: Any = None  # d_q or d_k
-    shares: Any = None  # each token's sum of weight x weight's gradient, from which the decay's follows
+    shares: Any = None  # each token's sum of weight x weight's gradient, over its pairs with other tokens
     sweep: tl.constexpr = OUTPUTS
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from heedful._kernels.cpu.layouts import ceil_div
-from heedful._kernels.linear_gradients import anchor_spacing, decay_gradient, state_gradients
+from heedful._kernels.linear_gradients import anchor_count, anchor_spacing, decay_gradient, state_gradients
 from heedful._kernels.triton import devices
 from heedful._kernels.triton.launch import Tiling, launch
 from heedful._kernels.triton.linear.job import KEYS, QUERIES, LinearJob, StoredState
@@ -41,7 +41,9 @@ def _job(call: LinearCall, tiling: Tiling) -> LinearJob:
     kv_heads, k_length, value_dim = call.v.shape[-3:]
     tensors = {name: getattr(call, name) for name in ("q", "k", "v", "log_decay", "key_mask", "projection")}
     if call.projection is not None and tiling is not _STEP:
-        tensors["projection"] = call.projection.to(call.q.dtype)
+        rounded = tensors["projection"] = call.projection.to(call.q.dtype)
+        if call.feature_map == "relu" and rounded.dtype != call.projection.dtype:
+            tensors["projection_rest"] = (call.projection - rounded).to(call.q.dtype)
     return LinearJob(
         **{name: operand(tensor, batch) for name, tensor in tensors.items()},
         heads=heads,
@@ -143,7 +145,7 @@ def backward(arrays: Arrays, call: LinearCall, saved: Sequence[Any], wanted: Seq
     shares: list[Any] = [None] * 3  # the queries', the keys' and the anchors'
     if wanted[0]:
         spacing = anchor_spacing(rows[-1])
-        counts = rows[-1], rows[-1], ceil_div(rows[-1], spacing)
+        counts = rows[-1], rows[-1], anchor_count(rows[-1])
         shares = [allocate(call.q, (*rows[:-1], count, feature_parts * value_parts)) for count in counts]
         job = job._replace(spacing=spacing, checkpoints=_stored(call, _new_state(call, True, counts[2])))
 

@@ -57,13 +57,31 @@ def _sums(job: LinearJob, features: tl.tensor, sources: Sources, state: State) -
 
 
 @triton.jit
-def _feature_gradients(job: LinearJob, readers: Tokens, sources: Sources, state: State) -> tl.tensor:
+def _write_shares(job: LinearJob, problem: Problem, readers: Tokens, terms: tl.tensor) -> None:
+    part = problem.feature_part * job.value_dim.parts + problem.value_part
+    shares = tl.sum(tl.where(readers.present[:, None], terms, 0.0), 1)
+    store_lanes(job.shares, problem.sample, readers.lanes, part, shares)
+
+
+@triton.jit
+def _feature_gradients(
+    job: LinearJob, problem: Problem, readers: Tokens, features: tl.tensor, sources: Sources, state: State
+) -> tl.tensor:
+    """Also writes the shares, before each token's pair with itself is added."""
     gradients = readers.extra[:, None] * state.totals[None, :]
     gradients = dot(readers.carried, tl.trans(for_products(job, state.sums)), gradients, job.precision)
     if sources is not None:
         pairs = readers.extra[:, None] * sources.extra[None, :]
         pairs = dot(readers.carried, tl.trans(sources.carried), pairs, job.precision)
-        gradients = dot(_up_to_each(pairs), sources.features, gradients, job.precision)
+        if job.shares is None:
+            gradients = dot(_up_to_each(pairs), sources.features, gradients, job.precision)
+        else:
+            lane = tl.arange(0, job.chunk)
+            earlier = tl.where(lane[:, None] > lane[None, :], pairs, 0.0)
+            gradients = dot(earlier, sources.features, gradients, job.precision)
+            _write_shares(job, problem, readers, gradients * features)
+            own = tl.sum(tl.where(lane[:, None] == lane[None, :], pairs, 0.0), 1)
+            gradients += own[:, None] * widen(sources.features)
     return gradients
 
 
@@ -88,9 +106,6 @@ def _write_gradients(
 ) -> None:
     d_inputs = tl.where(readers.present[:, None], gradients * features, 0.0)
     shares = tl.sum(d_inputs, 1)
-    if job.shares is not None:
-        part = problem.feature_part * job.value_dim.parts + problem.value_part
-        store_lanes(job.shares, problem.sample, readers.lanes, part, shares)
     if job.feature_map != FAVOR:
         d_inputs = gradients * plain_slopes(job, readers.inputs) * tl.exp(decays)[:, None]
         d_inputs = tl.where(readers.present[:, None] & problem.features.valid[None, :], d_inputs, 0.0)
@@ -116,4 +131,5 @@ def serve_readers(job: LinearJob, problem: Problem, lanes: Lanes, sources: Sourc
             d_v = tl.where(readers.present[:, None], _sums(job, features, sources, state)[0], 0.0)
             copies = in_copy(lanes, problem.feature_part, job.features.parts)
             store_tile(job.out, problem.sample, copies, job.value_dim, problem.value_part, d_v)
-        _write_gradients(job, problem, readers, features, _feature_gradients(job, readers, sources, state), decays)
+        gradients = _feature_gradients(job, problem, readers, features, sources, state)
+        _write_gradients(job, problem, readers, features, gradients, decays)

@@ -45,6 +45,8 @@ def linear_sweep(job: LinearJob, first: tl.int64) -> None:
     sources = tl.cast(job.q_length if job.sweep == KEYS else job.k_length, tl.int32)
     readers = tl.cast(job.k_length if job.sweep == KEYS else job.q_length, tl.int32)
     state = load_state(job, problem, job.first_state, 0)
+    if job.spacing is not None and job.sweep == KEYS:
+        save_anchor(job, problem, tl.cdiv(sources, job.spacing), state)
     if job.causal and (job.feature_map == FAVOR or job.log_decay is not None):  # the data decide where chunks end
         step = tl.cast(0, tl.int32)
         while step < sources:
@@ -52,6 +54,8 @@ def linear_sweep(job: LinearJob, first: tl.int64) -> None:
     else:
         for start in range(0, sources, job.chunk):
             state = _take_chunk(job, problem, start, sources, state)[1]
+    if job.spacing is not None and job.sweep == QUERIES:
+        save_state(job, problem, job.checkpoints, tl.cdiv(sources, job.spacing), state)
     if not job.causal:
         for start in range(0, readers, job.chunk):
             serve_readers(job, problem, chunk_lanes(job, problem, start, readers), None, state)

@@ -52,7 +52,11 @@ def _inputs(job: LinearJob, problem: Problem, array: tl.tensor, lanes: Lanes) ->
         inputs = widen(rows.data)
     else:
         rows = load_tile(array, problem.sample, lanes, job.dim, 0)
-        inputs = products(rows, projection_rows(job, problem), job.dim, job.precision) * job.projection_scale
+        inputs = products(rows, projection_rows(job, problem), job.dim, job.precision)
+        if job.projection_rest is not None:
+            rest = load_tile(job.projection_rest, problem.sample, problem.features, job.dim, 0)
+            inputs += products(rows, rest, job.dim, job.precision)
+        inputs *= job.projection_scale
     return rows, inputs
 
 
