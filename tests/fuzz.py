@@ -151,9 +151,6 @@ def _bridge(backends):
 def main(first, count, *backends):
     backends, failed = backends or ("cpu",), []
     warnings.simplefilter("ignore", RuntimeWarning)
-    # The rule rests on one sample of the formula's own error, which in thousands of cases is sometimes very lucky.
-    # The decay's gradient is a running sum of terms that cancel; docs/linear.md gives its accuracy.
-    oracle.slack |= {None: 3, "d_log_decay": 20}
     _bridge(backends)
     for seed in range(int(first), int(first) + int(count)):
         backend = backends[seed // 5 % len(backends)]

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from oracle import NUMPY_BACKENDS, assert_all_accurate, results
+from oracle import NUMPY_BACKENDS, Expected, results
 
 import heedful
 
@@ -73,17 +73,29 @@ def in_pieces(cuts=(), layout="bhld", backend=None):
     return attend
 
 
+def _perturbed_projections(options, dtype):
+    """Where W x cancels to near zero, relu's feature and slope hang on its last bits, and the formula may be lucky."""
+    if options.get("feature_map") != "relu" or options.get("projection") is None or dtype == torch.float64:
+        return []
+    projection = torch.as_tensor(options["projection"]).double()
+    signs = torch.randint(2, (8, *projection.shape), generator=torch.Generator().manual_seed(3)).double() * 2 - 1
+    return [{"projection": x} for x in projection * (1 + 2 * torch.finfo(torch.float32).eps * signs)]
+
+
+def expected(q, k, v, options):
+    return Expected(formula, q, k, v, options, perturbed=_perturbed_projections(options, q.dtype))
+
+
 def check(q, k, v, backend=None, layout="bhld", cuts=(), **options):
     """Hold heedful's results to the accuracy rule: with gradients, without them, and from NumPy."""
     ours = in_pieces(cuts, layout, backend)
-    exact, naive = results(formula, q, k, v, options, torch.float64), results(formula, q, k, v, options)
     runs = [results(ours, q, k, v, options)]
     with torch.no_grad():
         runs.append(dict(zip(("out", "lse"), ours(q, k, v, **options), strict=True)))
     if q.dtype != torch.bfloat16 and backend in NUMPY_BACKENDS and not callable(options.get("feature_map")):
         arrays = {name: x.numpy() for name, x in ({"q": q, "k": k, "v": v} | options).items() if torch.is_tensor(x)}
         runs.append(dict(zip(("out", "lse"), ours(**(options | arrays)), strict=True)))
-    assert_all_accurate(runs, exact, naive, q.dtype)
+    expected(q, k, v, options).assert_met_by(*runs)
 
 
 def map_options(name, dim, features=40):

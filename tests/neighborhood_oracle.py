@@ -4,7 +4,7 @@ import itertools
 import math
 
 import torch
-from oracle import NUMPY_BACKENDS, assert_all_accurate, formula, kept_weights, results
+from oracle import NUMPY_BACKENDS, Expected, formula, kept_weights, results
 
 import heedful
 
@@ -64,15 +64,11 @@ def check(q, k, v, backend=None, **options):
     def ours(**arguments):
         return heedful.neighborhood_attention(**arguments, return_lse=True, backend=backend)
 
-    exact, naive = (
-        results(dense, q, k, v, options, torch.float64, TRAINED),
-        results(dense, q, k, v, options, None, TRAINED),
-    )
     runs = [results(ours, q, k, v, options, None, TRAINED)]
     if q.dtype != torch.bfloat16 and backend in NUMPY_BACKENDS:
         arrays = {name: x.numpy() for name, x in ({"q": q, "k": k, "v": v} | options).items() if torch.is_tensor(x)}
         runs.append(dict(zip(("out", "lse"), map(torch.from_numpy, ours(**(options | arrays))), strict=True)))
-    assert_all_accurate(runs, exact, naive, q.dtype)
+    Expected(dense, q, k, v, options, TRAINED).assert_met_by(*runs)
 
 
 def maps(*lengths, batch=2, heads=2, kv_heads=None, dim=16, value_dim=None, dtype=torch.float32):

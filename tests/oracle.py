@@ -1,5 +1,7 @@
 """The dense formula of attention, written apart from the product, and the accuracy rule."""
 
+import contextlib
+import functools
 import math
 
 import torch
@@ -8,7 +10,6 @@ import heedful
 
 BACKENDS = ["cpu", "reference", "jax-cpu", "jax-xla", "triton"]
 NUMPY_BACKENDS = None, "cpu", "reference"
-slack = {None: 1}  # a factor on the accuracy rule, by result; only the fuzz sets one
 DIFFERENTIABLE = ("bias", "scale", "sinks", "log_decay")
 
 
@@ -58,49 +59,106 @@ def kept_weights(shape, dropout, seed):
     return heedful.attention_weights(q, k, dropout=dropout, seed=seed) > 0
 
 
-def results(function, q, k, v, options, dtype=None, trained=DIFFERENTIABLE):
+def _eighths(shape, generator):
+    """Exact in every dtype, so that all of them differentiate the same function."""
+    return torch.randint(-16, 17, shape, generator=generator) / 8
+
+
+def _fixed_upstream(*outputs):
+    generator = torch.Generator().manual_seed(1)
+    return [_eighths(x.shape, generator).to(x.dtype) for x in outputs]
+
+
+def results(function, q, k, v, options, dtype=None, trained=DIFFERENTIABLE, upstream=_fixed_upstream):
     """out, lse and the gradients of a fixed random function of both, by name."""
     inputs = {"q": q, "k": k, "v": v} | {name: options[name] for name in trained if torch.is_tensor(options.get(name))}
     inputs = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in inputs.items()}
     out, lse = function(**(options | inputs))
-    generator = torch.Generator().manual_seed(1)
     outputs = [x for x in (out, lse) if x is not None]
-    # Exact in every dtype, so that all of them differentiate the same function.
-    upstream = [(torch.randint(-16, 17, x.shape, generator=generator) / 8).to(x.dtype) for x in outputs]
-    gradients = torch.autograd.grad(outputs, list(inputs.values()), upstream, materialize_grads=True)
+    gradients = torch.autograd.grad(outputs, list(inputs.values()), upstream(*outputs), materialize_grads=True)
     return {"out": out, "lse": lse} | {f"d_{name}": x for name, x in zip(inputs, gradients, strict=True)}
 
 
-def assert_accurate(name, got, exact, naive, dtype):
-    """At most twice the error of the formula in the same dtype (gradients: three times), plus a rounding floor."""
+def largest(x):
+    """Of the finite magnitudes."""
+    return x.detach().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
+
+
+def term_sizes(dense, q, k, v, options, trained=DIFFERENTIABLE):
+    """How large each result is when its terms do not cancel. Rounding errors are relative to that.
+
+    Terms cancel by chance, which other signs for v and other upstream gradients undo. They also cancel by design: a
+    score's gradient has the factor `d_out . v - d_out . out`, which is zero for a query with one key. A gradient for
+    `lse` of the size of `d_out . out` brings that term back alone.
+    """
+    generator = torch.Generator().manual_seed(2)
+
+    def flipped(x):
+        return x * (torch.randint(2, x.shape, generator=generator) * 2 - 1)
+
+    def upstream(out, lse=None):
+        d_out = _eighths(out.shape, generator).double()
+        return [d_out] if lse is None else [d_out, _eighths(lse.shape, generator) + flipped((d_out * out).sum(-1))]
+
+    draws = [results(dense, q, k, flipped(v), options, torch.float64, trained, upstream) for _ in range(8)]
+    sizes = {name: max(largest(draw[name]) for draw in draws) for name, x in draws[0].items() if x is not None}
+    return sizes | {"lse": 1.0}  # a sum's relative error is its logarithm's absolute error
+
+
+def assert_accurate(name, got, exact, naive, dtype, terms=0.0):
+    """The accuracy rule: twice the error of the formula in the same dtype (gradients: three times), plus a floor.
+
+    The floor is a few roundings of the result, or of the `terms` that cancel in it if those are larger. The sum stops
+    at a quarter of the result, so zeros and a flipped sign fail however poor the formula is. Only a result that has
+    cancelled to less than half the floor cannot be told from zero.
+    """
     assert got.shape == exact.shape, name
+    smallest = 2.0**-24 if got.dtype == torch.float16 else torch.finfo(got.dtype).tiny  # the others flush denormals
     got, exact, naive = (x.detach().double() for x in (got, exact, naive))
     finite = exact.isfinite()
     assert torch.equal(got[~finite], exact[~finite]), name
     if finite.any():
-        size = max(exact[finite].abs().max().item(), 1)
-        naive_error = (naive - exact)[finite].nan_to_num(0, 0, 0).abs().max().item()
-        roundings = 2 if dtype.itemsize == 2 else 16
-        if name in ("d_scale", "d_sinks", "d_bias", "d_log_decay", "d_rpb"):  # sums of many terms that cancel
-            roundings *= 8
-        elif name in (
-            "d_q",
-            "d_k",
-            "d_extra_keys",
-        ):  # from the difference of two dot products, each larger than the result
-            roundings *= 4
-        allowed = (3 if name.startswith("d_") else 2) * naive_error + roundings * torch.finfo(dtype).eps * size
-        allowed *= slack.get(name, slack[None])
+        size, roundings = largest(exact), 2 if dtype.itemsize == 2 else 16
+        if name == "d_log_decay" and exact.shape[-1:] in ((), (1,)) and dtype == torch.float32:
+            roundings *= 8  # tokens that share a decay add up the errors of a running sum; see docs/linear.md
+        floor = roundings * torch.finfo(dtype).eps * max(size, terms)
+        allowed = (3 if name.startswith("d_") else 2) * largest(naive - exact) + floor
+        allowed = min(allowed, max(size / 4, floor / 2)) + smallest
         error = (got - exact)[finite].abs().max().item()
-        assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
+        assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}, largest value {size:.3g}"
 
 
-def assert_all_accurate(runs, exact, naive, dtype):
-    for run in runs:
-        assert run["out"].dtype == dtype
-        for name, got in run.items():
-            if got is not None:
-                assert_accurate(name, got, exact[name], naive[name], dtype)
+class Expected:
+    """What a dense formula gives for one call, in float64 and in the inputs' own dtype.
+
+    `perturbed` has options that differ from the call's by rounding. What they change counts as the formula's error.
+    """
+
+    def __init__(self, dense, q, k, v, options, trained=DIFFERENTIABLE, with_lse=True, perturbed=()):
+        def compared(**arguments):
+            out, lse = dense(**arguments)
+            return out, lse if with_lse else None
+
+        def run(options, dtype):
+            return results(compared, q, k, v, options, dtype, trained)
+
+        self.dtype, self.exact, self.naive = q.dtype, run(options, torch.float64), run(options, None)
+        self.term_sizes = functools.cache(lambda: term_sizes(dense, q, k, v, options, trained))
+        self.perturbed = functools.cache(lambda: [run(options | changes, torch.float64) for changes in perturbed])
+
+    def assert_met_by(self, *runs):
+        for run in runs:
+            assert run["out"].dtype == self.dtype
+            for name, got in run.items():
+                if self.exact[name] is not None:
+                    self.assert_accurate(name, got)
+
+    def assert_accurate(self, name, got):
+        exact = self.exact[name]
+        with contextlib.suppress(AssertionError):  # most results pass without the rest, which takes long to find
+            return assert_accurate(name, got, exact, self.naive[name], self.dtype)
+        naive = max((run[name] for run in (self.naive, *self.perturbed())), key=lambda x: largest(x - exact))
+        assert_accurate(name, got, exact, naive, self.dtype, self.term_sizes()[name])
 
 
 def check(q, k, v, backend=None, layout="bhld", **options):
@@ -119,10 +177,8 @@ def check(q, k, v, backend=None, layout="bhld", **options):
         q, k, v = (x.expand(*batch, *x.shape[-3:]) for x in (q, k, v))
         if options.get("dropout"):
             options["kept"] = kept_weights((*q.shape[:-1], k.shape[-2]), options["dropout"], seed)
-        out, lse = formula(q, k, v, **options)
-        return out, lse if with_lse else None
+        return formula(q, k, v, **options)
 
-    exact, naive = results(dense, q, k, v, options, torch.float64), results(dense, q, k, v, options)
     runs = [results(ours, q, k, v, options)]
     with torch.no_grad():
         runs.append(dict(zip(("out", "lse"), ours(q, k, v, **options), strict=True)))
@@ -130,7 +186,7 @@ def check(q, k, v, backend=None, layout="bhld", **options):
     if with_lse and backend in NUMPY_BACKENDS and all(x.dtype != torch.bfloat16 for x in arrays.values()):
         found = ours(**(options | {name: x.detach().numpy() for name, x in arrays.items()}))
         runs.append({name: torch.from_numpy(x) for name, x in zip(("out", "lse"), found, strict=True)})
-    assert_all_accurate(runs, exact, naive, q.dtype)
+    Expected(dense, q, k, v, options, with_lse=with_lse).assert_met_by(*runs)
 
 
 def qkv(batch=(2,), heads=4, kv_heads=None, queries=70, keys=None, dim=32, value_dim=None, dtype=torch.float32):

@@ -4,7 +4,7 @@ import math
 from itertools import accumulate, pairwise
 
 import torch
-from oracle import assert_accurate, formula, kept_weights, results
+from oracle import Expected, formula, kept_weights, results
 
 import heedful
 
@@ -31,13 +31,17 @@ def check(q, k, v, q_lengths, k_lengths, backend, **options):
     """Without `k_lengths`, the keys are packed as the queries are."""
     cu_q, cu_k = bounds(q_lengths), bounds(k_lengths or q_lengths)
 
+    def tokens_first(out, lse):
+        return out, lse.T
+
     def ours(q, k, v, **options):
-        return heedful.varlen_attention(q, k, v, cu_q, k_lengths and cu_k, **options, return_lse=True, backend=backend)
+        cu_seqlens = cu_q, k_lengths and cu_k
+        return tokens_first(
+            *heedful.varlen_attention(q, k, v, *cu_seqlens, **options, return_lse=True, backend=backend)
+        )
 
     def dense(**arguments):
-        return one_at_a_time(cu_q=cu_q.tolist(), cu_k=cu_k.tolist(), **arguments)
+        return tokens_first(*one_at_a_time(cu_q=cu_q.tolist(), cu_k=cu_k.tolist(), **arguments))
 
-    exact, naive = results(dense, q, k, v, options, torch.float64), results(dense, q, k, v, options)
-    for name, got in results(ours, q, k, v, options).items():
-        assert_accurate(name, got, exact[name], naive[name], q.dtype)
-    assert_accurate("out", ours(q, k, v, **options)[0], exact["out"], naive["out"], q.dtype)
+    runs = results(ours, q, k, v, options), {"out": ours(q, k, v, **options)[0]}
+    Expected(dense, q, k, v, options).assert_met_by(*runs)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -120,9 +121,15 @@ def test_a_cpu_with_a_matrix_unit_gets_whichever_kernel_is_faster(sdpa_seconds, 
     assert {explanation.backend for explanation in others} == {"cpu"}
 
 
-def test_the_timing_of_the_two_kernels_runs_and_draws_no_random_number():
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(("slower", "sdpa_wins"), [("run_kernels", True), ("attend_natively", False)])
+def test_the_timing_finds_the_faster_kernel_and_draws_no_random_number(slower, sdpa_wins, trains, monkeypatch):
+    """Both kernels run, but on a clock that moves only while the slower one does."""
+    slow_kernel = mock.Mock(wraps=getattr(preference, slower))
+    monkeypatch.setattr(preference, slower, slow_kernel)
+    monkeypatch.setattr(preference, "time", mock.Mock(perf_counter=lambda: slow_kernel.call_count))
     state = torch.get_rng_state()
-    assert {preference._sdpa_wins.__wrapped__(torch.float16, trains) for trains in (False, True)} <= {False, True}
+    assert preference._sdpa_wins.__wrapped__(torch.float16, trains) == sdpa_wins
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -4,9 +4,17 @@ import pytest
 from processes import run
 
 
-@pytest.mark.parametrize(("backend", "count"), [("cpu", 150), ("jax-cpu", 4)])
-def test_a_short_fuzz(backend, count):
-    finished = run("-m", "fuzz", "0", str(count), backend)
+@pytest.mark.parametrize(
+    ("backend", "first", "count"),
+    [
+        ("cpu", 0, 150),
+        ("jax-cpu", 0, 4),
+        pytest.param("cpu", 6583, 1, id="one relu feature near zero", marks=pytest.mark.exhaustive),
+        pytest.param("triton", 40103, 1, id="relu's slope in float16", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_short_fuzz(backend, first, count):
+    finished = run("-m", "fuzz", str(first), str(count), backend)
     lines = finished.stdout.splitlines()
     assert finished.returncode == 0, ([line for line in lines if "FAILED" in line], lines[-1:], finished.stderr)
     assert len(lines) == count

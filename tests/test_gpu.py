@@ -185,7 +185,7 @@ def test_boundaries_are_clamped(wild):
         torch.tensor([wild], device=DEVICE)
     )
     assert out.isfinite().all()
-    assert torch.autograd.grad(out.sum(), q)[0].shape == q.shape
+    assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
 
 
 def test_compile_and_vmap_of_grad():

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from oracle import BACKENDS, check, qkv, results
+from oracle import BACKENDS, check, formula, qkv, results
 
 import heedful
 
@@ -123,6 +123,8 @@ def test_a_row_of_finfo_min_is_uniform_with_right_gradients(backend):
     q, k, v = qkv(keys=200)
     bias = torch.zeros(70, 200).index_fill(0, torch.tensor(5), LOWEST)
     check(q, k, v, backend, bias=bias)
+    lse = heedful.attention(q, k, v, bias=bias, return_lse=True, backend=backend)[1]
+    torch.testing.assert_close(lse, formula(q, k, v, bias=bias)[1])  # row by row, or that row's size would excuse all
     torch.testing.assert_close(heedful.attention(q, k, v, bias=bias, backend=backend)[:, :, 5], v.mean(-2))
 
 
