@@ -74,8 +74,8 @@ def in_pieces(cuts=(), layout="bhld", backend=None):
 
 
 def _perturbed_projections(options, dtype):
-    """Where W x cancels to near zero, relu's feature and slope hang on its last bits, and the formula may be lucky."""
-    if options.get("feature_map") != "relu" or options.get("projection") is None or dtype == torch.float64:
+    """exp, and relu near zero, magnify the rounding of W x. With few features, the formula's may be small by luck."""
+    if options.get("projection") is None or dtype == torch.float64:
         return []
     projection = torch.as_tensor(options["projection"]).double()
     signs = torch.randint(2, (8, *projection.shape), generator=torch.Generator().manual_seed(3)).double() * 2 - 1
