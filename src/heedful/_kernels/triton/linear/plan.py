@@ -33,7 +33,9 @@ _PLAIN_BACKWARD, _SMALL, _STEP = Tiling(32, 32, 4, 1), Tiling(32, 16, 4, 1), Til
 def _tiling(call: LinearCall, is_backward: bool) -> Tiling:
     if call.q.dtype != torch.bfloat16 or call.log_decay is not None or call.q.shape[-1] > 64:
         return _SMALL
-    return _PLAIN_BACKWARD if is_backward else _PLAIN_FORWARD[devices.describe(call.q.device).family]
+    if is_backward or (call.feature_map == "relu" and call.projection is not None):  # that has a second projection
+        return _PLAIN_BACKWARD
+    return _PLAIN_FORWARD[devices.describe(call.q.device).family]
 
 
 def _job(call: LinearCall, tiling: Tiling) -> LinearJob:
