@@ -6,14 +6,17 @@ import sys
 import xml.etree.ElementTree
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from processes import run
 from test_cli import invoke
 from test_profile import Block, gpt2, one_thread  # noqa: F401
+from tiny_models import T5
 
 from heedful._cli import main
 from heedful._cli.profile import read_texts
+from heedful._diagnose.profile import loading
 
 SENTENCES = ["The café is naïve, isn't it?", "A second, rather longer sentence follows it here."]
 NO_WAITING = "import time; time.sleep = bool; from heedful._cli import main; main()"  # between the retries
@@ -64,11 +67,88 @@ def test_a_hub_id_with_texts(tmp_path):
     assert (report["tokens"], report["padded_tokens"], report["difference"]["relative"] < 1e-4) == (36, 9, True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"], ids=repr)
-def test_texts_in_any_form(encoding, end, tmp_path):
+def test_texts_in_any_form(encoding, end, tmp_path, capsys):
     (tmp_path / "texts").write_bytes(end.join(["", SENTENCES[0], " \t", "", SENTENCES[1]]).encode(encoding))
     assert read_texts(tmp_path / "texts") == SENTENCES
+    said = capsys.readouterr().err
+    assert said == "" if encoding.startswith("utf-8") else f"not UTF-8, so {encoding} was assumed" in said
+
+
+@pytest.mark.parametrize(
+    "text", ["café", "©", "São João não é", "“Quoted” and €5…", "x²+y²=½ ©®™", "# coding: latin1 é"]
+)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_a_text_too_short_or_odd_to_guess_from(text, encoding, tmp_path):
+    (tmp_path / "texts").write_text(text, encoding)
+    assert read_texts(tmp_path / "texts") == [text]
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "cp1251", "utf-16-le", "utf-16-be", "utf-8"])
+def test_a_named_encoding(encoding, tmp_path, capsys):
+    (tmp_path / "texts").write_text("\r\n".join(["Привет", "мир"]), encoding)
+    assert (read_texts(tmp_path / "texts", encoding), capsys.readouterr().err) == (["Привет", "мир"], "")
+
+
+def test_the_encoding_reaches_the_model_and_notes_stay_off_stdout(tmp_path):
+    (tmp_path / "texts").write_text("é" * 9 + "\nab", "cp850")
+    result = invoke("profile", "--texts", str(tmp_path / "texts"), "--encoding", "cp850", "--length", "6", "--json")
+    assert json.loads(result.stdout)["tokens"] == 12
+    assert "cut 1 of 2 texts to 6 bytes, which --length sets; the longest had 18" in result.stderr
+
+
+SIZES = {"vocab_size": 9, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+LIMITED = {
+    "bert": lambda: transformers.BertModel(transformers.BertConfig(**SIZES, max_position_embeddings=20)),
+    "roberta": lambda: transformers.RobertaModel(transformers.RobertaConfig(**SIZES, max_position_embeddings=20)),
+    "mpnet": lambda: transformers.MPNetModel(transformers.MPNetConfig(**SIZES, max_position_embeddings=20)),
+    "gpt2": lambda: gpt2(n_positions=20),
+    "t5": lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(**T5)),
+}
+
+
+def loaded_with_a_long_text(name, folder, length=None, generate=None, **tokenizer_options):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<unk>": 2, "word": 3}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", **tokenizer_options)
+    model, notes = LIMITED[name](), []
+    model.config.tokenizer_class = type(tokenizer).__name__
+    for part in model, tokenizer:
+        part.save_pretrained(folder)
+    request = loading.Request(None, length, ["word " * 600, "word"], generate, False, notes.append)
+    return *loading.load(str(folder), request, None, None)[:2], notes
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kept", "cause"),
+    [
+        ("bert", {}, 20, "the model's limit"),
+        ("roberta", {}, 18, "the model's limit"),
+        ("mpnet", {}, 18, "the model's limit"),
+        ("bert", {"model_max_length": 12}, 12, "the model's limit"),
+        ("bert", {"length": 7}, 7, "as --length asks"),
+        ("bert", {"length": 50}, 20, "the model's limit"),
+        ("gpt2", {"generate": 5}, 15, "the model's limit less 5 new tokens"),
+        ("t5", {"generate": 5, "model_max_length": 12}, 12, "the model's limit"),
+        ("t5", {"length": 30, "model_max_length": 12}, 30, "as --length asks"),
+        ("t5", {}, 600, None),
+    ],
+    ids=str,
+)
+def test_texts_are_cut_at_the_models_own_limit(name, options, kept, cause, tmp_path):
+    model, inputs, notes = loaded_with_a_long_text(name, tmp_path, **options)
+    assert inputs["attention_mask"].sum(1).tolist() == [kept, 1]
+    assert notes == ([f"cut 1 of 2 texts to {kept} tokens, {cause}; the longest had 600"] if cause else [])
+    if "generate" in options:
+        assert model.generate(**inputs, min_new_tokens=5, max_new_tokens=5).shape[1] == (20 if name == "gpt2" else 6)
+    else:
+        assert model(**inputs)[0].isfinite().all()
+
+
+def test_new_tokens_that_leave_no_room(tmp_path):
+    with pytest.raises(ValueError, match="--new-tokens must be below 20"):
+        loaded_with_a_long_text("gpt2", tmp_path, generate=20)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +156,8 @@ def test_texts_in_any_form(encoding, end, tmp_path):
     [
         (["--texts", "empty"], "empty is empty"),
         (["--texts", "binary"], "binary is not text"),
+        (["--texts", "unmarked"], "pass --encoding utf-16-le"),
+        (["--texts", "binary", "--encoding", "utf-8"], "binary is not in utf-8"),
         (["--texts", "missing"], "cannot read missing"),
         (["./missing"], "is no folder"),
         (["."], "has no config.json"),
@@ -97,6 +179,7 @@ def test_a_failure_names_its_cause(arguments, words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, content in {"empty": b"\xef\xbb\xbf\r\n \n", "binary": bytes(range(256)) * 9, "text": b"Hello"}.items():
         (tmp_path / name).write_bytes(content)
+    (tmp_path / "unmarked").write_text("Hello", "utf-16-le")
     gpt2().save_pretrained("gpt2")
     (tmp_path / "remote").mkdir()
     (tmp_path / "remote/config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
@@ -130,6 +213,8 @@ def test_a_missing_extra(package, arguments, extra, monkeypatch):
         ["profile", "--train", "--generate"],
         ["profile", "--new-tokens", "3"],
         ["profile", "--batch", "0"],
+        ["profile", "--encoding", "utf-8"],
+        pytest.param(["profile", "--texts", __file__, "--encoding", "klingon"], id="profile --encoding klingon"),
         ["profile", "--html", "no/such/folder.html"],
         ["bench", "--sweep", "long"],
         ["bench", "--sweep", "--plot", "plot.txt"],

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from heedful._spec.checks import type_name
 
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _BATCH, _LENGTH, _MOST_TEXTS, _TARGET_TOKENS = 8, 128, 32, 32
+_POSITION_COUNTS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
+_UNLIMITED = 10**9  # a tokenizer without a limit reports 1e30
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,18 @@ class Request:
     batch: int | None
     length: int | None
     texts: list[str] | None
-    generate: bool
+    generate: int | None  # the number of new tokens
     trust_remote_code: bool
+    say: Callable[[str], None]  # for what the user should know about the inputs
 
     def refuse(self, reason: str, *names: str) -> None:
         for name in names:
             if getattr(self, name):
                 raise ValueError(f"--{name.replace('_', '-')} does not apply, because {reason}")
+
+    def tell_of_cuts(self, lengths: list[int], kept: int, unit: str, cause: str) -> None:
+        if count := sum(length > kept for length in lengths):
+            self.say(f"cut {count} of {len(lengths)} texts to {kept} {unit}, {cause}; the longest had {max(lengths)}")
 
 
 class Loaded(NamedTuple):
@@ -60,7 +68,9 @@ def _built_in(request: Request) -> Loaded:
     request.refuse("the built-in model is an encoder of heedful's own; name a model", "generate", "trust_remote_code")
     length = request.length or _LENGTH
     if request.texts:
-        rows = [torch.tensor(list(text.encode()[:length])) for text in request.texts[: request.batch or _MOST_TEXTS]]
+        texts = [text.encode() for text in request.texts[: request.batch or _MOST_TEXTS]]
+        request.tell_of_cuts(list(map(len, texts)), length, "bytes", "which --length sets")
+        rows = [torch.tensor(list(text[:length])) for text in texts]
         ids, lengths = nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.tensor(list(map(len, rows)))
     else:
         ids = torch.randint(256, (request.batch or 2 * _BATCH, length))
@@ -114,11 +124,30 @@ def _generating_class(transformers: Any, config: Any, name: str) -> Any:
     raise ValueError(f"--generate does not apply, because {name} is not a model that generates text")
 
 
-def _tokens(model: Any, name: str, request: Request) -> dict[str, Tensor]:
+def _position_limit(model: Any) -> int:
+    """The number of tokens that the model has positions for."""
     config = model.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or _LENGTH
+    limits = [getattr(config, name, None) for name in _POSITION_COUNTS]
+    for name, table in model.named_modules():
+        # RoBERTa and its kin count positions from after the padding's index.
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limits.append(len(table.weight) - table.padding_idx - 1)
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=_UNLIMITED)
+
+
+def _room(limit: int, model: Any, name: str, request: Request) -> int:
+    """For the input, when generated tokens follow it."""
+    if not request.generate or model.config.is_encoder_decoder:
+        return limit
+    if request.generate >= limit:
+        raise ValueError(f"--new-tokens must be below {limit}, the most tokens that {name} takes")
+    return limit - request.generate
+
+
+def _tokens(model: Any, name: str, request: Request) -> dict[str, Tensor]:
+    config, limit = model.config.get_text_config(), _position_limit(model)
     if not request.texts:
-        shape = request.batch or _BATCH, request.length or min(limit, _LENGTH)
+        shape = request.batch or _BATCH, request.length or min(_room(limit, model, name, request), _LENGTH)
         return {
             "input_ids": torch.randint(config.vocab_size, shape),
             "attention_mask": torch.ones(shape, dtype=torch.long),
@@ -129,8 +158,15 @@ def _tokens(model: Any, name: str, request: Request) -> dict[str, Tensor]:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if request.generate and not model.config.is_encoder_decoder:
         tokenizer.padding_side = "left"
-    longest = request.length or min(tokenizer.model_max_length, max(limit, 512))
-    texts = request.texts[: request.batch or _MOST_TEXTS]
+    if not request.length:  # a tokenizer's limit is advice, which --length overrides
+        limit = min(limit, int(tokenizer.model_max_length))
+    room, texts = _room(limit, model, name, request), request.texts[: request.batch or _MOST_TEXTS]
+    longest = min(room, request.length or room)
+    if longest <= tokenizer.num_special_tokens_to_add():
+        raise ValueError(f"--length {longest} leaves no room for a text beside the special tokens of {name}")
+    cause = "the model's limit" if room == limit else f"the model's limit less {request.generate} new tokens"
+    lengths = [len(ids) for ids in tokenizer(texts, verbose=False)["input_ids"]]
+    request.tell_of_cuts(lengths, longest, "tokens", "as --length asks" if longest == request.length else cause)
     found = tokenizer(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
     return {key: found[key] for key in ("input_ids", "attention_mask")}
 
