@@ -1,6 +1,7 @@
 """What is particular to JAX: keys, traced options, 64 bits, errors at trace time, devices and threads."""
 
 import functools
+import re
 import threading
 
 import jax
@@ -9,7 +10,19 @@ import numpy as np
 import pytest
 import torch
 from jax_bridge import to_torch
-from jax_samples import ALL, assert_close, each_backend, each_operation, inputs, loss_of, normal
+from jax_samples import (
+    ALL,
+    assert_close,
+    each_backend,
+    each_operation,
+    exact,
+    gradient_of,
+    inputs,
+    linear,
+    loss_of,
+    neighborhood,
+    normal,
+)
 from processes import python
 
 import heedful
@@ -149,6 +162,39 @@ def test_a_call_traced_for_the_cpu_lowers_for_other_devices(attend, platform):
     exported = jax.export.export(jax.jit(jax.grad(loss_of(attend), ALL)), platforms=[platform])(*inputs())
     assert "while" in exported.mlir_module()
     assert "custom_call" not in exported.mlir_module()
+
+
+def test_exported_programs_in_a_fresh_process(tmp_path):
+    """The blockwise ones need no heedful. One with the CPU kernels needs a call to have registered them."""
+    q, *_ = given = inputs()
+    for attend in exact, linear, neighborhood:
+        exported = jax.export.export(jax.jit(loss_of(attend, "xla")))(*given)
+        (tmp_path / attend.__name__).write_bytes(exported.serialize(vjp_order=1))
+        np.save(tmp_path / f"{attend.__name__}.npy", gradient_of(attend)(*given)[0])
+    fused = jax.jit(lambda q: heedful.attention(q, q, q))
+    with pytest.raises(ValueError, match="custom calls") as refusal:
+        jax.export.export(fused)(q)
+    allowed = jax.export.DisabledSafetyCheck.custom_call(re.findall(r"@(heedful_\w+)", str(refusal.value))[0])
+    (tmp_path / "fused").write_bytes(jax.export.export(fused, disabled_checks=[allowed])(q).serialize())
+    np.savez(tmp_path / "inputs.npz", *given)
+    python(
+        f"""
+        import os, pathlib, sys
+        import jax, numpy as np, pytest
+        os.chdir({str(tmp_path)!r})
+        load = lambda name: jax.export.deserialize(bytearray(pathlib.Path(name).read_bytes())).call
+        given = list(map(jax.numpy.asarray, np.load("inputs.npz").values()))
+        for name in "exact", "linear", "neighborhood":
+            np.testing.assert_allclose(jax.grad(load(name))(*given), np.load(name + ".npy"), 2e-4, 2e-4)
+        assert "heedful" not in sys.modules
+        import heedful
+        with pytest.raises(Exception, match="No FFI handler registered"):
+            load("fused")(given[0])
+        expected = heedful.attention(*[given[0]] * 3)
+        np.testing.assert_allclose(load("fused")(given[0]), expected, 1e-5, 1e-6)
+    """,
+        JAX_DISABLE_MOST_OPTIMIZATIONS=1,
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 from heedful._kernels.cpu.layouts import Layout
 from heedful._kernels.cpu.threads import process_threads, thread_count
 from heedful._kernels.operations import Operation
-from heedful._spec.arrays import Array
+from heedful._spec.arrays import Array, in_native_order
 from heedful._spec.call import AttentionCall
 
 KIND = "a NumPy array"
@@ -48,7 +48,7 @@ def adopt(name: str, array: Array) -> Array:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} must be a plain array, got a masked one; pass its mask as key_mask or mask")
         array = np.asarray(array)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return in_native_order(array)
 
 
 def from_numpy(array: Array, like: Array) -> Array:

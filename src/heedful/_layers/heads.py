@@ -24,14 +24,16 @@ class Heads:
         context_dim: int | None,
     ) -> None:
         check_sizes(dim=dim, heads=heads, kv_heads=kv_heads, head_dim=head_dim, context_dim=context_dim)
+        # NumPy's narrow integers would overflow in the products below.
+        dim, heads, kv_heads, context_dim = int(dim), int(heads), int(kv_heads or heads), int(context_dim or dim)
         if head_dim is None and dim % heads:
             raise ValueError(f"heads must divide dim, got {heads} and {dim}; or pass head_dim")
-        if heads % (kv_heads or heads):
+        if heads % kv_heads:
             raise ValueError(f"kv_heads must divide heads, got {kv_heads} and {heads}")
-        self.heads, self.kv_heads, self.head_dim = heads, kv_heads or heads, head_dim or dim // heads
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, int(head_dim or dim // heads)
         self.q_proj = linear(dim, heads * self.head_dim)
-        self.k_proj = linear(context_dim or dim, self.kv_heads * self.head_dim)
-        self.v_proj = linear(context_dim or dim, self.kv_heads * self.head_dim)
+        self.k_proj = linear(context_dim, self.kv_heads * self.head_dim)
+        self.v_proj = linear(context_dim, self.kv_heads * self.head_dim)
         self.out_proj = linear(heads * self.head_dim, dim)
 
     def _check_input(self, name: str, x: Any) -> None:

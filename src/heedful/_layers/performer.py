@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from heedful._frameworks import framework_of
 from heedful._layers.heads import Heads
 from heedful._layers.rotary import rotate
 from heedful._ops.attention import Window, attention
 from heedful._ops.linear import FeatureMap, linear_attention
 from heedful._spec.arrays import Array, Arrays, index_dtype
-from heedful._spec.checks import check_sizes
+from heedful._spec.checks import check_array, check_sizes
 from heedful._spec.inputs import check_key_mask
 from heedful._spec.linear import check_feature_map, state_keys
 from heedful._spec.options import check_window
@@ -40,7 +42,7 @@ class PerformerLayer(Heads):
         projected, group = feature_map in ("favor", "relu"), heads // self.kv_heads
         if num_features is not None and not projected:
             raise ValueError(f"num_features is for the feature maps 'favor' and 'relu', got {feature_map!r}")
-        if not isinstance(local_heads, int) or local_heads not in range(0, heads + 1, group):
+        if not isinstance(local_heads, int | np.integer) or local_heads not in range(0, heads + 1, group):
             raise ValueError(f"local_heads must be a multiple of {group} from 0 to {heads}, got {local_heads!r}")
         if seed is not None and not projected:
             raise ValueError(f"seed is for the projection of 'favor' and 'relu', got {feature_map!r}")
@@ -51,10 +53,10 @@ class PerformerLayer(Heads):
                 f"rotary needs an even head size and a base above 0, got {self.head_dim} and {rotary_base}"
             )
         self.feature_map, self.causal, self.normalize, self.backend = feature_map, causal, normalize, backend
-        self.local_heads = local_heads
+        self.local_heads = int(local_heads)
         self.window = check_window(arrays, _DEFAULT_WINDOW if window is None else window) if local_heads else None
-        self.rotary, self.rotary_base, self.seed = rotary, rotary_base, seed
-        self.num_features = (num_features or _DEFAULT_FEATURES) if projected else None
+        self.rotary, self.rotary_base, self.seed = rotary, float(rotary_base), seed
+        self.num_features = int(num_features or _DEFAULT_FEATURES) if projected else None
 
     def _projection_for_call(self, counts: bool) -> Array:
         """`counts` tells whether this call is one of those after which the projection may be redrawn."""
@@ -91,8 +93,10 @@ class PerformerLayer(Heads):
         for key, empty in cache.items():
             if state[key].shape != empty.shape:
                 raise ValueError(f"state[{key!r}] must have shape {tuple(empty.shape)}, got {tuple(state[key].shape)}")
-        astype = framework_of(k).xp.astype
-        cache = {key: astype(state[key], empty.dtype, copy=False) for key, empty in cache.items()}
+        arrays = framework_of(k)
+        for key, empty in cache.items():
+            part = check_array(arrays, f"state[{key!r}]", state[key], k, "x")
+            cache[key] = arrays.xp.astype(part, empty.dtype, copy=False)
         return {key: state[key] for key in linear}, cache
 
     def _with_positions(self, q: Array, k: Array, real: Array, cache: State) -> tuple[Array, Array]:
@@ -139,7 +143,8 @@ class PerformerLayer(Heads):
             if key_mask is not None:
                 real = real & check_key_mask(arrays, key_mask, q.swapaxes(-2, -3), k.swapaxes(-2, -3))[..., 0, 0, :]
         if self.rotary:
-            q, k = self._with_positions(q, k, real, cache)
+            with arrays.exact_arithmetic(q):
+                q, k = self._with_positions(q, k, real, cache)
 
         outputs, linear_heads = [], [(self.heads - self.local_heads) * t.shape[-2] // self.heads for t in (q, k, v)]
         if self.local_heads < self.heads:

@@ -99,7 +99,7 @@ def random_projection(num_features: int, dim: int, *, seed: int = 0, orthogonal:
     check_sizes(num_features=num_features, dim=dim)
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
         raise TypeError(f"seed must be an integer, got {type_name(seed)}")
-    generator = np.random.default_rng(int(seed) % 2**64)
+    num_features, dim, generator = int(num_features), int(dim), np.random.default_rng(int(seed) % 2**64)
     if not check_flag("orthogonal", orthogonal):
         return generator.standard_normal((num_features, dim)).astype(np.float32)
     bases, triangles = np.linalg.qr(generator.standard_normal((-(-num_features // dim), dim, dim)))

@@ -9,12 +9,15 @@ from heedful._spec.arrays import Array, Arrays
 from heedful._spec.checks import FLOATS, LAYOUTS, check_array, check_dtype, check_layout
 
 
-def _check_parts(arrays: Arrays, outputs: list[Array], lses: list[Array], layout: str) -> None:
+def _float_arrays(arrays: Arrays, name: str, parts: list[Array], first: Array) -> list[Array]:
+    parts = [check_array(arrays, f"{name}[{index}]", part, first, "outputs[0]") for index, part in enumerate(parts)]
+    for index, part in enumerate(parts):
+        check_dtype(arrays, f"{name}[{index}]", part, FLOATS, "floating point", "pass what attention returned")
+    return parts
+
+
+def _check_parts(outputs: list[Array], lses: list[Array], layout: str) -> None:
     first = outputs[0]
-    for name, parts in ("outputs", outputs), ("lses", lses):
-        for index, part in enumerate(parts):
-            check_array(arrays, f"{name}[{index}]", part, first, "outputs[0]")
-            check_dtype(arrays, f"{name}[{index}]", part, FLOATS, "floating point", "pass what attention returned")
     if first.ndim < 3:
         raise ValueError(f"outputs must be {LAYOUTS[layout]}, got {tuple(first.shape)}")
     rows = tuple((first.swapaxes(-2, -3) if layout == "blhd" else first).shape[:-1])
@@ -39,7 +42,9 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array], *, layout: 
     if len(outputs) != len(lses) or not outputs:
         raise ValueError(f"outputs and lses must list the same parts, at least one, got {len(outputs)} and {len(lses)}")
     framework = framework_of(outputs[0], "outputs[0]")
-    _check_parts(framework, outputs, lses, layout)
+    outputs = _float_arrays(framework, "outputs", outputs, outputs[0])
+    lses = _float_arrays(framework, "lses", lses, outputs[0])
+    _check_parts(outputs, lses, layout)
     xp = framework.xp
     with framework.exact_arithmetic(outputs[0]):
         logits = xp.stack([widen(framework, lse) for lse in lses], axis=-1)

@@ -40,7 +40,14 @@ class Arrays(Protocol):
     def stop_gradient(self, array: Array) -> Array: ...
 
     def exact_arithmetic(self, like: Array) -> AbstractContextManager[Any]:
-        """A context with no autocast, and no warnings about infinities."""
+        """A context with no autocast, no warnings about infinities, and the usual promotion of dtypes and ranks."""
+
+    def is_compiling(self) -> bool: ...
+
+
+def in_native_order(array: Array) -> Array:
+    """A NumPy array with this machine's byte order, the only one that the kernels and the frameworks read."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def index_dtype(arrays: Arrays) -> Any:

@@ -23,7 +23,11 @@ def type_name(value: object) -> str:
 def check_array(arrays: Arrays, name: str, value: Any, like: Array, like_name: str = "q") -> Array:
     """An array of the same framework and device as `like`."""
     if not arrays.is_array(value):
-        raise TypeError(f"{name} must be {arrays.KIND}, as {like_name} is, got {type_name(value)}; convert it first")
+        if not isinstance(value, np.number | np.bool_):  # which NumPy gives in place of an array with no axes
+            raise TypeError(
+                f"{name} must be {arrays.KIND}, as {like_name} is, got {type_name(value)}; convert it first"
+            )
+        value = arrays.from_numpy(np.asarray(value), like)
     if arrays.device_of(value) != arrays.device_of(like):
         raise ValueError(
             f"{name} must be on {like_name}'s device, {like.device}, got {value.device}; move it there first"

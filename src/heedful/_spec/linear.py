@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from heedful._spec.arrays import Array, Arrays
+from heedful._spec.arrays import Array, Arrays, in_native_order
 from heedful._spec.checks import (
     FLOATS,
     Shape,
@@ -93,7 +93,8 @@ def _projection(arrays: Arrays, projection: Any, feature_map: Any, q: Array) -> 
             "pass feature_map='favor', or leave the projection out"
         )
     if isinstance(projection, np.ndarray):
-        projection = arrays.from_numpy(projection, q)
+        # PyTorch's compiler cannot read a NumPy dtype, and takes only native arrays in any case.
+        projection = arrays.from_numpy(projection if arrays.is_compiling() else in_native_order(projection), q)
     projection = check_array(arrays, "projection", projection, q)
     check_dtype(arrays, "projection", projection, FLOATS, "floating point", "cast it first")
     if projection.ndim != 2 or projection.shape[0] == 0 or projection.shape[1] != dim:
@@ -165,7 +166,8 @@ def _with_own_features(arrays: Arrays, call: LinearCall, feature_map: Any) -> Li
     q, k = mapped
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(f"feature_map must give q and k as many features, got {q.shape[-1]} and {k.shape[-1]}")
-    dtype = xp.result_type(q.dtype, k.dtype, call.v.dtype)
+    with arrays.exact_arithmetic(q):
+        dtype = xp.result_type(q.dtype, k.dtype, call.v.dtype)
     q, k, v = (xp.astype(rows, dtype, copy=False) for rows in (q, k, call.v))
     log_decay = None if call.log_decay is None else accumulating(arrays, call.log_decay, q)
     return call._replace(q=q, k=k, v=v, log_decay=log_decay)

@@ -160,8 +160,9 @@ def _extras(arrays: Arrays, keys: Any, values: Any, call: AttentionCall) -> tupl
         raise ValueError(
             f"extra_keys and extra_values go together, got no extra_{'keys' if keys is None else 'values'}"
         )
+    keys, values = check_array(arrays, "extra_keys", keys, call.q), check_array(arrays, "extra_values", values, call.q)
     for name, extra, like in ("extra_keys", keys, call.k), ("extra_values", values, call.v):
-        shape, (batch, heads, _, dim) = tuple(check_array(arrays, name, extra, call.q).shape), like.shape
+        shape, (batch, heads, _, dim) = tuple(extra.shape), like.shape
         if len(shape) != 4 or shape[0] not in (1, batch) or shape[1:] != (keys.shape[1], heads, dim):
             raise ValueError(
                 f"{name} must have shape (batch, n, key heads, dim) = ({batch}, n, {heads}, {dim}), with one n for "

@@ -71,9 +71,12 @@ def _integers(arrays: Arrays, name: str, value: Any, q: Array, axes: str, target
 
 
 def _as_indices(arrays: Arrays, array: Array) -> Array:
-    if not arrays.has_int64() and arrays.dtype_name(array) == "uint32":
-        array = arrays.xp.clip(array, max=2**31 - 1)
-    return arrays.xp.astype(array, index_dtype(arrays), copy=False)
+    """In the signed dtype of indices. An unsigned value that does not fit becomes the largest that does."""
+    xp, dtype = arrays.xp, index_dtype(arrays)
+    signed = xp.astype(array, dtype, copy=False)
+    if arrays.dtype_name(array) == ("uint64" if arrays.has_int64() else "uint32"):
+        return xp.where(signed < 0, xp.iinfo(dtype).max, signed)
+    return signed
 
 
 def _per_head(arrays: Arrays, name: str, value: Any, q: Array, shapes: str, batch: Shape = ()) -> Array:
@@ -108,16 +111,17 @@ def seeds_for(arrays: Arrays, seed: Any, call: AttentionCall) -> Array:
     xp, q, (dtype, word) = arrays.xp, call.q, hashing.words_of(arrays)
     target, device = (*_samples(call), q.shape[-3]), arrays.device_of(q)
     if arrays.is_integer(seed):
+        seed = int(seed)
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"seed must fit in 64 bits, got {seed}")
-        seed = int(seed - 2**64 if seed >= 2**63 else seed)
+        seed = seed - 2**64 if seed >= 2**63 else seed
         seed = xp.full((), seed if arrays.has_int64() else word(hashing.fold(seed)), dtype=dtype, device=device)
     seed = _integers(arrays, "seed", seed, q, "(*batch, H)", target)
     if seed.ndim:
         return _per_sequence(hashing.fold_array(arrays, seed), call)
     index = xp.arange(math.prod(target), dtype=dtype, device=device)
     if arrays.has_int64() and arrays.has_values(seed):  # as a Python integer, it saves twenty operations on arrays
-        return _per_sequence(hashing.spread(hashing.fold(int(seed)), index, word).reshape(target), call)
+        return _per_sequence(hashing.spread(hashing.fold(seed.item()), index, word).reshape(target), call)
     return _per_sequence(hashing.spread(hashing.fold_array(arrays, seed[None]), index, word).reshape(target), call)
 
 
@@ -150,7 +154,7 @@ def _with_score_options(
         changes["scale"] = check_real("scale", scale, f"a number or {arrays.KIND}")
     if softcap is not None:
         changes["softcap"] = check_real("softcap", softcap)
-        if not _SOFTCAP_RANGE[0] < softcap < _SOFTCAP_RANGE[1]:
+        if not _SOFTCAP_RANGE[0] < changes["softcap"] < _SOFTCAP_RANGE[1]:
             raise ValueError(f"softcap must be a positive float32, got {softcap}; pass None for no cap")
     if alibi is not None:
         changes["alibi"] = _alibi(arrays, alibi, call)
@@ -222,7 +226,6 @@ def _boundaries(arrays: Arrays, name: str, value: Any, q: Array, total: int) -> 
     check_dtype(arrays, name, bounds, INTEGERS, "an array of integers", "cast it first")
     if bounds.ndim != 1 or bounds.shape[0] == 0:
         raise ValueError(f"{name} must have shape (sequences + 1,), got {tuple(bounds.shape)}")
-    bounds = _as_indices(arrays, bounds)
     if arrays.has_values(bounds):
         values, cure = bounds.tolist(), "pass 0 followed by the running sum of the lengths"
         if values[0] != 0:
@@ -232,7 +235,7 @@ def _boundaries(arrays: Arrays, name: str, value: Any, q: Array, total: int) -> 
             raise ValueError(f"{name} must never fall, got {values[at]} after {values[at - 1]} at index {at}; {cure}")
         if values[-1] > total:
             raise ValueError(f"{name} must end within the {total} packed rows, got {values[-1]}; {cure}")
-    return with_rank(bounds, 3)
+    return with_rank(_as_indices(arrays, bounds), 3)
 
 
 def packed_call(

@@ -4,7 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from heedful._frameworks.jax.arrays import as_jax
 from heedful._ops.attention import attention
 from heedful._ops.cosine import cosine_attention
 from heedful._spec.arrays import Array
@@ -15,10 +17,11 @@ __all__ = ["causal_flash_attention", "cosine_sim_flash_attention", "dot_product_
 
 def _within(name: str, lengths: Array, rows: Array) -> Array:
     """(B, L): whether each row comes before its sample's length."""
-    lengths = jnp.asarray(lengths)
+    lengths = as_jax(lengths)
     if lengths.shape != rows.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(f"{name} must be integers of shape {rows.shape[:1]}, got {lengths.dtype} {lengths.shape}")
-    return jnp.arange(rows.shape[1]) < lengths[:, None]
+    longest = min(rows.shape[1], jnp.iinfo(lengths.dtype).max)  # so that unsigned lengths fit in int32
+    return jnp.arange(rows.shape[1], dtype=jnp.int32)[None] < jnp.clip(lengths, 0, longest).astype(jnp.int32)[:, None]
 
 
 def dot_product_attention(
@@ -42,7 +45,7 @@ def dot_product_attention(
     rank = jnp.ndim(query)
     if rank not in (3, 4):
         raise ValueError(f"query must be (B, L, H, D) or (L, H, D), got {jnp.shape(query)}")
-    q, k, v, bias, mask = (x if x is None else with_rank(jnp.asarray(x), 4) for x in (query, key, value, bias, mask))
+    q, k, v, bias, mask = (x if x is None else with_rank(as_jax(x), 4) for x in (query, key, value, bias, mask))
     key_mask = None if key_value_seq_lengths is None else _within("key_value_seq_lengths", key_value_seq_lengths, k)
     found = attention(
         q,
@@ -52,7 +55,7 @@ def dot_product_attention(
         mask=mask,
         key_mask=key_mask,
         causal=is_causal,
-        window=(local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size,
+        window=(local_window_size,) * 2 if isinstance(local_window_size, int | np.integer) else local_window_size,
         q_offset=0,
         scale=scale,
         layout="blhd",
@@ -69,22 +72,20 @@ def dot_product_attention(
 
 
 def _padding(key_mask: Array | None) -> Array | None:
-    return None if key_mask is None else jnp.asarray(key_mask).astype(bool)
+    return None if key_mask is None else as_jax(key_mask).astype(bool)
 
 
 def flash_attention(q: Array, k: Array, v: Array, key_mask: Array | None = None) -> Array:
     """On (B, H, L, D), with a (B, Lk) mask that is true or nonzero at real keys."""
-    return attention(*map(jnp.asarray, (q, k, v)), key_mask=_padding(key_mask))
+    return attention(*map(as_jax, (q, k, v)), key_mask=_padding(key_mask))
 
 
 def causal_flash_attention(q: Array, k: Array, v: Array) -> Array:
     """On (B, H, L, D). The last query sees all the keys."""
-    return attention(*map(jnp.asarray, (q, k, v)), causal=True)
+    return attention(*map(as_jax, (q, k, v)), causal=True)
 
 
 def cosine_sim_flash_attention(q: Array, k: Array, v: Array, key_mask: Array | None = None) -> Array:
     """On (L, D), as the original is, or on (B, H, L, D). The scale is 10."""
-    out = cosine_attention(
-        *(with_rank(jnp.asarray(x), max(jnp.ndim(x), 3)) for x in (q, k, v)), key_mask=_padding(key_mask)
-    )
+    out = cosine_attention(*(with_rank(as_jax(x), max(jnp.ndim(x), 3)) for x in (q, k, v)), key_mask=_padding(key_mask))
     return out[0] if jnp.ndim(q) == 2 else out

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from heedful._frameworks.jax.arrays import as_jax
 from heedful._ops.attention import attention, attention_weights
 from heedful._spec.arrays import Array
 from heedful._spec.checks import with_rank
@@ -18,7 +19,7 @@ def _restrictions(mask: Array, query: Array, key: Array, positional: bool) -> di
     """Flax's masks may be numbers, and broadcast from any rank. One that is the same for all queries is padding."""
     if mask is None:
         return {}
-    mask = with_rank(jnp.asarray(mask).astype(bool), query.ndim)
+    mask = with_rank(as_jax(mask).astype(bool), query.ndim)
     found = {"key_mask": mask[..., 0, 0, :]} if mask.shape[-3:] == (1, 1, key.shape[-3]) else {"mask": mask}
     if positional and query.shape[-3] == 1:  # Flax's cache tells where the new token stands only through the mask
         found["q_offset"] = jnp.where(mask, jnp.arange(key.shape[-3]), 0).max((-3, -2, -1), initial=0)
@@ -61,14 +62,14 @@ def attention_fn(
     """
     if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
         raise ValueError("qk_attn_weights_einsum and attn_weights_value_einsum cannot be fused; leave them at None")
-    dtype = dtype or jnp.result_type(query, key, value, float)
-    query, key, value = (jnp.asarray(rows, dtype) for rows in (query, key, value))
+    inputs = [as_jax(rows) for rows in (query, key, value)]
+    query, key, value = (rows.astype(dtype or jnp.result_type(*inputs, float)) for rows in inputs)
     if is_causal:
         options["causal"] = True
     positional = any(options.get(name) is not None and options[name] is not False for name in _NEED_POSITIONS)
     options = {"q_offset": 0, **_restrictions(mask, query, key, positional), **options, "layout": "blhd"}
     if bias is not None:
-        options["bias"] = with_rank(jnp.asarray(bias), query.ndim)
+        options["bias"] = with_rank(as_jax(bias), query.ndim)
 
     if module is not None:
         weights = attention_weights(query, key, **{**options, "backend": None})

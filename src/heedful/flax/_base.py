@@ -3,9 +3,12 @@
 import functools
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
+from heedful._frameworks.jax.arrays import as_jax
 from heedful._layers.heads import Heads
+from heedful._spec.arrays import Array
 
 
 class MultiHead(Heads, nnx.Module):
@@ -24,6 +27,9 @@ class MultiHead(Heads, nnx.Module):
         """
         if deterministic is not None:
             self.deterministic = deterministic
+
+    def _heads_of(self, name: str, x: Any, projection: Any) -> Array:
+        return super()._heads_of(name, as_jax(x) if isinstance(x, np.ndarray) else x, projection)
 
     def _with_dropout(self, rate: float, options: dict[str, Any]) -> dict[str, Any]:
         options = {"dropout": 0.0 if self.deterministic else rate, **options}

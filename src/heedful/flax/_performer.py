@@ -55,7 +55,7 @@ class PerformerAttention(PerformerLayer, MultiHead):
         super().__init__(sizes, bias, False, rngs, dtype=dtype, param_dtype=param_dtype)
         features = feature_map, num_features, causal, normalize, redraw_interval, seed
         self._set_options(arrays, *features, local_heads, window, rotary, rotary_base, backend)
-        self.redraw_interval = redraw_interval
+        self.redraw_interval = redraw_interval and int(redraw_interval)
         if self.num_features:
             shape = self.num_features, self.head_dim
             first = draw(rngs.params(), *shape) if seed is None else random_projection(*shape, seed=seed)

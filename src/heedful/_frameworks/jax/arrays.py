@@ -3,16 +3,16 @@
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from heedful._spec.arrays import Array
+from heedful._spec.arrays import Array, in_native_order
 from heedful._spec.checks import type_name
-from heedful._spec.dropout import mix
+from heedful._spec.dropout import fold, mix
 
 KIND = "a JAX array"
 xp: Any = jnp
@@ -48,16 +48,33 @@ def _as_integers(seed: Array) -> Array:
     return functools.reduce(lambda high, low: low ^ mix(high, np.uint32), jnp.unstack(seed, axis=-1))
 
 
+def _is_too_wide(array: Array) -> bool:
+    """JAX would drop the upper half of these NumPy integers."""
+    return array.dtype.kind in "iu" and array.dtype.itemsize == 8 and not has_int64()
+
+
+def as_jax(value: Any) -> Array:
+    """`jnp.asarray`, but NumPy's arrays may have either byte order, and integers saturate where they would wrap."""
+    if isinstance(value, np.ndarray):
+        value = in_native_order(value)
+        if _is_too_wide(value):
+            limits = np.iinfo(f"{value.dtype.kind}4")
+            value = np.clip(value, limits.min, limits.max)
+    return jnp.asarray(value)
+
+
 def adopt(name: str, array: Array) -> Array:
     if not isinstance(array, jax.Array):
         if name in ("k", "v") or isinstance(array, np.ma.MaskedArray) or array.dtype.kind in "OSUMm":
             raise TypeError(f"{name} must be {KIND}, as q is, got {type_name(array)}; convert it first")
-        array = jnp.asarray(array)
+        if name == "seed" and _is_too_wide(array):
+            return jnp.asarray(fold(array.astype(np.int64)[None])[0].astype(np.uint32))
+        array = as_jax(array)
     return _as_integers(array) if name == "seed" else array
 
 
 def from_numpy(array: Array, like: Array) -> Array:
-    return jnp.asarray(array)
+    return as_jax(array)
 
 
 def autocast(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
@@ -74,7 +91,7 @@ def device_type(array: Array) -> str:
 
 def has_values(array: Array) -> bool:
     # Under jit, even what is computed from constants is traced.
-    return not isinstance(jnp.equal(array, 0), jax.core.Tracer) and device_type(array) == "cpu"
+    return not isinstance(jnp.logical_not(array), jax.core.Tracer) and device_type(array) == "cpu"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -95,8 +112,17 @@ def stop_gradient(array: Array) -> Array:
     return jax.lax.stop_gradient(array)
 
 
-def exact_arithmetic(like: Array) -> contextlib.AbstractContextManager[Any]:
-    return jax.default_matmul_precision("highest")
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """JAX's strict modes guard the caller's code. Ours is shared with other frameworks, and promotes on purpose."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@contextlib.contextmanager
+def exact_arithmetic(like: Array) -> Iterator[None]:
+    with jax.default_matmul_precision("highest"), usual_promotion():
+        yield
 
 
 def is_compiling() -> bool:

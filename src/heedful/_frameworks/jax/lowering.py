@@ -77,9 +77,13 @@ def _asked_for(setup: Setup, outputs: Sequence[Any]) -> list[Any]:
     return [out, lse if setup.with_lse else None, *others, stats if setup.with_stats else None]
 
 
+def _sums_dtype(array: Array) -> Any:
+    return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
+
+
 def output_types(setup: Setup, given: Many) -> list[Any]:
     batch, (q, _, v) = batch_of(given), given[:3]
-    call, wide = _call(setup, given, batch, in_place=True), jnp.promote_types(q.dtype, jnp.float32)
+    call, wide = _call(setup, given, batch, in_place=True), _sums_dtype(q)
     later = [(*call.q.shape[:-1], 1), *setup.operation.later_shapes(call)]
     out = jax.ShapeDtypeStruct((*batch, *q.shape[-3:-1], v.shape[-1]), q.dtype)
     return _asked_for(setup, [out, *(shape and jax.ShapeDtypeStruct(shape, wide) for shape in later)])
@@ -109,7 +113,7 @@ def gradient_types(setup: Setup, given: Many, saved: Many, upstream: Many) -> li
 def _summed_to(gradient: Array, wanted: Any) -> Array:
     axes = [axis for axis, size in enumerate(wanted.shape) if size != gradient.shape[axis]]
     if axes:
-        gradient = gradient.sum(axes, jnp.promote_types(gradient.dtype, jnp.float32), keepdims=True)
+        gradient = gradient.sum(axes, _sums_dtype(gradient), keepdims=True)
     return gradient.astype(wanted.dtype)
 
 

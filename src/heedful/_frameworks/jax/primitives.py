@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from heedful._frameworks.jax.arrays import usual_promotion
 from heedful._frameworks.jax.lowering import Setup
 from heedful._spec.arrays import Array
 
@@ -42,7 +43,7 @@ class TreePrimitive:
         return [leaves[0].update(shape=kind.shape, dtype=kind.dtype, weak_type=False) for kind in kinds]
 
     def _lowered(self, is_cpu: bool, *leaves: Array, setup: Setup, tree: Any) -> list[Array]:
-        with jax.default_matmul_precision(setup.precision):
+        with jax.default_matmul_precision(setup.precision), usual_promotion():
             return jax.tree.leaves(self._compute(setup, is_cpu and setup.backend == "cpu", *tree.unflatten(leaves)))
 
     def _batched(self, leaves: Sequence[Array], axes: Sequence[Any], *, setup: Setup, tree: Any) -> Any:

@@ -41,7 +41,7 @@ def _followed_by(arrays: Arrays, pairs: Array, count: int, value: bool | float) 
 def attend(arrays: Arrays, call: NeighborhoodCall) -> tuple[Array, Array]:
     """The output, and `lse` of shape (*batch, H, N, 1)."""
     xp, tokens = arrays.xp, indices(arrays, call.q.shape[-2], call.q)
-    mask, bias = mask_and_bias(xp, call.windows, call.rpb, tokens[:, None], tokens)
+    mask, bias = mask_and_bias(xp, call.windows, call.rpb, tokens[:, None], tokens[None, :])
     dense = call.dense._replace(mask=mask, bias=bias)
     if call.extra_keys is not None:
         count = call.extra_keys.shape[-2]
