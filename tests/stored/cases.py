@@ -140,7 +140,8 @@ def load_program(path):
 
 
 def small_model():
-    return SdpaCaller(), torch.randn(SEQUENCE)
+    """Beside its own like, so that there is always a finding."""
+    return SdpaCaller(), torch.randn(SEQUENCE), SdpaCaller()
 
 
 REPORTS = {
