@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from heedful._frameworks.torch import arrays
-from heedful._frameworks.torch.storage import PLAIN_TYPES, is_causal_bias
+from heedful._frameworks.torch.native import pytorch_sdpa
+from heedful._frameworks.torch.storage import PLAIN_TYPES, check_allocated, is_causal_bias
 from heedful._ops.attention import attention
 from heedful._spec.call import LARGEST_HEAD, LONGEST_SEQUENCE
 from heedful._spec.checks import broadcasts_to, common_shape, with_rank
@@ -76,7 +79,8 @@ def _can_take(
     if is_causal:  # with a mask too, PyTorch's kernels differ in what they do
         return False
     if not _is_dense_on_cpu(attn_mask):
-        return is_causal_bias(attn_mask) and hasattr(attn_mask, "variant")
+        is_original = is_causal_bias(attn_mask) and hasattr(attn_mask, "variant")
+        return is_original and (attn_mask.seq_len_q, attn_mask.seq_len_kv) == scores[-2:]
     mask_dtypes = torch.bool, torch.float32, _computing_dtype(query)
     return _computing_dtype(attn_mask) in mask_dtypes and attn_mask.ndim >= 2 and broadcasts_to(attn_mask.shape, scores)
 
@@ -88,15 +92,48 @@ def can_take(*args: Any, **kwargs: Any) -> bool:
     return is_well_formed and _can_take(*args, **kwargs)
 
 
-def _causal_options(bias: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
-    """A CausalBias, as PyTorch reads it."""
+def _is_top_left(bias: Any, is_causal: bool) -> bool:
+    """Whether PyTorch reads this CausalBias as `is_causal=True`, whatever lengths it was made for."""
     if not hasattr(bias, "variant"):
         raise TypeError("attn_mask is a view or copy of a CausalBias, which holds no values; pass the original")
-    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
-        return {"causal": True, "q_offset": 0}
-    if (bias.seq_len_q, bias.seq_len_kv) == (query.shape[-2], key.shape[-2]):
-        return {"causal": True}
-    return {"mask": bias._materialize(query.device)}
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, which has its own alignment; pass it with is_causal=False")
+    return bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv
+
+
+def _is_special(x: Any) -> bool:
+    """A nested tensor, or a subclass, such as DTensor, that may have its own way to attend."""
+    if type(x) in PLAIN_TYPES:
+        return x.is_nested
+    return isinstance(x, Tensor) and not isinstance(x, (FakeTensor, FunctionalTensor)) and not is_causal_bias(x)
+
+
+def _is_left_to_pytorch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any) -> bool:
+    for x in query, key, value:
+        if _is_special(x) or not 1 <= x.shape[-1] <= LARGEST_HEAD or (x.ndim > 2 and x.shape[-3] == 0):
+            return True
+    return attn_mask is not None and _is_special(attn_mask)
+
+
+def _by_pytorch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, is_causal: bool, **options: Any) -> Tensor:
+    if is_causal_bias(attn_mask):
+        attn_mask = attn_mask._materialize(query.device)
+    if is_causal and attn_mask is not None:  # only some of its kernels take both
+        seen = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+        attn_mask, is_causal = (
+            torch.where(seen, attn_mask, -math.inf if attn_mask.is_floating_point() else False),
+            False,
+        )
+    for name, x in ("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask):
+        if isinstance(x, Tensor):
+            check_allocated(name, x)
+    return pytorch_sdpa(query, key, value, attn_mask, is_causal=is_causal, **options)
+
+
+def _number(value: Any) -> Any:
+    """PyTorch takes a bool, or a tensor without axes, for a float."""
+    is_constant = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
+    return float(value) if is_constant or isinstance(value, bool) else value
 
 
 def _mask_option(attn_mask: Tensor | None, rank: int, keys: int) -> dict[str, Any]:
@@ -120,15 +157,28 @@ def scaled_dot_product_attention(
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float | Tensor = 0.0,
     is_causal: bool = False,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """As PyTorch's: causality is aligned top-left, and a bool mask is True where a query attends."""
+    """As PyTorch's: causality is aligned top-left, and a bool mask is True where a query attends.
+
+    Nested tensors, subclasses of Tensor, and heads that are empty or wider than 1,024 go to PyTorch's own function.
+    """
     for name, given in ("query", query), ("key", key), ("value", value):
         if not isinstance(given, Tensor) or given.ndim < 2:
             raise TypeError(f"{name} must be a tensor of shape (..., length, dim)")
+    if attn_mask is not None and is_causal_bias(attn_mask) and _is_top_left(attn_mask, is_causal):
+        attn_mask, is_causal = None, True
+    dropout_p = _number(dropout_p)
+    if not (isinstance(scale, Tensor) and scale.is_floating_point() and scale.device == query.device):
+        scale = _number(scale)  # otherwise it stays a tensor, which a tracer can follow
+    if _is_left_to_pytorch(query, key, value, attn_mask):
+        return _by_pytorch(
+            query, key, value, attn_mask, is_causal, dropout_p=dropout_p, scale=scale, enable_gqa=enable_gqa
+        )
+
     given_rank = max(query.ndim, key.ndim, value.ndim)
     rank = max(given_rank, 3)
     q, k, v = (with_rank(x, rank) for x in (query, key, value))
@@ -146,12 +196,11 @@ def scaled_dot_product_attention(
             k, v = (x.repeat_interleave(math.lcm(k_heads, v_heads) // x.shape[-3], -3) for x in (k, v))
 
     if attn_mask is not None and is_causal_bias(attn_mask):
-        if is_causal:
-            raise ValueError("attn_mask is a CausalBias, which has its own alignment; pass it with is_causal=False")
-        options = _causal_options(attn_mask, q, k)
+        fits = (attn_mask.seq_len_q, attn_mask.seq_len_kv) == (q.shape[-2], k.shape[-2])  # type: ignore[attr-defined]
+        options = {"causal": True} if fits else {"mask": attn_mask._materialize(q.device)}  # type: ignore[attr-defined]
     else:
         options = {"causal": is_causal, "q_offset": 0, **_mask_option(attn_mask, rank, k.shape[-2])}
-    options.update(scale=scale, dropout=float(dropout_p) if isinstance(dropout_p, (Tensor, bool)) else dropout_p)
+    options.update(scale=scale, dropout=dropout_p)
     if q.stride(-3) < q.stride(-2):  # lay the output out as the query is, so that merging the heads copies nothing
         out = attention(q.swapaxes(-2, -3), k.swapaxes(-2, -3), v.swapaxes(-2, -3), layout="blhd", **options)
         out = out.swapaxes(-2, -3)

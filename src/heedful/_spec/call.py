@@ -8,6 +8,7 @@ LARGEST_HEAD = 1024
 LONGEST_SEQUENCE = 2**30 - 1
 FARTHEST = 2**60  # offsets and window sides are clamped to this, so that their sums fit in 64 bits
 FARTHEST_IN_32_BITS = 2**29
+SOFTCAP_RANGE = 1e-37, 1e37  # the cap and its inverse are both normal float32 numbers
 
 
 class AttentionCall(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 from heedful._spec import dropout as hashing
 from heedful._spec.arrays import Array, Arrays, index_dtype
-from heedful._spec.call import FARTHEST, FARTHEST_IN_32_BITS, AttentionCall
+from heedful._spec.call import FARTHEST, FARTHEST_IN_32_BITS, SOFTCAP_RANGE, AttentionCall
 from heedful._spec.checks import (
     FLOATS,
     INTEGERS,
@@ -20,8 +20,6 @@ from heedful._spec.checks import (
     with_rank,
 )
 from heedful._spec.inputs import accumulating, check_inputs, check_key_mask
-
-_SOFTCAP_RANGE = 1e-37, 1e37  # the cap and its inverse are both normal float32 numbers
 
 
 def _pairwise(name: str, array: Array, q: Array, keys: int) -> Array:
@@ -154,7 +152,7 @@ def _with_score_options(
         changes["scale"] = check_real("scale", scale, f"a number or {arrays.KIND}")
     if softcap is not None:
         changes["softcap"] = check_real("softcap", softcap)
-        if not _SOFTCAP_RANGE[0] < changes["softcap"] < _SOFTCAP_RANGE[1]:
+        if not SOFTCAP_RANGE[0] < changes["softcap"] < SOFTCAP_RANGE[1]:
             raise ValueError(f"softcap must be a positive float32, got {softcap}; pass None for no cap")
     if alibi is not None:
         changes["alibi"] = _alibi(arrays, alibi, call)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks import framework_of
-from heedful._frameworks.torch import memory
 from heedful._frameworks.torch.fused import operators_for
 from heedful._frameworks.torch.gpu import give_up
 from heedful._kernels.operations import EXACT
@@ -71,7 +70,7 @@ def block_results(call: AttentionCall, backend: Any) -> tuple[Tensor, Tensor]:
     """The output and its `stats`: each row's largest score, and its sum of weights, which lse may round away."""
     if (chosen := choose(framework_of(call.q), call, True, backend)) != "reference":
         try:
-            out, _, stats = operators_for(chosen, EXACT).operation.forward(call, memory, False, True)
+            out, _, stats = operators_for(chosen, EXACT).forward(*call, True)
             return out, _converted(chosen, call, stats, to_own=False)
         except CompileFailure as failure:
             give_up(call, failure)
@@ -83,8 +82,8 @@ def block_gradients(call: AttentionCall, backend: Any, saved: Sequence[Tensor], 
     out, stats, d_out, d_lse = saved
     if (chosen := choose(framework_of(call.q), call, True, backend)) != "reference":
         try:
-            given = [out, _converted(chosen, call, stats, to_own=True), d_out, d_lse]
-            return operators_for(chosen, EXACT).gradients_of(call, given, (*wanted, False))[:-1]
+            outputs = [out, _converted(chosen, call, stats, to_own=True)]
+            return operators_for(chosen, EXACT).fused_gradients(call, outputs, [d_out, d_lse], (*wanted, False))[:-1]
         except CompileFailure as failure:
             give_up(call, failure)
     fields = zip(call._fields[:5], call.arrays, strict=False)

@@ -79,7 +79,7 @@ class RedrawSchedule(nn.Module):
         """The projection for this call: a copy wherever a backward pass may need it after a redraw."""
         if not self.training or self.interval is None or arrays.under_transform():
             return projection.clone() if torch.is_grad_enabled() else projection
-        ticket = torch.randint(2**31, (), device="cpu")
+        ticket = arrays.random_integer(2**31, torch.device("cpu"))
         return torch.ops.heedful.scheduled_projection(projection, self.calls, ticket, self.interval, counts)
 
     def extra_repr(self) -> str:

@@ -9,8 +9,11 @@ from typing import Any
 import array_api_compat.torch
 import torch
 from torch import Tensor
+from torch._C._functorch import TransformType
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
+from heedful._frameworks.torch.storage import check_has_values
 from heedful._frameworks.torch.storage import holds_its_values as holds_its_values
 
 KIND = "a PyTorch tensor"
@@ -39,9 +42,7 @@ def has_int64() -> bool:
 
 
 def adopt(name: str, array: Tensor) -> Tensor:
-    if array.layout is not torch.strided or array.is_nested:
-        cure = "pack it for varlen_attention" if array.is_nested else "call to_dense() first"
-        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if array.is_nested else 'sparse'} one; {cure}")
+    check_has_values(name, array)
     return array
 
 
@@ -76,6 +77,20 @@ def is_compiling() -> bool:
 def under_transform() -> bool:
     """Inside torch.func's vmap, grad or the like."""
     return torch._C._are_functorch_transforms_active()
+
+
+def _transforms() -> set[TransformType]:
+    return {layer.key() for layer in torch._C._functorch.get_interpreter_stack() or ()}
+
+
+def under_functionalize() -> bool:
+    """torch.func.functionalize takes operators, but no autograd.Function."""
+    return not is_compiling() and TransformType.Functionalize in _transforms()
+
+
+def under_functionalize_and_grad() -> bool:
+    """Then no kernel can run, since torch.func.grad takes only an autograd.Function."""
+    return under_functionalize() and TransformType.Grad in _transforms()
 
 
 def under_forward_mode() -> bool:
@@ -125,8 +140,24 @@ def stop_gradient(array: Tensor) -> Tensor:
     return array.detach()
 
 
+def random_integer(end: int, device: torch.device) -> Tensor:
+    """A draw below `end`, which a compiled backward pass sees as the forward pass did.
+
+    To save memory the compiler may repeat any operation in the backward pass. It restores the generator's state only
+    for a draw that lies inside a checkpoint.
+    """
+
+    def draw() -> Tensor:
+        return torch.randint(end, (), dtype=torch.int64, device=device)
+
+    is_partitioned = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    if is_partitioned and torch.is_grad_enabled() and not under_transform():
+        return checkpoint(draw, use_reentrant=False)
+    return draw()
+
+
 def random_seed(like: Tensor) -> Tensor:
-    return torch.randint(2**32, (), dtype=torch.int64, device=like.device)
+    return random_integer(2**32, like.device)
 
 
 def contiguous(array: Tensor) -> Tensor:

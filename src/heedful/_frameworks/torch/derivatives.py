@@ -12,6 +12,7 @@ from torch import Tensor
 from heedful._frameworks.torch import arrays, memory
 from heedful._frameworks.torch.gpu import give_up
 from heedful._frameworks.torch.operators import LIBRARY, Operators, float_output, hashable
+from heedful._frameworks.torch.storage import check_allocated
 from heedful._kernels.operations import Operation
 from heedful._spec.fallback import CompileFailure, warn_once
 
@@ -55,7 +56,7 @@ class Differentiable(Operators):
     def _run_and_save(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         """Its arguments are the differentiable fields, the whole call and `with_lse`. Unwanted outputs are None."""
         *_, call, with_lse = arguments
-        output = tuple(self.operation.forward(call, memory, with_lse, True))
+        output = tuple(self.operation.forward(call, memory.PAST_THE_GATE, with_lse, True))
         self._save_call(ctx, call, output)
         return output
 
@@ -81,6 +82,9 @@ class Differentiable(Operators):
     def _reference_gradients(self, call: Any, upstream: Sequence[Any]) -> tuple[list[int], list[int], Any]:
         """Which differentiable fields are given, which outputs have gradients, and the fields' gradients as a function
         of (the fields, those gradients)."""
+        for name, tensor in zip(call._fields, call.arrays, strict=False):
+            if tensor is not None:
+                check_allocated(name, tensor)
         given = [index for index in range(self.operation.differentiable_inputs) if call[index] is not None]
         used = [index for index, gradient in enumerate(upstream) if gradient is not None]
 
@@ -91,10 +95,12 @@ class Differentiable(Operators):
 
         return given, used, lambda values, gradients: torch.func.vjp(outputs, *values)[1](gradients)
 
-    def _fused_gradients(self, call: Any, saved: list[Any], upstream: Sequence[Any], wanted: Sequence[bool]) -> Any:
-        if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, saved[0], *upstream):
+    def fused_gradients(self, call: Any, saved: list[Any], upstream: Sequence[Any], wanted: Sequence[bool]) -> Any:
+        """Those that are not wanted are None or empty."""
+        if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, *saved, *upstream):
             return self.gradients_of(call, [*saved, *upstream], wanted)
-        run = self._gradient_function.apply if arrays.under_transform() else self.backward
+        needs_function = arrays.under_transform() and not arrays.under_functionalize()
+        run = self._gradient_function.apply if needs_function else self.backward
         saved = [float_output(call.q, None) if x is None else x.detach() for x in saved]
         return run(*call, *saved, *upstream, *wanted)
 
@@ -109,9 +115,11 @@ class Differentiable(Operators):
         found = None
         if arrays.under_forward_mode():
             warn_of_reference(self.operation, "forward-mode derivative")
+        elif arrays.under_transform() and arrays.under_functionalize_and_grad():
+            warn_of_reference(self.operation, "derivative under functionalize")
         else:
             try:
-                found = dict(enumerate(self._fused_gradients(call, [out, *saved], upstream, needed[3:])))
+                found = dict(enumerate(self.fused_gradients(call, [out, *saved], upstream, needed[3:])))
             except CompileFailure as failure:
                 give_up(call, failure)
         if found is None:

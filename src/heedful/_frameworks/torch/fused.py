@@ -24,6 +24,9 @@ def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -
     if arrays.under_forward_mode():  # the operator would silently give tangents of zero
         warn_of_reference(operation, "forward-mode derivative")
         return operation.reference(arrays, call)
+    if arrays.under_transform() and arrays.under_functionalize_and_grad():
+        warn_of_reference(operation, "derivative under functionalize")
+        return operation.reference(arrays, call)
     try:
         return _run(operators_for(backend, operation), call, with_lse)
     except CompileFailure as failure:
@@ -38,11 +41,12 @@ def _run(operators: Differentiable, call: Any, with_lse: bool) -> Sequence[Tenso
             from heedful._frameworks.torch.traced import apply_function
 
             return apply_function(operation.name, *call, torch.is_grad_enabled())
-        return operators.function.apply(*call, torch.is_grad_enabled())
+        run = operators.forward if arrays.under_functionalize() else operators.function.apply
+        return run(*call, torch.is_grad_enabled())
     needs_gradient = [x.requires_grad for x in call.arrays[: operation.differentiable_inputs] if x is not None]
     with_stats = torch.is_grad_enabled() and any(needs_gradient)
     if not can_skip_dispatcher(*call.arrays):
         return operators.forward(*call, with_stats)
     if with_stats:
         return operators.eager_function.apply(*call[: operation.differentiable_inputs], call, with_lse)
-    return operation.forward(call, memory, with_lse, with_stats)
+    return operation.forward(call, memory.PAST_THE_GATE, with_lse, with_stats)

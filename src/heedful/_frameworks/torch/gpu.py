@@ -26,16 +26,21 @@ def give_up(call: Any, failure: CompileFailure) -> None:
     warnings.warn(f"heedful is falling back from its Triton kernels, because {reason}", FallbackWarning, stacklevel=2)
 
 
-def own_backend_refusal(backend: str, call: Any) -> str | None:
+def triton_refusal(call: Any) -> str | None:
+    """Why the call is beyond the kernels, whether or not they compile."""
     q = call.q
-    if backend != "triton":
-        return f"it does not serve {arrays.KIND}"
     if reason := devices.refusal(arrays.device_type(q), q.device.index):
         return reason
     if q.dtype == torch.float64:
         return "the Triton kernels do not compute in float64"
-    if arrays.is_compiling():
-        return None
-    if q.shape[-3] // call.k.shape[-3] * q.shape[-2] > LONGEST_SEQUENCE:
+    if not arrays.is_compiling() and q.shape[-3] // call.k.shape[-3] * q.shape[-2] > LONGEST_SEQUENCE:
         return f"the Triton kernels take at most {LONGEST_SEQUENCE:,} queries for each key head, over all its heads"
-    return _failures.get(_variant(call)) if _failures else None
+    return None
+
+
+def own_backend_refusal(backend: str, call: Any) -> str | None:
+    if backend != "triton":
+        return f"it does not serve {arrays.KIND}"
+    if reason := triton_refusal(call):
+        return reason
+    return None if arrays.is_compiling() or not _failures else _failures.get(_variant(call))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch.arrays import DTYPE_NAMES
+from heedful._frameworks.torch.storage import check_has_values, holds_its_values
 from heedful._kernels.cpu.layouts import MADV_HUGEPAGE, WORTH_HUGE_PAGES, Layout
 from heedful._kernels.cpu.threads import thread_count
 
@@ -23,6 +24,13 @@ def layout_of(array: Tensor) -> tuple[Any, ...]:
 
 
 def address_of(array: Tensor) -> int:
+    """The last line of defence. A plan has been made for this tensor's layout, so it is too late to convert it."""
+    if not (holds_its_values(array) and array.is_cpu):
+        check_has_values("a kernel's operand", array)
+        raise TypeError(
+            "a kernel's operand must be a plain, aligned tensor in the CPU's memory, "
+            f"got a {type(array).__name__} with {torch._C._dispatch_keys(array)}"
+        )
     return array.data_ptr()
 
 
@@ -52,3 +60,16 @@ def openmp_parallel() -> Any:
         return None
     function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return function
+
+
+class _PastTheGate:
+    """This module, for a caller that has just passed every tensor through `holds_its_values` or `readable`."""
+
+    layout_of, allocate, threads = staticmethod(layout_of), staticmethod(allocate), staticmethod(threads)
+    address_of = staticmethod(Tensor.data_ptr)
+
+    def openmp_parallel(self) -> Any:
+        return openmp_parallel()
+
+
+PAST_THE_GATE: Any = _PastTheGate()

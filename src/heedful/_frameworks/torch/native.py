@@ -13,7 +13,7 @@ from heedful._spec.fallback import warn_once
 from heedful._spec.visibility import in_reach, intersect, places, without_unreachable
 
 # Taken now, so that a program that puts heedful in SDPA's place does not recurse.
-_sdpa = torch._C._nn.scaled_dot_product_attention
+pytorch_sdpa = torch._C._nn.scaled_dot_product_attention
 
 
 def native_refusal(call: AttentionCall, with_lse: bool) -> str | None:
@@ -120,7 +120,7 @@ def _by_sdpa(call: AttentionCall, warn: bool) -> Tensor:
     grouped = True if q.shape[-3] != k.shape[-3] else False  # noqa: SIM210
     out_shape = *q.shape[:-1], v.shape[-1]
     q, k, v = (_one_batch_axis(array, batch) for array in (q, k, v))
-    out = _sdpa(
+    out = pytorch_sdpa(
         q,
         k,
         v,

@@ -3,6 +3,7 @@ vmap rules.
 
 The first takes a call's fields and `with_stats`. The second takes the fields, the saved outputs, the outputs'
 gradients, and a flag for each optional gradient. An operator cannot return None, so an empty tensor stands for it.
+Traced and exported programs call the operators directly, so they check all that they are given.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch import arrays, memory
+from heedful._frameworks.torch.admission import admit
 from heedful._kernels.cpu.layouts import dense_strides
 from heedful._kernels.operations import Operation
 
@@ -72,6 +74,8 @@ class Operators:
         self.fields = len(operation.call_type._fields)
         self.first_upstream = self.fields + len(operation.saved_outputs)
         self.first_flag = self.first_upstream + operation.differentiable_outputs
+        self._result_names = [operation.outputs[index] for index in operation.saved_outputs]
+        self._result_names += [f"d_{name}" for name in operation.outputs[: operation.differentiable_outputs]]
         forward_schema, backward_schema = _schemas(operation)
         self.forward = self._define("", forward_schema, self.run_forward, self._forward_shapes, self._forward_vmap)
         self.backward = self._define(
@@ -90,16 +94,35 @@ class Operators:
     def call_of(self, arguments: Sequence[Any]) -> Any:
         return self.operation.call_type._make(hashable(arguments[: self.fields]))
 
+    def outputs_of(self, call: Any, with_lse: bool, with_stats: bool) -> Sequence[Any]:
+        """Those that are not wanted are None."""
+        call, _ = admit(self.operation, call, {})
+        return self.operation.forward(call, memory.PAST_THE_GATE, with_lse, with_stats)
+
     def run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
-        outputs = self.operation.forward(self.call_of(arguments), memory, True, arguments[-1])
+        outputs = self.outputs_of(self.call_of(arguments), True, arguments[-1])
         return tuple([float_output(arguments[0], None) if output is None else output for output in outputs])
 
-    def gradients_of(self, call: Any, given: list[Any], wanted: Sequence[bool]) -> list[Any]:
+    def _admit_backward(self, call: Any, given: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, list[Any]]:
+        """Even after a checked forward pass: since then, a saved tensor may have been offloaded or given other data."""
+        operation, results = self.operation, dict(zip(self._result_names, given, strict=True))
+        for name in operation.absent_outputs(call):
+            results[name] = results[f"d_{name}"] = None
+        if results["stats"] is not None and results["stats"].shape[-1:] == (0,):  # traced without gradients
+            results["stats"] = None
+        call, results = admit(operation, call, results)
+        flags = zip(call._fields[3:], wanted, strict=False)
+        missing = [name for name, needed in flags if needed and getattr(call, name) is None]
+        if missing := missing + [name for name in ("out", "d_out") if name not in results]:
+            raise TypeError(f"heedful::{operation.name}_backward needs {' and '.join(missing)}, got None")
+        if "stats" not in results:
+            results["stats"] = operation.forward(call, memory.PAST_THE_GATE, False, True)[-1]
+        return call, [results.get(name) for name in self._result_names]
+
+    def gradients_of(self, call: Any, given: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
         """`given` are the saved outputs, then the outputs' gradients. Those that are not wanted are None."""
-        operation, stats = self.operation, len(self.operation.saved_outputs) - 1
-        if given[stats].shape[-1] == 0:  # the forward pass was traced without gradients
-            given[stats] = operation.forward(call, memory, False, True)[-1]
-        gradients = operation.backward(arrays, call, memory, given, wanted)
+        call, given = self._admit_backward(call, given, wanted)
+        gradients = self.operation.backward(arrays, call, memory.PAST_THE_GATE, given, wanted)
         for index in range(len(gradients)):  # in place, to free each float32 copy at once
             gradient, source = gradients[index], call[index]
             if gradient is not None and (gradient.shape != source.shape or gradient.dtype != source.dtype):

@@ -9,19 +9,21 @@ import torch
 from torch import Tensor
 
 PLAIN_TYPES = Tensor, torch.nn.Parameter
-# Any other key changes what the memory means (ZeroTensor, Negative, Sparse) or says that there is none (Meta, Python).
-_PLAIN_KEY_NAMES = "CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"
-_OTHER_KEYS = ~functools.reduce(
-    operator.or_,
-    [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr() for name in _PLAIN_KEY_NAMES],
-)
 _dispatch_keys = torch._C._dispatch_keys
 
 
-def is_causal_bias(value: object) -> bool:
-    """What `causal_upper_left` and `causal_lower_right` return: a tensor whose memory was never written."""
-    module = sys.modules.get("torch.nn.attention.bias")  # importing it takes seconds
-    return module is not None and isinstance(value, module.CausalBias)
+def _key_bits(*names: str) -> int:
+    keys = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names]
+    return functools.reduce(operator.or_, keys).raw_repr()
+
+
+# Any other key changes what the memory means (ZeroTensor, Negative, Sparse) or says that there is none (Meta, Python).
+_PLAIN_KEYS = _key_bits("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
+_STORED_KEYS = _PLAIN_KEYS | _key_bits("Negative", "Conjugate")
+
+
+def _has_only(keys: int, array: Tensor) -> bool:
+    return _dispatch_keys(array).raw_repr() | keys == keys
 
 
 @functools.lru_cache(maxsize=256)
@@ -32,12 +34,13 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def _is_allocated(array: Tensor) -> bool:
     """Its storage reaches its last element. Offloading frees a storage in place, and leaves the shape as it was."""
-    count = array.numel()
-    if count == 0:
+    size, itemsize = array.nbytes, array.itemsize
+    if size == 0:
         return True
-    end = array.storage_offset() + (count if array.is_contiguous() else _span(array.shape, array.stride()))
+    if not array.is_contiguous():
+        size = _span(array.shape, array.stride()) * itemsize
     storage = array.untyped_storage()
-    return end * array.itemsize <= storage.nbytes() and storage.data_ptr() != 0
+    return array.storage_offset() * itemsize + size <= storage.nbytes() and storage.data_ptr() != 0
 
 
 def holds_its_values(array: Tensor) -> bool:
@@ -45,7 +48,56 @@ def holds_its_values(array: Tensor) -> bool:
     return (
         not torch.compiler.is_dynamo_compiling()
         and type(array) in PLAIN_TYPES
-        and not _dispatch_keys(array).raw_repr() & _OTHER_KEYS
+        and _has_only(_PLAIN_KEYS, array)
         and _is_allocated(array)
         and array.data_ptr() % array.itemsize == 0
     )
+
+
+def is_causal_bias(value: object) -> bool:
+    """What `causal_upper_left` and `causal_lower_right` return: a tensor whose memory was never written."""
+    if type(value) in PLAIN_TYPES:
+        return False
+    module = sys.modules.get("torch.nn.attention.bias")  # importing it takes seconds
+    return module is not None and isinstance(value, module.CausalBias)
+
+
+def check_allocated(name: str, array: Tensor) -> None:
+    """PyTorch's own operations, a cast or a copy among them, would crash on what this refuses."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():  # there, sizes are not numbers
+        return
+    if _has_only(_STORED_KEYS, array) and not _is_allocated(array):
+        raise ValueError(
+            f"{name} must have memory for its shape, {tuple(array.shape)}, but its storage was freed or shrunk, to "
+            f"{array.untyped_storage().nbytes()} bytes; if it is offloaded, bring it back first"
+        )
+
+
+def check_has_values(name: str, array: Tensor) -> None:
+    """Refuse the tensors that no conversion can make readable."""
+    if array.layout is not torch.strided or array.is_nested:
+        kind = "nested" if array.is_nested else "MKL-DNN" if array.is_mkldnn else "sparse"
+        cure = "pack it for varlen_attention" if array.is_nested else "call to_dense() first"
+        raise TypeError(f"{name} must be a dense tensor, got a {kind} one; {cure}")
+    if is_causal_bias(array):
+        raise TypeError(
+            f"{name} must be a dense tensor, got a CausalBias, which holds no values; in its place pass causal=True, "
+            "with q_offset=0 for causal_upper_left"
+        )
+    check_allocated(name, array)
+
+
+def readable(name: str, array: Tensor) -> Tensor:
+    """Its values in memory that a kernel may read. For use below autograd, where wrappers have been taken off."""
+    if holds_its_values(array):
+        return array
+    check_has_values(name, array)
+    if array._is_zerotensor():
+        return torch.zeros((), dtype=array.dtype, device=array.device).expand(array.shape)
+    if not _has_only(_STORED_KEYS, array):
+        raise TypeError(
+            f"{name} must be a dense tensor in a CPU's or GPU's memory, got a {type(array).__name__} with "
+            f"{_dispatch_keys(array)}; pass the plain tensor that it stands for"
+        )
+    plain = array.as_subclass(Tensor)
+    return plain if holds_its_values(plain) else plain.clone()  # a negated view, or one that is not aligned

@@ -16,6 +16,7 @@ def _on_gpu(operation: Operation, package: str) -> Operation:
     return replace(
         operation,
         name=PREFIX + operation.name,
+        backend="triton",
         forward=lambda call, _, *wanted: plan().forward(call, *wanted),
         backward=lambda arrays, call, _, *rest: plan().backward(arrays, call, *rest),
     )
