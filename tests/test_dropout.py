@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 import torch
 from oracle import kept_weights, qkv
+from torch._functorch import config as partitioner
+from torch.utils.checkpoint import checkpoint
 
 import heedful
+from heedful.nn import PerformerAttention
 
 
 def kernel_mask(batch, heads, length, **options):
@@ -61,3 +64,60 @@ def test_the_generator_is_untouched_without_dropout():
     heedful.attention(*inputs)
     heedful.explain(*inputs, dropout=0.5)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+# Each is linear in v, of shape (1, 16, 2, 8).
+DROPPING = {
+    "dense": lambda q, v: heedful.attention(q, q, v, dropout=0.5, layout="blhd"),
+    "packed": lambda q, v: heedful.varlen_attention(q[0], q[0], v[0], torch.tensor([0, 6, 16]), dropout=0.5)[None],
+    "neighborhood": lambda q, v: heedful.neighborhood_attention(q, q, v, 5, dropout=0.5),
+    "reference": lambda q, v: heedful.attention(q, q, v, dropout=0.5, layout="blhd", backend="reference"),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "compiler", "budget", "checkpointed"),
+    [
+        *[(kind, "aot_eager_decomp_partition", 0, False) for kind in DROPPING],
+        ("dense", "aot_eager_decomp_partition", 0, True),
+        ("dense", "aot_eager", 1, True),
+        ("dense", "inductor", 0, False),
+        *[
+            pytest.param("dense", "inductor", budget, checkpointed, marks=pytest.mark.exhaustive)
+            for budget, checkpointed in [(0, True), (0.01, False), (0.5, False), (1, False), (1, True)]
+        ],
+    ],
+)
+def test_a_compiled_backward_pass_has_the_forward_masks(kind, compiler, budget, checkpointed):
+    def twice(q, v):
+        attend = DROPPING[kind]
+        return [checkpoint(attend, q, v, use_reentrant=False) if checkpointed else attend(q, v) for _ in range(2)]
+
+    torch.compiler.reset()
+    q, v = torch.randn(1, 16, 2, 8), torch.randn(1, 16, 2, 8, requires_grad=True)
+    with partitioner.patch(activation_memory_budget=budget):
+        compiled = torch.compile(twice, backend=compiler, fullgraph=True)
+        outputs = [*compiled(q, v), *compiled(q, v)]
+        loss = sum((out * torch.randn_like(out)).sum() for out in outputs)
+        (gradient,) = torch.autograd.grad(loss, v)
+    torch.testing.assert_close((gradient * v).sum(), loss, rtol=1e-4, atol=1e-4)  # so for any linear function
+    assert len({out.sum().item() for out in outputs}) == 4
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_a_compiled_backward_pass_has_the_forward_projection(compiler):
+    def gradient(layer):
+        loss = sum(layer(x).square().sum() for _ in range(3))  # a redraw follows each call
+        return torch.autograd.grad(loss, x)
+
+    def make():
+        torch.manual_seed(0)
+        return PerformerAttention(8, 2, num_features=4, redraw_interval=1)
+
+    torch.compiler.reset()
+    x = torch.randn(1, 6, 8, requires_grad=True)
+    with partitioner.patch(activation_memory_budget=0):
+        found = gradient(torch.compile(make(), backend=compiler, fullgraph=True))
+    torch.testing.assert_close(found, gradient(make()), rtol=1e-4, atol=1e-4)

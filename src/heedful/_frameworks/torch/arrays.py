@@ -144,16 +144,17 @@ def random_integer(end: int, device: torch.device) -> Tensor:
     """A draw below `end`, which a compiled backward pass sees as the forward pass did.
 
     To save memory the compiler may repeat any operation in the backward pass. It restores the generator's state only
-    for a draw that lies inside a checkpoint.
+    for a draw that lies inside a checkpoint, and that Inductor has not replaced by its own, as it does the plain
+    overload of randint.
     """
-
-    def draw() -> Tensor:
+    is_partitioned = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    if not is_partitioned or not torch.is_grad_enabled() or under_transform():
         return torch.randint(end, (), dtype=torch.int64, device=device)
 
-    is_partitioned = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-    if is_partitioned and torch.is_grad_enabled() and not under_transform():
-        return checkpoint(draw, use_reentrant=False)
-    return draw()
+    def draw() -> Tensor:
+        return torch.ops.aten.randint.generator(end, (), generator=None, dtype=torch.int64, device=device)
+
+    return checkpoint(draw, use_reentrant=False)
 
 
 def random_seed(like: Tensor) -> Tensor:

@@ -106,14 +106,16 @@ class Operators:
     def _admit_backward(self, call: Any, given: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, list[Any]]:
         """Even after a checked forward pass: since then, a saved tensor may have been offloaded or given other data."""
         operation, results = self.operation, dict(zip(self._result_names, given, strict=True))
-        for name in operation.absent_outputs(call):
+        absent = operation.absent_outputs(call)
+        for name in absent:
             results[name] = results[f"d_{name}"] = None
         if results["stats"] is not None and results["stats"].shape[-1:] == (0,):  # traced without gradients
             results["stats"] = None
         call, results = admit(operation, call, results)
         flags = zip(call._fields[3:], wanted, strict=False)
         missing = [name for name, needed in flags if needed and getattr(call, name) is None]
-        if missing := missing + [name for name in ("out", "d_out") if name not in results]:
+        read = *self._result_names[: self._result_names.index("stats")], "d_out"
+        if missing := missing + [name for name in read if name not in results and name not in absent]:
             raise TypeError(f"heedful::{operation.name}_backward needs {' and '.join(missing)}, got None")
         if "stats" not in results:
             results["stats"] = operation.forward(call, memory.PAST_THE_GATE, False, True)[-1]

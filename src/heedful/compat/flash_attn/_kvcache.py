@@ -6,19 +6,16 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch.arrays import has_values
+from heedful._frameworks.torch.storage import check_has_values
+from heedful._layers.rotary import rotate
 from heedful._ops.attention import attention, explain
 from heedful.compat.flash_attn._functions import translated
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     cos, sin, pairs = cos[positions, None].float(), sin[positions, None].float(), cos.shape[-1]
-    first, second = (
-        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
-    )
-    result = x.clone()
-    result[..., first] = x[..., first] * cos - x[..., second] * sin
-    result[..., second] = x[..., first] * sin + x[..., second] * cos
-    return result
+    turned = rotate(x[..., : 2 * pairs], cos, sin, interleaved)
+    return torch.cat([turned, x[..., 2 * pairs :]], -1)
 
 
 def _check_range(name: str, values: Tensor, shape: tuple[int, ...], highest: int, meaning: str) -> None:
@@ -74,6 +71,8 @@ def flash_attn_with_kvcache(
     if not q.ndim == k_cache.ndim == v_cache.ndim == 4 or k_cache.shape[:2] != v_cache.shape[:2]:
         shapes = ", ".join(str(tuple(x.shape)) for x in (q, k_cache, v_cache))
         raise ValueError(f"q and two caches of one size must be (batch, length, heads, dim), got {shapes}")
+    check_has_values("k_cache", k_cache)
+    check_has_values("v_cache", v_cache)
 
     # A cache that is not paged is one page for each sample.
     (batch, queries), (pages, page_size), new = q.shape[:2], k_cache.shape[:2], 0 if k is None else k.shape[1]

@@ -99,10 +99,25 @@ class _Product(torch.autograd.Function):
         )
 
 
+def _by_gathering(windows: Windows, queries: Any, keys: Tensor, pairs: Any) -> Tensor:
+    """The pairs or the queries' side, from a copy of the keys for each window."""
+    rows, columns = (_neighbors(window, keys.device) for window in windows)
+    dtype = torch.promote_types(keys.dtype, torch.float32)
+    near = keys.to(dtype)[..., rows[:, None, :, None], columns[None, :, None, :], :]
+    found = (near * queries[..., None, None, :]).sum(-1) if pairs is None else (near * pairs[..., None]).sum((-3, -2))
+    return found.to(keys.dtype if pairs is not None else queries.dtype)
+
+
+def _multiply(windows: Windows, queries: Any, keys: Tensor, pairs: Any) -> Tensor:
+    multiply = _by_gathering if arrays.under_functionalize() else _Product.apply
+    return multiply(windows, queries, keys, pairs)
+
+
 def _windows(axes: int, name: str, rows: Tensor, kernel_size: Any, dilation: Any) -> Windows:
     if not isinstance(rows, Tensor) or rows.ndim != axes + 3:
         found = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
         raise ValueError(f"{name} must be a tensor of (batch, heads, {axes} spatial axes, dim), got {found}")
+    arrays.adopt(name, rows)
     lengths, (kernels, dilations, *_) = (
         tuple(rows.shape[2:-1]),
         check_windows(arrays, axes, kernel_size, dilation, 1, False),
@@ -125,7 +140,7 @@ def scores(axes: int, query: Tensor, key: Tensor, rpb: Tensor | None, kernel_siz
     if rpb is not None:
         check_rpb(arrays, rpb, query, query.shape[1], tuple(window.kernel for window in windows[-axes:]))
     query, key, _ = arrays.autocast(query, key, key)
-    pairs = _Product.apply(windows, _as_map(query), _as_map(key), None)
+    pairs = _multiply(windows, _as_map(query), _as_map(key), None)
     if rpb is not None:
         rows, columns = (
             (_neighbors(w, key.device) - torch.arange(w.length, device=key.device)[:, None]) // w.dilation
@@ -145,4 +160,4 @@ def weigh(axes: int, attn: Tensor, value: Tensor, kernel_size: Any, dilation: An
     if check_array(arrays, "attn", attn, value, "value").shape != expected:
         raise ValueError(f"attn must have one weight for each key of each window, {expected}, got {tuple(attn.shape)}")
     value = arrays.autocast(value, value, value)[0]
-    return _Product.apply(windows, None, _as_map(value), _as_map(attn).unflatten(-1, kernels)).reshape(value.shape)
+    return _multiply(windows, None, _as_map(value), _as_map(attn).unflatten(-1, kernels)).reshape(value.shape)
