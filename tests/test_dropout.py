@@ -71,6 +71,7 @@ DROPPING = {
     "dense": lambda q, v: heedful.attention(q, q, v, dropout=0.5, layout="blhd"),
     "packed": lambda q, v: heedful.varlen_attention(q[0], q[0], v[0], torch.tensor([0, 6, 16]), dropout=0.5)[None],
     "neighborhood": lambda q, v: heedful.neighborhood_attention(q, q, v, 5, dropout=0.5),
+    "mapped": lambda q, v: torch.vmap(DROPPING["dense"], randomness="different")(q, v),
     "reference": lambda q, v: heedful.attention(q, q, v, dropout=0.5, layout="blhd", backend="reference"),
 }
 
@@ -102,6 +103,14 @@ def test_a_compiled_backward_pass_has_the_forward_masks(kind, compiler, budget, 
         (gradient,) = torch.autograd.grad(loss, v)
     torch.testing.assert_close((gradient * v).sum(), loss, rtol=1e-4, atol=1e-4)  # so for any linear function
     assert len({out.sum().item() for out in outputs}) == 4
+
+
+def test_dropout_compiles_under_a_budget_with_no_backward_pass():
+    torch.compiler.reset()
+    q = torch.randn(1, 16, 2, 8)
+    with partitioner.patch(activation_memory_budget=0):
+        compiled = torch.compile(DROPPING["dense"], backend="aot_eager", fullgraph=True)
+        assert not torch.equal(compiled(q, q), compiled(q, q))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.draws import random_integer
 from heedful._frameworks.torch.operators import LIBRARY
 from heedful._ops.linear import random_projection
 from heedful._spec.checks import check_sizes
@@ -79,7 +80,7 @@ class RedrawSchedule(nn.Module):
         """The projection for this call: a copy wherever a backward pass may need it after a redraw."""
         if not self.training or self.interval is None or arrays.under_transform():
             return projection.clone() if torch.is_grad_enabled() else projection
-        ticket = arrays.random_integer(2**31, torch.device("cpu"))
+        ticket = random_integer(torch.empty((), device="cpu"), 2**31)
         return torch.ops.heedful.scheduled_projection(projection, self.calls, ticket, self.interval, counts)
 
     def extra_repr(self) -> str:

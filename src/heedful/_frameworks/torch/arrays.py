@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch._C._functorch import TransformType
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
+from heedful._frameworks.torch.draws import random_integer
 from heedful._frameworks.torch.storage import check_has_values
 from heedful._frameworks.torch.storage import holds_its_values as holds_its_values
 
@@ -140,25 +140,8 @@ def stop_gradient(array: Tensor) -> Tensor:
     return array.detach()
 
 
-def random_integer(end: int, device: torch.device) -> Tensor:
-    """A draw below `end`, which a compiled backward pass sees as the forward pass did.
-
-    To save memory the compiler may repeat any operation in the backward pass. It restores the generator's state only
-    for a draw that lies inside a checkpoint, and that Inductor has not replaced by its own, as it does the plain
-    overload of randint.
-    """
-    is_partitioned = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-    if not is_partitioned or not torch.is_grad_enabled() or under_transform():
-        return torch.randint(end, (), dtype=torch.int64, device=device)
-
-    def draw() -> Tensor:
-        return torch.ops.aten.randint.generator(end, (), generator=None, dtype=torch.int64, device=device)
-
-    return checkpoint(draw, use_reentrant=False)
-
-
 def random_seed(like: Tensor) -> Tensor:
-    return random_integer(2**32, like.device)
+    return random_integer(like, 2**32)
 
 
 def contiguous(array: Tensor) -> Tensor:
