@@ -101,6 +101,11 @@ def _is_top_left(bias: Any, is_causal: bool) -> bool:
     return bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv
 
 
+def _bottom_right_option(bias: Any, q: Tensor, k: Tensor) -> dict[str, Any]:
+    fits = (bias.seq_len_q, bias.seq_len_kv) == (q.shape[-2], k.shape[-2])
+    return {"causal": True} if fits else {"mask": bias._materialize(q.device)}
+
+
 def _is_special(x: Any) -> bool:
     """A nested tensor, or a subclass, such as DTensor, that may have its own way to attend."""
     if type(x) in PLAIN_TYPES:
@@ -196,8 +201,7 @@ def scaled_dot_product_attention(
             k, v = (x.repeat_interleave(math.lcm(k_heads, v_heads) // x.shape[-3], -3) for x in (k, v))
 
     if attn_mask is not None and is_causal_bias(attn_mask):
-        fits = (attn_mask.seq_len_q, attn_mask.seq_len_kv) == (q.shape[-2], k.shape[-2])  # type: ignore[attr-defined]
-        options = {"causal": True} if fits else {"mask": attn_mask._materialize(q.device)}  # type: ignore[attr-defined]
+        options = _bottom_right_option(attn_mask, q, k)
     else:
         options = {"causal": is_causal, "q_offset": 0, **_mask_option(attn_mask, rank, k.shape[-2])}
     options.update(scale=scale, dropout=dropout_p)
