@@ -71,4 +71,5 @@ def inputs_for(model, padding="right", batch=8, length=50):
     real = {"right": right, "left": right.flip(1), "holes": torch.rand(batch, length) < 0.7, "none": right | True}[
         padding
     ]
-    return {"input_ids": torch.randint(3, 98, (batch, length)), "attention_mask": real.long()}
+    tokens = torch.randint(3, 98, (batch, length)).where(real, model.config.pad_token_id or 0)
+    return {"input_ids": tokens, "attention_mask": real.long()}

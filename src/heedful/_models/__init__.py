@@ -1,6 +1,6 @@
 """Changing whole PyTorch models in place. PyTorch and Transformers are imported only when these are called."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 if TYPE_CHECKING:
     from torch import nn
@@ -10,15 +10,21 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="nn.Module")
 
 
-def accelerate(model: Model) -> Model:
-    """Make a model faster, in place, and return it. Its `state_dict` and its results at real tokens stay the same.
+def accelerate(model: Model, *, padding: Literal["keep", "skip"] | None = None) -> Model:
+    """Make a model faster, in place, and return it. What worked before works after, with the same results.
 
-    Every attention within reach runs on heedful, and known encoder layers skip their padding and run fused.
-    `acceleration_report` tells what changed. If this fails, the model is left as it was.
+    Every attention within reach runs on heedful, and known encoder layers run fused. What heedful cannot serve keeps
+    its own code, call by call, and `acceleration_report` tells why. If this fails, the model is left as it was.
+
+    Args:
+        padding: whether encoder layers compute the positions whose mask is 0. With "skip", their states are finite and
+            unspecified. None skips them under a reader known to ignore them (classification and masked-LM heads,
+            masked pooling, cross attention) and keeps them under one known to read them (question answering). Under any
+            other, it skips them unless their token is known and is not the pad token.
     """
     from heedful._models import survey
 
-    survey.accelerate(model)
+    survey.accelerate(model, padding)
     return model
 
 

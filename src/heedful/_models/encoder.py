@@ -60,12 +60,24 @@ def with_pytorch(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None,
     return packing.pad(rows)
 
 
+def kernel_refusal(layer: Layer) -> str | None:
+    """Why this layer's products are PyTorch's even in inference, or None if the kernels serve it."""
+    weight = layer.qkvo[0].weight
+    if not weight.is_cpu or weight.dtype != torch.float32:
+        return f"its weights are {arrays.dtype_name(weight)} on {weight.device.type}, not float32 on the CPU"
+    if _activation_name(layer.mlp[1]) is None:
+        return "the kernels lack its activation"
+    if {type(norm).__name__ for norm in layer.norms} not in ({"LayerNorm"}, {"T5LayerNorm"}):
+        return "the kernels lack its norms"
+    return None
+
+
 def _kernel_inputs(layer: Layer, x: Tensor, tokens: int) -> tuple[LayerJob, dict[str, Any]] | None:
     """The job and its weights, or None if the kernels cannot serve. They check no size, so this does."""
-    (up, _, down), dim, name = layer.mlp, x.shape[-1], _activation_name(layer.mlp[1])
-    inner, hidden, kinds = len(layer.qkvo[0].weight), len(up.weight), {type(norm).__name__ for norm in layer.norms}
-    if name is None or kinds not in ({"LayerNorm"}, {"T5LayerNorm"}):
+    if kernel_refusal(layer):
         return None
+    (up, activation, down), dim = layer.mlp, x.shape[-1]
+    inner, hidden = len(layer.qkvo[0].weight), len(up.weight)
     parts = dict(zip("qkv", layer.qkvo, strict=False), o=layer.qkvo[3], up=up, gate=layer.gate, down=down)
     parts |= {"first_norm": layer.norms[0], "second_norm": layer.norms[1]}
     shapes: dict[str, tuple[int, ...]] = {**dict.fromkeys("qkv", (inner, dim)), "o": (dim, inner)}
@@ -81,13 +93,13 @@ def _kernel_inputs(layer: Layer, x: Tensor, tokens: int) -> tuple[LayerJob, dict
         if tensor is not None and (
             tensor.shape != shape
             or tensor.dtype != torch.float32
-            or not tensor.is_cpu
+            or not (tensor.is_cpu and arrays.holds_its_values(tensor))
             or arrays.requires_gradient(tensor)
         ):
             return None
-    centered = "LayerNorm" in kinds
+    centered, code = isinstance(layer.norms[0], nn.LayerNorm), ACTIVATIONS.index(str(_activation_name(activation)))
     first, second = (norm.eps if centered else norm.variance_epsilon for norm in layer.norms)
-    job = LayerJob(tokens, dim, inner, hidden, ACTIVATIONS.index(name), layer.pre_norm, centered, first, second)
+    job = LayerJob(tokens, dim, inner, hidden, code, layer.pre_norm, centered, first, second)
     return job, {key: tensor for key, tensor, _ in wanted}
 
 
@@ -122,7 +134,7 @@ def kernels_are_faster(threads: int, tokens: int) -> bool:
         torch.ones(tokens // _FEWEST_TOKENS, _FEWEST_TOKENS, 384, **placed),
     )
     layer = Layer(
-        (square, square, square, square), 64, 1.0, (up, functional.gelu, down), (norm, norm), False, (0, 0, 0, 0)
+        None, (square, square, square, square), 64, 1.0, (up, functional.gelu, down), (norm, norm), False, (0, 0, 0, 0)
     )
     packing = Packing(len(x), _FEWEST_TOKENS, None, False)
     inputs = _kernel_inputs(layer, x, packing.tokens)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, EncoderDecoderCache
 
+from heedful._models.families import is_pretrained
+from heedful._models.hf_models import set_implementation
 from heedful._models.near_and_far import Keys, Past, Rule, attend_both_ways, attend_causally
 from heedful._models.patches import all_or_nothing, checked_model, original_class, patch_of
-from heedful._models.survey import is_pretrained, use_heedful
 from heedful._ops.linear import random_projection
 from heedful._spec.checks import check_sizes
+from heedful.hf._implementation import NAME
 from heedful.hf._mask import MaskRule
 
 _HEAD_SIZES = {
@@ -158,18 +161,20 @@ def linearize(model: nn.Module, num_features: int, window: int | None, seed: int
     num_features, window, seed = (settings[name] for name in _DEFAULTS)
     check_sizes(num_features=num_features)
     least = max(map(_least_window, modules))
-    if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < least):
+    if window is not None and (isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < least):
         reason = "; its position bias varies up to that distance" if least else ""
         raise ValueError(
             f"window must be None or an integer of at least {least} for this model, got {window!r}{reason}"
         )
-    if isinstance(seed, bool) or not isinstance(seed, int):
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer, got {seed!r}")
+    settings = {name: None if value is None else int(value) for name, value in settings.items()}  # a config is JSON
+    num_features, window, seed = (settings[name] for name in _DEFAULTS)
 
     with all_or_nothing() as changes:
         owners = [part for part in model.modules() if is_pretrained(part) and _self_attentions(part)]
         for owner in (*owners, *modules):  # a composite model's parts may hold copies of their configs
-            use_heedful(changes, owner)
+            set_implementation(changes, owner, NAME)
             if getattr(owner.config, _RECORD, None) is not settings:
                 vars(owner.config).pop(_RECORD, None)  # so that `restore` leaves none behind
                 changes.set(owner, owner.config, _RECORD, settings)

@@ -12,11 +12,14 @@ from heedful._ops.attention import attention, varlen_attention
 class Packing:
     """Which tokens of a (batch, length) input are computed.
 
-    Beside the real ones, these are the padded ones that a pooler may read, as queries only: the first, and in a causal
-    model, where the end marker may count as padding, the first after each real one.
+    Beside the real ones, some padded ones are, as queries only: those that the caller `keeps`, and those that a pooler
+    may read. These are the first, and in a causal model, where the end marker may count as padding, the first after
+    each real one.
     """
 
-    def __init__(self, batch: int, length: int, key_mask: Tensor | None, causal: bool, keep_all: bool = False) -> None:
+    def __init__(
+        self, batch: int, length: int, key_mask: Tensor | None, causal: bool, keeps: Tensor | bool = False
+    ) -> None:
         self.batch, self.length, self.causal, self.tokens = batch, length, causal, batch * length
         self.key_mask: Tensor | None = None
         self.places: Tensor | None = None  # each token's row in the flattened input, unless that has no others
@@ -24,10 +27,13 @@ class Packing:
         if key_mask is None or key_mask.all():
             return
         self.key_mask = real = (key_mask != 0).expand(batch, length)
-        if keep_all:
+        if keeps is True:
             return
-        kept = real | real.roll(1, 1) if causal else real.clone()
+        kept = real | real.roll(1, 1) if causal else real
+        kept = kept | keeps
         kept[:, 0] = True
+        if kept.all():
+            return
         self.places = kept.flatten().nonzero()[:, 0]
         self.tokens = len(self.places)
         if (real.is_cpu or devices.refusal(real.device.type, real.device.index) is None) and torch.equal(kept, real):

@@ -34,6 +34,19 @@ class _Change(NamedTuple):
             delattr(self.target, self.name)
 
 
+class _PreHook(NamedTuple):
+    """A hook that heedful added. Undoing it leaves those that the user has added since."""
+
+    target: nn.Module
+    hook: Callable[..., None]
+    name: str = "_forward_pre_hooks"
+
+    def undo(self) -> None:
+        hooks = self.target._forward_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook is self.hook]:
+            del hooks[key]
+
+
 def _unpickled_change(*fields: Any) -> _Change:
     if fields[1] == "_attn_implementation_internal":  # the config names an implementation that must be registered
         importlib.import_module("heedful.hf")
@@ -55,9 +68,15 @@ def _subclass(base: type, patch: Patch) -> type:
     def reduce(module: nn.Module, protocol: int) -> Any:
         return _blank, (base, patch), module.__getstate__()
 
+    def for_torchscript(module: nn.Module) -> Any:
+        twin: Any = object.__new__(base)
+        twin.__dict__ = module.__dict__
+        return twin
+
     own = {
         "__reduce_ex__": reduce,
-        "__module__": __name__,
+        "__prepare_scriptable__": for_torchscript,
+        "__module__": base.__module__,  # torch.fx tells PyTorch's own layers by it
         "_heedful_base": base,
         "_heedful_patch": staticmethod(patch),
     }
@@ -106,6 +125,12 @@ class Changes:
     def add_buffer(self, module: nn.Module, name: str, value: Any) -> None:
         self._record(module, module, name)
         module.register_buffer(name, value)
+
+    def add_pre_hook(self, module: nn.Module, hook: Callable[..., None]) -> None:
+        if hook not in module._forward_pre_hooks.values():
+            vars(module).setdefault(_RECORD, []).append(_PreHook(module, hook))
+            self.owners.append(module)
+            module.register_forward_pre_hook(hook)
 
     def patch(self, module: nn.Module, patch: Patch) -> None:
         if patch_of(module) is None:

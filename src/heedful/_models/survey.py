@@ -3,7 +3,6 @@
 import functools
 import importlib
 import re
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,13 +11,21 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from heedful._models import torch_layers
-from heedful._models.families import family_of
-from heedful._models.patches import Changes, all_or_nothing, changed_names, checked_model, original_class, patch_of
-from heedful._models.vetting import described
+from heedful._models import padding, torch_layers
+from heedful._models.encoder import kernel_refusal
+from heedful._models.families import family_of, is_pretrained
+from heedful._models.patches import (
+    Changes,
+    Patch,
+    all_or_nothing,
+    changed_names,
+    checked_model,
+    original_class,
+    patch_of,
+)
+from heedful._ops import stand_in
 
-IMPLEMENTATION = "_attn_implementation_internal"  # the public name would also set it on every sub-config
-_FAST_PATH = "skips padding, and runs fused"
+_PADDING = {True: "computes its padding", False: "skips padding", None: "skips padding that holds no real token"}
 
 
 class _Finding(NamedTuple):
@@ -42,104 +49,121 @@ class AccelerationReport:
         return "\n".join(lines) or "heedful found no attention in this model"
 
 
-def is_pretrained(module: nn.Module) -> bool:
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    return base is not None and isinstance(module, base)
+def _patched(module: nn.Module, patch: Patch, summary: str) -> _Finding:
+    return _Finding(summary, functools.partial(Changes.patch, module=module, patch=patch), patch_of(module) is patch)
 
 
-def use_heedful(changes: Changes, model: Any) -> None:
-    importlib.import_module("heedful.hf")
-    if model.config._attn_implementation != "heedful":
-        changes.set(model, model.config, IMPLEMENTATION, "heedful")
+def _model_finding(model: Any) -> _Finding:
+    from heedful._models import hf_models
+
+    if reason := hf_models.refusal(model):
+        return _Finding(reason)
+    is_mpnet = model.config.model_type == "mpnet"
+    summary = "its layers are told its padding" if is_mpnet else "its attention runs on heedful"
+    return _Finding(summary, functools.partial(hf_models.stand_in, model=model), hf_models.runs_on_heedful(model))
 
 
-def _transformers_finding(model: Any) -> _Finding:
-    current = model.config._attn_implementation
-    if current not in (None, "eager", "sdpa", "flex_attention", "heedful"):
-        return _Finding(f"it was given attn_implementation={current!r}")
-    # MPNet's own attention takes heedful's mask as a tensor, and its fast path takes it as padding.
-    if not model._can_set_attn_implementation() and model.config.model_type != "mpnet":
-        return _Finding("it does not use Transformers' attention interface")
-    return _Finding("its attention runs on heedful", lambda changes: use_heedful(changes, model), current == "heedful")
+def _layer_finding(module: nn.Module, trial: bool) -> _Finding:
+    is_pytorchs = original_class(module) is nn.TransformerEncoderLayer
+    layers: Any = torch_layers if is_pytorchs else importlib.import_module("heedful._models.hf_layers")
+    if not trial:
+        return _patched(module, layers.fast_layer, "")
+    if isinstance(layer := layers.vetted(module), str):
+        return _Finding(f"it takes the ordinary path, because {layer}")
+    reason = kernel_refusal(layer)
+    products = f"its products are PyTorch's, because {reason}" if reason else "runs fused in inference"
+    keeps = padding.keeps_padding(module)
+    return _patched(module, layers.fast_layer, f"{_PADDING[bool(keeps) if is_pytorchs else keeps]}, and {products}")
 
 
-def _keep_padding(changes: Changes, model: nn.Transformer) -> None:
-    for layer in filter(family_of, model.encoder.modules()):
-        changes.set(layer, layer, torch_layers.KEEPS_PADDING, True)
+def _nesting_finding(encoder: nn.TransformerEncoder) -> _Finding | None:
+    """PyTorch nests the input of some calls, which leaves zeros at the padding. Kept padding must hold those too."""
+    nests = getattr(encoder, "use_nested_tensor", False)
+    if not nests and "use_nested_tensor" not in changed_names(encoder):
+        return None
+    should = not all(family_of(layer) and not padding.keeps_padding(layer) for layer in encoder.layers)
+    if should and nests:
+        return None
+    change = functools.partial(Changes.set, owner=encoder, target=encoder, name="use_nested_tensor", value=should)
+    return _Finding("leaves padding to its layers", change, nests == should)
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return type(module).__name__.lower().endswith("attention")
+
+
+def _holds_attention(module: nn.Module) -> bool:
+    return any(_is_attention(part) for part in module.modules() if part is not module)
 
 
 def _finding(module: nn.Module, trial: bool) -> _Finding | None:
-    def patched(patch: Any, summary: str) -> _Finding:
-        return _Finding(
-            summary, functools.partial(Changes.patch, module=module, patch=patch), patch_of(module) is patch
-        )
-
     kind: Any = original_class(module)
     if is_pretrained(module):
-        return _transformers_finding(module)
+        return _model_finding(module)
     if family_of(module):
-        layers: Any = (
-            torch_layers if kind is nn.TransformerEncoderLayer else importlib.import_module("heedful._models.hf_layers")
-        )
-        reason = described(module, layers.ordinary) if trial else None
-        if isinstance(reason, str):
-            return _Finding(f"it takes the ordinary path, because {reason}")
-        return patched(layers.fast_layer, _FAST_PATH)
-    if isinstance(module, nn.Transformer):  # without memory_key_padding_mask, its decoder reads the padding
-        made = any(torch_layers.KEEPS_PADDING in vars(layer) for layer in module.encoder.modules())
-        return _Finding("its encoder computes its padding too", lambda changes: _keep_padding(changes, module), made)
-    if isinstance(module, nn.TransformerEncoder) and (
-        getattr(module, "use_nested_tensor", False) or "use_nested_tensor" in changed_names(module)
-    ):
-        made = not module.use_nested_tensor
-        return _Finding(
-            "leaves padding to its layers",
-            lambda changes: changes.set(module, module, "use_nested_tensor", False),
-            made,
-        )
+        return _layer_finding(module, trial)
+    if isinstance(module, nn.TransformerEncoder):
+        return _nesting_finding(module)
     if kind.forward is nn.MultiheadAttention.forward:
-        reason = torch_layers.multihead_refusal(module)
-        return (
-            _Finding(reason)
-            if reason
-            else patched(torch_layers.multihead, "runs on heedful, unless need_weights is True")
-        )
+        if reason := torch_layers.multihead_refusal(module):
+            return _Finding(reason)
+        return _patched(module, torch_layers.multihead, "runs on heedful, unless need_weights is True")
     if torch_layers.sdpa_methods(kind):
-        return patched(torch_layers.sdpa_caller, "its calls of SDPA run on heedful")
-    is_leaf = not any("attention" in type(part).__name__.lower() for part in list(module.modules())[1:])
-    if (
-        kind.__name__.lower().endswith("attention")
-        and is_leaf
-        and not kind.__module__.startswith(("transformers", "heedful"))
-    ):
-        return _Finding("it computes attention in a way of its own")
+        return _patched(module, torch_layers.sdpa_caller, "its calls of SDPA run on heedful")
+    if torch_layers.has_sdpa_processor(module):
+        return _patched(module, torch_layers.processor_caller, "its processor's calls of SDPA run on heedful")
+    is_foreign = not kind.__module__.startswith(("transformers.", "heedful."))
+    if is_foreign and _is_attention(module) and not _holds_attention(module):
+        return _Finding("heedful found no call of SDPA in its code")
     return None
 
 
 def _findings(model: nn.Module, trial: bool) -> Iterator[tuple[str, _Finding]]:
-    # These keep PyTorch's choice of when to nest their input, since that decides what their padding holds.
-    read_whole = [module.encoder for module in checked_model(model).modules() if isinstance(module, nn.Transformer)]
     for name, module in model.named_modules():
-        if module not in read_whole and (finding := _finding(module, trial)):
+        if finding := _finding(module, trial):
             yield name, finding
 
 
+def _layers_without_fast_path(model: nn.Module) -> dict[str, str]:
+    """A layer is a member of a list that holds an attention, and no other layer."""
+    layers = {
+        f"{name}.{index}".lstrip("."): member
+        for name, members in model.named_modules()
+        if isinstance(members, nn.ModuleList)
+        for index, member in members.named_children()
+        if _holds_attention(member) and not _is_attention(member)
+    }
+    return {
+        name: f"there is no fast path for {type(layer).__name__}{' in a decoder' * getattr(layer, 'is_decoder', False)}"
+        for name, layer in layers.items()
+        if not (family_of(layer) or is_pretrained(layer) or any(other.startswith(f"{name}.") for other in layers))
+    }
+
+
 def report(model: nn.Module) -> AccelerationReport:
-    changed, left = {}, {}
+    changed, left = {}, _layers_without_fast_path(checked_model(model))
     for name, finding in _findings(model, trial=True):
         if finding.is_made:
             changed[name] = finding.summary
+            left.pop(name, None)
         else:
             left[name] = "it has not been accelerated" if finding.change else finding.summary
+    for name, module in model.named_modules():
+        is_live = name in changed or getattr(getattr(module, "config", None), "_attn_implementation", "") == "heedful"
+        if is_live and (reason := stand_in.last_refusal(module)):
+            left.setdefault(name, f"its last call ran its own code, because {reason}")
     return AccelerationReport(changed, left)
 
 
-def accelerate(model: nn.Module) -> None:
+def accelerate(model: nn.Module, padding_choice: str | None) -> None:
     """Layers are patched whatever their state, since each call decides anew: a hook or an adapter may go again."""
-    findings = [finding for _, finding in _findings(model, trial=False) if finding.change]
-    if not findings:
-        warnings.warn(f"accelerate found nothing to change: {report(model)}", stacklevel=3)
+    checked_model(model)
+    padding.check_choice(padding_choice)
     with all_or_nothing() as changes:
+        padding.choose(changes, model, padding_choice)
+        findings = [finding for _, finding in _findings(model, trial=False) if finding.change]
+        if not findings:
+            warnings.warn(f"accelerate found nothing to change: {report(model)}", stacklevel=3)
         for finding in findings:
             if finding.change and not finding.is_made:
                 finding.change(changes)

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._models.encoder import run_layer
+from heedful._models.families import Layer
 from heedful._models.packing import Packing
-from heedful._models.vetting import described, is_plain_input
+from heedful._models.padding import keeps_padding
+from heedful._models.vetting import described, input_refusal, trial_refusal
+from heedful._ops import stand_in
 from heedful._ops.attention import attention
-from heedful._ops.sdpa import scaled_dot_product_attention
 
-KEEPS_PADDING = "_heedful_keeps_padding"  # set on the layers whose padded outputs a decoder may read
-_SDPA = torch._C._nn.scaled_dot_product_attention
+_SDPA_NAMES = frozenset({"scaled_dot_product_attention", "dispatch_attention_fn"})  # the second is diffusers' way to it
+_UNUSUAL_MASKS = "its masks are not of the documented kinds and shapes"
 
 
 def _visibility(
@@ -28,7 +30,9 @@ def _visibility(
     batch, queries, _ = like.shape
     for given, shapes in (mask, ((queries, keys), (batch * heads, queries, keys))), (padding, ((batch, keys),)):
         if given is not None and (
-            given.shape not in shapes or not (given.dtype == torch.bool or given.is_floating_point())
+            type(given) not in PLAIN_TYPES
+            or given.shape not in shapes
+            or not (given.dtype == torch.bool or given.is_floating_point())
         ):
             return None
     key_mask, bias = None, None
@@ -38,36 +42,42 @@ def _visibility(
     if padding is not None:
         key_mask = padding != -math.inf if padding.is_floating_point() else ~padding
         if padding.is_floating_point():  # containers turn a bool mask into zeros and -inf
-            unknown = padding.requires_grad or torch.compiler.is_compiling() or not is_plain_input(like)
+            unknown = padding.requires_grad or torch.compiler.is_compiling()
             if unknown or padding.masked_fill(~key_mask, 0).any():
                 bias = padding[:, None, None] if bias is None else bias + padding[:, None, None]
     return {"key_mask": key_mask, "bias": bias}
 
 
 def multihead_refusal(module: Any) -> str | None:
-    return "it has add_bias_kv or add_zero_attn" if module.bias_k is not None or module.add_zero_attn else None
+    if module.bias_k is not None or module.add_zero_attn:
+        return "it has add_bias_kv or add_zero_attn"
+    return stand_in.head_refusal(module.head_dim) or stand_in.dropout_refusal(module.dropout)
 
 
-def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is_causal: bool) -> Tensor | None:
-    if multihead_refusal(module) or any(
-        x.is_nested or x.ndim != inputs[0].ndim or x.ndim not in (2, 3) for x in inputs
-    ):
-        return None
+def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is_causal: bool) -> Tensor | str:
+    """The output, or the reason why PyTorch's code must run."""
+    if reason := stand_in.observer_refusal() or multihead_refusal(module) or stand_in.tensor_refusal(*inputs):
+        return reason
+    if any(x.ndim != inputs[0].ndim or x.ndim not in (2, 3) for x in inputs):
+        return "its inputs are not all sequences, or all batches of them"
+    separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
+    stored = [module.in_proj_weight] if module._qkv_same_embed_dim else separate
+    if not all(stand_in.is_plain_weight(weight) for weight in (*stored, module.out_proj.weight)):
+        return "its weights are not plain dense memory"
     batched = inputs[0].ndim == 3
     inputs = [x[None] if not batched else x if module.batch_first else x.transpose(0, 1) for x in inputs]
     padding = padding if batched or padding is None else padding[None]
     options = _visibility(inputs[0], inputs[1].shape[1], module.num_heads, None if is_causal else mask, padding)
     if options is None or (is_causal and mask is None) or any(len(x) != len(inputs[0]) for x in inputs):
-        return None
-    separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
-    weights = module.in_proj_weight.chunk(3) if module._qkv_same_embed_dim else separate
+        return _UNUSUAL_MASKS
+    weights = stored[0].chunk(3) if module._qkv_same_embed_dim else stored
     biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
     q, k, v = (
         functional.linear(*part).unflatten(-1, (module.num_heads, -1))
         for part in zip(inputs, weights, biases, strict=True)
     )
     dropout = module.dropout if module.training else 0.0
-    out = attention(q, k, v, causal=is_causal, q_offset=0, dropout=dropout, layout="blhd", **options).flatten(2)
+    out = attention(q, k, v, causal=bool(is_causal), q_offset=0, dropout=dropout, layout="blhd", **options).flatten(2)
     out = out[0] if not batched else out if module.batch_first else out.transpose(0, 1)
     return functional.linear(out, module.out_proj.weight, module.out_proj.bias).contiguous()
 
@@ -84,18 +94,40 @@ def multihead(base: Any) -> dict[str, Any]:
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        out = (
-            None if need_weights else _attend_heads(module, [query, key, value], attn_mask, key_padding_mask, is_causal)
-        )
+        found: Tensor | str = "need_weights was True, as it is by default"
+        if not need_weights:
+            found = _attend_heads(module, [query, key, value], attn_mask, key_padding_mask, is_causal)
+        stand_in.note_call(module, found if isinstance(found, str) else None)
         options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
-        return base.forward(module, query, key, value, *options) if out is None else (out, None)
+        return base.forward(module, query, key, value, *options) if isinstance(found, str) else (found, None)
 
     return {"forward": forward}
 
 
-def ordinary(module: Any, x: Tensor) -> Tensor:
+def _ordinary(module: Any, x: Tensor, causal: bool) -> Tensor:
     batch_axis = 0 if module.self_attn.batch_first else 1
-    return nn.TransformerEncoderLayer.forward(module, x.movedim(0, batch_axis)).movedim(batch_axis, 0)
+    return module.forward(x.movedim(0, batch_axis)).movedim(batch_axis, 0)
+
+
+def vetted(module: nn.Module) -> Layer | str:
+    """The layer's description, or the reason why it takes the ordinary path whatever its input."""
+    layer = described(module)
+    return layer if isinstance(layer, str) else trial_refusal(module, layer, _ordinary, False) or layer
+
+
+def _fast_forward(module: Any, src: Tensor, mask: Any, padding: Any, is_causal: bool) -> Tensor | str:
+    """The layer's result, or the reason why this call needs the ordinary path."""
+    if isinstance(layer := input_refusal(src) or vetted(module), str):
+        return layer
+    batch_first = layer.attention.batch_first
+    x = src if batch_first else src.transpose(0, 1)
+    options = _visibility(x, x.shape[1], layer.attention.num_heads, None if is_causal else mask, padding)
+    if options is None or (is_causal and mask is None):
+        return _UNUSUAL_MASKS
+    packing = Packing(len(x), x.shape[1], options["key_mask"], bool(is_causal), bool(keeps_padding(module)))
+    stand_in.note_call(layer.attention, None)
+    out = run_layer(layer, x, packing, options["bias"], module.training)
+    return out if batch_first else out.transpose(0, 1).contiguous()
 
 
 def fast_layer(base: Any) -> dict[str, Any]:
@@ -106,27 +138,12 @@ def fast_layer(base: Any) -> dict[str, Any]:
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if is_plain_input(src) and not (is_causal and src_mask is None):
-            heads, batch_first = module.self_attn.num_heads, module.self_attn.batch_first
-            x = src if batch_first else src.transpose(0, 1)
-            options = _visibility(x, x.shape[1], heads, None if is_causal else src_mask, src_key_padding_mask)
-            layer = described(module, ordinary)
-            if options is not None and not isinstance(layer, str):
-                packing = Packing(
-                    len(x), x.shape[1], options["key_mask"], bool(is_causal), KEEPS_PADDING in vars(module)
-                )
-                out = run_layer(layer, x, packing, options["bias"], module.training)
-                return out if batch_first else out.transpose(0, 1).contiguous()
-        return base.forward(module, src, src_mask, src_key_padding_mask, is_causal)
+        arguments = src, src_mask, src_key_padding_mask, is_causal
+        found = _fast_forward(module, *arguments)
+        stand_in.note_call(module, found if isinstance(found, str) else None)
+        return base.forward(module, *arguments) if isinstance(found, str) else found
 
     return {"forward": forward}
-
-
-class _Redirect(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        ours = function is _SDPA and args and type(args[0]) is Tensor and args[0].is_cpu and not args[0].is_nested
-        ours = ours and args[0].dtype != torch.float64
-        return (scaled_dot_product_attention if ours else function)(*args, **kwargs or {})
 
 
 def _calls_sdpa(function: Any, depth: int = 2) -> bool:
@@ -138,7 +155,7 @@ def _calls_sdpa(function: Any, depth: int = 2) -> bool:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
         names.update(code.co_names)
     named = [getattr(function, "__wrapped__", None), *(function.__globals__.get(name) for name in names)]
-    if "scaled_dot_product_attention" in names or any(value is _SDPA for value in named):
+    if not _SDPA_NAMES.isdisjoint(names) or any(value is stand_in.SDPA for value in named):
         return True
     return depth > 0 and any(_calls_sdpa(value, depth - 1) for value in named)
 
@@ -149,16 +166,29 @@ def sdpa_methods(kind: type) -> list[str]:
     return [name for name, value in members.items() if name != "__init__" and _calls_sdpa(value)]
 
 
+def has_sdpa_processor(module: nn.Module) -> bool:
+    """In diffusers, an attention module holds the weights, and its `processor` computes."""
+    processor = getattr(module, "processor", None)
+    return callable(processor) and _calls_sdpa(type(processor).__call__)
+
+
+def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if reason := stand_in.observer_refusal():
+            stand_in.note_call(module, reason)
+            return method(module, *args, **kwargs)
+        with stand_in.RedirectSdpa(module):
+            return method(module, *args, **kwargs)
+
+    return call
+
+
 def sdpa_caller(base: type) -> dict[str, Any]:
     """Only the methods that call it are watched: watching costs 3 us on every operation, and checkpointing may run one
     of them again without the `forward` around it."""
+    return {name: _watched(getattr(base, name)) for name in sdpa_methods(base)}
 
-    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with _Redirect():
-                return method(*args, **kwargs)
 
-        return call
-
-    return {name: watched(getattr(base, name)) for name in sdpa_methods(base)}
+def processor_caller(base: Any) -> dict[str, Any]:
+    return {"forward": _watched(base.forward)}

@@ -2,30 +2,33 @@
 
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from heedful._frameworks.torch import arrays
 from heedful._models.encoder import with_pytorch
-from heedful._models.families import Affine, Layer, family_of
+from heedful._models.families import Affine, Layer, Undescribed, family_of
 from heedful._models.packing import Packing
 from heedful._models.patches import original_class, patch_of
+from heedful._ops import stand_in
 
-Ordinary = Callable[[nn.Module, Tensor], Tensor]  # the layer's own result for an input without padding
+Ordinary = Callable[[nn.Module, Tensor, bool], Tensor]  # the layer's own result without padding; the flag is `causal`
 _LINEARS = nn.Linear, NonDynamicallyQuantizableLinear, Affine
+_FLAG_TYPES = bool, str, type(None)
 _verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
 def _has_hooks(module: nn.Module) -> bool:
     if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True
-    # Transformers leaves its own on for good; the caller knows whether they are collecting anything.
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in module._forward_hooks.values())
+    return stand_in.has_hooks_on_output(module)
 
 
 def _parts(module: nn.Module, found: list[nn.Module]) -> list[nn.Module]:
@@ -51,67 +54,109 @@ def _is_stock(function: Any) -> bool:
     return True
 
 
-def _first_verdict(module: nn.Module, parts: list[nn.Module], layer: Layer, ordinary: Ordinary) -> str | None:
+def _twin_in_eval(module: nn.Module) -> Any:
+    """The same weights in modules of their own, with no patch or hook, so that no other thread can see a trial."""
+    twin: Any = object.__new__(original_class(module))
+    children = {name: None if child is None else _twin_in_eval(child) for name, child in module._modules.items()}
+    vars(twin).update(vars(module), training=False, _modules=children, _forward_hooks=OrderedDict())
+    return twin
+
+
+def _first_verdict(module: nn.Module, parts: list[nn.Module], ordinary: Ordinary, causal: bool) -> str | None:
     for part in parts:
         kind: Any = original_class(part)
         if not _is_stock(kind.forward) or (part is not module and patch_of(part) and kind is not nn.MultiheadAttention):
             return f"its {kind.__name__} is not the library's own"
-    if not all(type(linear) in _LINEARS for linear in (*layer.qkvo, *layer.mlp[::2], layer.gate or layer.mlp[0])):
-        return "its projections are not plain nn.Linear layers"
+        if part.training and isinstance(part, _DropoutNd) and kind is not nn.Dropout:  # no trial would show that
+            return f"its {kind.__name__} is not plain dropout"
 
     # A new release may compute something else under the same names.
-    weight, training = layer.qkvo[0].weight, module.training
+    twin, family = _twin_in_eval(module), family_of(module)
+    assert family is not None
+    layer = family(twin)
+    weight = layer.qkvo[0].weight
     x = torch.randn(2, 5, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
     try:
         with torch.no_grad(), arrays.exact_arithmetic(x):
-            module.train(False)
-            expected, found = ordinary(module, x), with_pytorch(layer, x, Packing(2, 5, None, False), None, False)
+            expected, found = (
+                ordinary(twin, x, causal),
+                with_pytorch(layer, x, Packing(2, 5, None, causal), None, False),
+            )
             same = (found - expected).abs().max() <= (1e-4 if x.dtype.itemsize > 2 else 5e-2) * expected.abs().max()
     except Exception as error:
         return f"a trial run failed: {error}"
-    finally:
-        module.train(training)
     return None if same else "it computes something other than its family's layer"
 
 
-def described(module: nn.Module, ordinary: Ordinary) -> Layer | str:
-    """The layer's description, or the reason why it has none."""
-    parts, family = _parts(module, []), family_of(module)
-    if registry._global_forward_hooks or registry._global_forward_pre_hooks or any(map(_has_hooks, parts[1:])):
+def _state_refusal(module: nn.Module, parts: list[nn.Module]) -> str | None:
+    if registry._global_forward_pre_hooks or registry._global_backward_hooks or any(map(_has_hooks, parts[1:])):
         return "a module in it has hooks"
     for part in parts:
         if part.training != module.training:
             return "only some of it is in training mode"
         if not _methods(original_class(part)).isdisjoint(vars(part)):
             return f"a method of its {type(part).__name__} has been replaced"
-        if any(
-            type(weight) not in (nn.Parameter, Tensor) for weight in part._parameters.values() if weight is not None
-        ):
-            return "it has quantised or sharded weights"
+        for weight in part._parameters.values():
+            if weight is not None and not arrays.holds_its_values(weight):
+                return "its weights have no values" if weight.is_meta else "its weights are not plain dense memory"
+    return None
+
+
+def _projection_refusal(layer: Layer) -> str | None:
+    for linear in (*layer.qkvo, *layer.mlp[::2], *([] if layer.gate is None else [layer.gate])):
+        if type(linear) not in _LINEARS:
+            return f"a projection of it is a {type(linear).__module__}.{type(linear).__name__}, not a plain nn.Linear"
+    return None
+
+
+def _arithmetic_refusal(layer: Layer) -> str | None:
+    weight = layer.qkvo[0].weight
+    if layer.clamps_float16 and weight.dtype == torch.float16:
+        return "it clamps its float16 activations"
+    if any(len(getattr(norm, "normalized_shape", ())) > 1 for norm in layer.norms):
+        return "a norm of it spans several tokens"
+    for rate in layer.dropouts:
+        if reason := stand_in.dropout_refusal(rate):
+            return reason
+    return stand_in.tensor_refusal(weight) or stand_in.head_refusal(layer.head_dim)
+
+
+def described(module: nn.Module) -> Layer | str:
+    """The layer's description, or the reason why it has none."""
+    family = family_of(module)
+    if family is None:
+        return "it is a decoder's"
     try:
-        if family is None:
-            return "it is a decoder's"
         layer = family(module)
-        weight = layer.qkvo[0].weight
-        if weight.is_meta or (layer.clamps_float16 and weight.dtype == torch.float16):
-            return "its weights have no values" if weight.is_meta else "it clamps its float16 activations"
-        if any(len(getattr(norm, "normalized_shape", ())) > 1 for norm in layer.norms):
-            return "a norm of it spans several tokens"
+    except Undescribed as reason:
+        return str(reason)
     except AttributeError as error:
-        return f"it is not built as its family is ({error})"
+        return f"it is not built as its family is: its {type(error.obj).__name__} has no `{error.name}`"
+    return (
+        _projection_refusal(layer) or _state_refusal(module, _parts(module, [])) or _arithmetic_refusal(layer) or layer
+    )
+
+
+def trial_refusal(module: nn.Module, layer: Layer, ordinary: Ordinary, causal: bool) -> str | None:
+    """Why the description is not to be trusted. Layers alike in their classes and flags share one trial."""
+    parts = _parts(module, [])
     forwards = [original_class(part).forward for part in parts]  # type: ignore[attr-defined]
+    flags = [value for part in parts for value in vars(part).values() if type(value) in _FLAG_TYPES]
     activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
-    key = (*map(type, parts), *forwards, activation, weight.dtype, getattr(parts[1], "add_zero_attn", None))
+    implementation = getattr(getattr(layer.attention, "config", None), "_attn_implementation", None)
+    key = (*map(type, parts), *forwards, *flags, activation, implementation, layer.qkvo[0].weight.dtype, causal)
     if key not in _verdicts:
-        verdict = _first_verdict(module, parts, layer, ordinary)
-        if not all(weight.isfinite().all() for weight in module.parameters()):  # that says nothing of the class
-            return verdict or layer
+        verdict = _first_verdict(module, parts, ordinary, causal)
+        if not all(x.detach().isfinite().all() for x in module.parameters()):  # that says nothing of the class
+            return verdict
         _verdicts[key] = verdict
-    return _verdicts[key] or layer
+    return _verdicts[key]
 
 
-def is_plain_input(x: Any) -> bool:
-    """A dense, non-empty (batch, length, dim) tensor, which nothing is tracing or transforming."""
-    if arrays.is_traced() or arrays.under_forward_mode() or not isinstance(x, Tensor):
-        return False
-    return arrays.holds_its_values(x) and not x.is_nested and x.ndim == 3 and x.numel() > 0
+def input_refusal(x: Any) -> str | None:
+    """The fast path takes a dense, non-empty (batch, length, dim) tensor, which nothing is tracing or transforming."""
+    if arrays.is_compiling():
+        return "it was being compiled"
+    if reason := stand_in.observer_refusal() or stand_in.tensor_refusal(x):
+        return reason
+    return None if x.ndim == 3 and arrays.holds_its_values(x) else "its input is not a dense batch of sequences"

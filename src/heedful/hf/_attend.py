@@ -4,76 +4,126 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import output_capturing
 
-from heedful._frameworks.torch.arrays import random_seed
-from heedful._ops.attention import attention, attention_weights
+from heedful._frameworks.torch.arrays import is_compiling, random_seed
+from heedful._ops import stand_in
+from heedful._ops.attention import attention, attention_weights, varlen_attention
 from heedful._spec.checks import with_rank
+from heedful.hf import _packed as packed
+from heedful.hf._implementation import code_of, stood_in_for
 from heedful.hf._mask import MaskRule
+from heedful.hf._takes import refusal, sinks_in, wants_weights
 
 _SHORT_CACHE = 1 << 18  # elements; reading so few takes less time than a call of heedful does in Python
 _BEYOND_SDPA = "softcap", "s_aux", "sinks", "sliding_window"
-_sdpa = torch._C._nn.scaled_dot_product_attention
 
 
-def wants_weights(keywords: dict[str, Any]) -> bool:
-    """Some models keep `output_attentions` to themselves, and a config may ask for them too."""
-    if keywords.get("output_attentions"):
-        return True
-    return any(key.endswith("attentions") for key in output_capturing._active_collector.get() or ())
-
-
-def _is_short_step(query: Tensor, key: Tensor, value: Tensor, mask: Any, extras: dict[str, Any]) -> bool:
-    """One new token that sees all of a short cache: PyTorch's own kernel serves that exactly, and sooner."""
-    if query.shape[2] != 1 or torch.compiler.is_compiling() or query.requires_grad or key.shape != value.shape:
+def is_causal_without_mask(own: str | None, module: Any, keywords: dict[str, Any]) -> bool:
+    """Given no mask, "sdpa" obeys the `is_causal` flags and "eager" ignores them."""
+    if own == "eager" or (own is None and not code_of(type(module)).supports_sdpa):
         return False
-    if not 0 < key.numel() <= _SHORT_CACHE or any(extras.get(name) is not None for name in _BEYOND_SDPA):
+    flag = keywords.get("is_causal")
+    return bool(getattr(module, "is_causal", own == "sdpa") if flag is None else flag)
+
+
+def _is_short_step(query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: dict[str, Any]) -> bool:
+    """One new token that sees all of a short cache: PyTorch's own kernel serves that exactly, and sooner."""
+    if query.shape[2] != 1 or is_compiling() or query.requires_grad or key.shape != value.shape:
+        return False
+    if key.numel() > _SHORT_CACHE or any(keywords.get(name) is not None for name in _BEYOND_SDPA):
         return False
     return mask is None or (isinstance(mask, MaskRule) and mask.hides_nothing())
 
 
-def _visibility(module: torch.nn.Module, mask: Any, queries: int, keys: int, extras: dict[str, Any]) -> dict[str, Any]:
+def _visibility(own: str | None, module: Any, mask: Any, queries: int, keywords: dict[str, Any]) -> dict[str, Any]:
     if isinstance(mask, MaskRule):
-        return mask.options()
+        # Where a query sees no key, "eager" averages the values, as only its additive mask makes heedful do.
+        return {"bias": mask.dense()} if own == "eager" and mask.has_empty_row() else mask.options()
     if mask is not None:  # the user's own, or one that the model made
-        return {"mask" if mask.dtype == torch.bool else "bias": with_rank(mask[..., :keys], 4)}
-    causal = getattr(module, "is_causal", False) if extras.get("is_causal") is None else extras["is_causal"]
-    reach = None if extras.get("sliding_window") is None else extras["sliding_window"] - 1
-    # With no mask at all, follow "sdpa": one query stands at the end of the keys, and more start at their beginning.
-    return {"causal": bool(causal), "window": (reach, reach), "q_offset": 0 if queries > 1 else None}
+        return {"mask" if mask.dtype == torch.bool else "bias": with_rank(mask, 4)}
+    window = keywords.get("sliding_window") if own is None else None  # "sdpa" and "eager" leave that to the mask
+    reach = None if window is None else window - 1
+    # As in "sdpa", one query stands at the end of the keys, and more start at their beginning.
+    offset = 0 if queries > 1 else None
+    return {"causal": is_causal_without_mask(own, module, keywords), "window": (reach, reach), "q_offset": offset}
+
+
+def _packs_as_it_is(bounds: packed.Bounds, options: dict[str, Any]) -> bool:
+    """Beside the boundaries, only causality and a window hide anything."""
+    if is_compiling() or "window" not in options or not torch.equal(*bounds):
+        return False
+    padding, offset = options.get("key_mask"), options["q_offset"]
+    return (offset is None or bool(offset == 0)) and (padding is None or bool(padding.all()))
+
+
+def _by_own_code(
+    own: str | None, module: Any, inputs: tuple[Tensor, Tensor, Tensor], mask: Any, keywords: dict[str, Any]
+) -> Any:
+    if own is None:
+        if keywords.get("block_indices") is not None:  # the model builds a mask for them under its own names only
+            raise ValueError(
+                "heedful cannot select keys by `block_indices`; load this model without attn_implementation, and call "
+                "heedful.accelerate on it"
+            )
+        own = "sdpa" if mask is None and is_causal_without_mask(None, module, keywords) else "eager"
+        if own == "eager" and isinstance(mask, Tensor) and mask.dtype == torch.bool:
+            mask = torch.where(mask, inputs[0].new_zeros(()), torch.finfo(inputs[0].dtype).min)
+    mask = mask.dense() if isinstance(mask, MaskRule) else mask
+    return code_of(type(module)).function(own)(module, *inputs, mask, **keywords)
 
 
 def attend(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
-    **extras: Any,
+    **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    for name in "indices", "block_indices":
-        if extras.get(name) is not None:
-            raise ValueError(f'heedful cannot select keys by `{name}`; load this model with attn_implementation="sdpa"')
-    bias, with_weights = extras.get("position_bias"), wants_weights(extras)
-    if "heedful_attend" in extras:  # a linearized layer
-        rows = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    inputs, mask, bias = (query, key, value), attention_mask, keywords.get("position_bias")
+    if "heedful_attend" in keywords:  # a linearized layer
+        rows = [x.transpose(1, 2) for x in inputs]
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        return extras["heedful_attend"](*rows, attention_mask, scale=scale, dropout=dropout, biases=bias), None
-    if not (dropout or with_weights) and _is_short_step(query, key, value, attention_mask, extras):
+        return keywords["heedful_attend"](*rows, mask, scale=scale, dropout=dropout, biases=bias), None
+
+    own = stood_in_for(getattr(module, "config", None))
+    if own is None and isinstance(mask, Tensor) and mask.shape[-1] > key.shape[-2]:
+        mask = mask[..., : key.shape[-2]]  # made for the whole of a cache
+    reason = refusal(own, module, inputs, mask, dropout, scaling, keywords)
+    stand_in.note_call(module, reason)
+    bounds = packed.bounds_in(keywords, query, key, mask)
+    if bounds is not None and (own is not None and stand_in.observer_refusal()):
+        bounds = None  # a tracer sees exactly the model's own code
+    with_weights = wants_weights(keywords) or (own is None and code_of(type(module)).always_returns_weights)
+    if bounds is not None and (
+        reason
+        or with_weights
+        or bias is not None
+        or not _packs_as_it_is(bounds, _visibility(own, module, mask, query.shape[2], keywords))
+    ):
+        mask, bounds = packed.as_mask(bounds, query, key, mask, is_causal_without_mask(own, module, keywords)), None
+    if reason:
+        return _by_own_code(own, module, inputs, mask, {"dropout": dropout, "scaling": scaling, **keywords})
+
+    if own == "eager" and not module.training:
+        dropout = 0.0
+    if not (dropout or with_weights) and _is_short_step(*inputs, mask, keywords):
         grouped = query.shape[1] != key.shape[1]
         bias = None if bias is None else bias.to(query.dtype)
-        return _sdpa(query, key, value, bias, scale=scaling, enable_gqa=grouped).transpose(1, 2), None
+        return stand_in.SDPA(*inputs, bias, scale=scaling, enable_gqa=grouped).transpose(1, 2), None
 
-    options = _visibility(module, attention_mask, query.shape[2], key.shape[2], extras)
-    if bias is not None:
-        position_bias = with_rank(bias, 4)
-        options["bias"] = options["bias"] + position_bias if "bias" in options else position_bias
-    sinks = extras.get("sinks") if extras.get("s_aux") is None else extras["s_aux"]
-    options.update(scale=scaling, softcap=extras.get("softcap") or None, sinks=sinks, dropout=dropout, layout="blhd")
-
+    options = _visibility(own, module, mask, query.shape[2], keywords)
+    scores = {"scale": scaling, "softcap": keywords.get("softcap"), "sinks": sinks_in(keywords), "dropout": dropout}
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if bounds is not None:
+        rule = {"causal": options.get("causal", False), "window": options["window"]}
+        out = varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), bounds[0], **rule, **scores)
+        return out.unflatten(0, q.shape[:2]), None
+    if bias is not None:
+        options["bias"] = options["bias"] + with_rank(bias, 4) if "bias" in options else with_rank(bias, 4)
+    options.update(scores, layout="blhd")
     if not with_weights:
         return attention(q, k, v, **options), None
     options["seed"] = random_seed(q) if dropout else None

@@ -8,6 +8,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from heedful._ops.stand_in import observer_refusal
+from heedful.hf._implementation import stood_in_for
+
 _AND = masking_utils.and_masks().__code__
 _LOOK_BACK = masking_utils.sliding_window_overlay(1).__code__
 _LOOK_AROUND = masking_utils.sliding_window_bidirectional_overlay(1).__code__
@@ -42,8 +45,8 @@ def _on_dense(method: str) -> Callable[..., Any]:
 class MaskRule:
     """What Transformers asked a mask to be.
 
-    Some models compute with their mask, or never call the attention interface. To them this acts as the additive
-    tensor that "eager" would have made, built when first touched.
+    Some models compute with their mask, or never call the attention interface. To them this acts as the tensor that
+    their own implementation would have made, built when first touched: bool for "sdpa", and otherwise additive.
     """
 
     ndim = 4
@@ -51,9 +54,14 @@ class MaskRule:
     def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
         self._dense: Tensor | None = None
+        self._dense_version: int | None = None
         self._hides_nothing: bool | None = None
+        self._has_empty_row: bool | None = None
         self.packing: Any = None  # kept for the encoder fast path, whose layers all get the same mask
-        self.shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+        self.config = request.get("config")
+        self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
+        self.dtype = torch.bool if stood_in_for(self.config) == "sdpa" else request.get("dtype", torch.float32)
+        self.device = torch.device(request.get("device", "cpu"))
         window = _window_of(request["mask_function"])
         self._options: dict[str, Any]
         if window is None:
@@ -69,9 +77,16 @@ class MaskRule:
             return None
         return masking_utils.prepare_padding_mask(padding, count, first)[:, first : first + count]
 
+    def _may_be_edited(self) -> bool:
+        if self._dense is None:
+            return False
+        return self._dense_version is None or self._dense._version != self._dense_version
+
     def options(self) -> dict[str, Any]:
-        """For `heedful.attention`. The model may have edited the dense form in place, so that one wins."""
-        return {**self._options} if self._dense is None else {"bias": self._dense}
+        """For `heedful.attention`. If the model has edited the dense form in place, that one wins."""
+        if self._may_be_edited():
+            return {"mask" if self.dtype == torch.bool else "bias": self._dense}
+        return {**self._options}
 
     def hides_nothing(self) -> bool:
         """Whether that is cheap to know, and so. Every layer asks, so it is worked out once."""
@@ -82,12 +97,45 @@ class MaskRule:
                 isinstance(offset, int) and left is None and (right is None or offset + right >= self.shape[3] - 1)
             )
             self._hides_nothing = open_ended and (padding is None or (padding.is_cpu and bool(padding.all())))
-        return self._hides_nothing and self._dense is None
+        return self._hides_nothing and not self._may_be_edited()
+
+    def has_empty_row(self) -> bool:
+        """Whether some query may see no key, as left padding in a decoder does."""
+        if "mask" not in self._options and self._options["key_mask"] is None:
+            return False
+        if torch.compiler.is_compiling():
+            return True
+        if self._has_empty_row is None:
+            self._has_empty_row = not self._rows_with_keys().all()
+        return self._has_empty_row
+
+    def _rows_with_keys(self) -> Tensor:
+        if "mask" in self._options:
+            return self._options["mask"].any(-1)
+        (left, right), (queries, keys) = self._options["window"], self.shape[2:]
+        real_before = torch.nn.functional.pad(self._options["key_mask"].cumsum(1), (1, 0))
+        position = torch.arange(queries, device=self.device) + self._options["q_offset"]
+        first = torch.zeros_like(position) if left is None else (position - left).clamp(0, keys)
+        end = torch.full_like(position, keys) if right is None else (position + right + 1).clamp(0, keys)
+        return real_before[:, end] > real_before[:, first]
 
     def dense(self) -> Tensor:
         if self._dense is None:
-            self._dense = masking_utils.eager_mask(**self._request)
+            make = masking_utils.sdpa_mask if self.dtype == torch.bool else masking_utils.eager_mask
+            dense = make(**self._request)
+            if not (torch.compiler.is_compiling() or dense.is_inference()):  # otherwise, edits leave no trace
+                self._dense_version = dense._version
+            self._dense = dense
         return self._dense
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """It stays structure when only its device changes, as under the hooks of a `device_map`."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if target.dtype != self.dtype or "mask" in self._options or self._may_be_edited():
+            return self.dense().to(*args, **kwargs)
+        if target.device == self.device:
+            return self
+        return MaskRule(tree_map_only(Tensor, lambda x: x.to(target.device), self._request) | {"device": target.device})
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -100,21 +148,37 @@ class MaskRule:
         return getattr(self.dense(), name)
 
 
-for _name in "getitem", "setitem", "len", "neg", "eq", "ne", "lt", "le", "gt", "ge":
+for _name in "getitem", "setitem", "len", "iter", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge":
     setattr(MaskRule, f"__{_name}__", _on_dense(f"__{_name}__"))
-for _name in "add", "sub", "mul", "truediv":
+for _name in "add", "sub", "mul", "truediv", "and", "or", "xor":
     setattr(MaskRule, f"__{_name}__", _on_dense(f"__{_name}__"))
     setattr(MaskRule, f"__r{_name}__", _on_dense(f"__r{_name}__"))
 
 
-def describe_mask(attention_mask: Any = None, q_offset: Any = 0, kv_offset: int = 0, **request: Any) -> MaskRule:
-    """Never None: a model that does its own attention would take that for "nothing is hidden"."""
+def _everything(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return head == 0
+
+
+def describe_mask(attention_mask: Any = None, q_offset: Any = 0, kv_offset: int = 0, **request: Any) -> Any:
+    """After `accelerate`, it is None exactly where the model's own mask was, since flags then decide what is hidden.
+
+    Chosen by name, it is never None: a model that does its own attention would take that for "nothing is hidden".
+    """
     if isinstance(attention_mask, MaskRule):  # `generate` feeds a prepared mask back in
         return attention_mask
     request.setdefault("mask_function", masking_utils.causal_mask_function)
-    request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False, kv_offset=kv_offset)
-    # A static cache advances its offset in place.
-    request.update(
-        attention_mask=attention_mask, q_offset=q_offset.clone() if isinstance(q_offset, Tensor) else q_offset
-    )
+    request.update(attention_mask=attention_mask, q_offset=q_offset, kv_offset=kv_offset)
+    own = stood_in_for(request.get("config"))
+    if own is not None:
+        own_mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own]
+        is_stock = own_mask is masking_utils.sdpa_mask or own_mask is masking_utils.eager_mask
+        if observer_refusal() or not is_stock:
+            return own_mask(**request)
+        # Whether a mask is left out does not depend on its pattern or its dtype, and this one costs nothing to build.
+        skips = {"allow_is_causal_skip": False} if own == "eager" else {}
+        if masking_utils.sdpa_mask(**{**request, **skips, "mask_function": _everything, "use_vmap": False}) is None:
+            return None
+    request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    if isinstance(q_offset, Tensor):  # a static cache advances its offset in place
+        request["q_offset"] = q_offset.clone()
     return MaskRule(request)

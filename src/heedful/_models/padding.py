@@ -1,0 +1,117 @@
+"""Whether an encoder computes the positions whose mask is 0. That depends on who reads its output."""
+
+import contextlib
+import itertools
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from heedful._models.families import family_of, is_pretrained
+from heedful._models.patches import Changes
+
+CHOICES = {"keep": True, "skip": False, None: None}
+# Set on each layer. If it is None or absent, a position is kept if its token is known and is not the pad token.
+KEEPS_PADDING = "_heedful_keeps_padding"
+_HEADS_THAT_READ_IT = "ForQuestionAnswering", "ForQuestionAnsweringSimple"  # a softmax over all positions
+_HEADS_THAT_IGNORE_IT = (
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "ForMultipleChoice",
+    "ForMaskedLM",
+    "ForPreTraining",
+    "ForNextSentencePrediction",
+    "CLIPModel",
+)
+_embedded = threading.local()  # `tokens`: what this thread's running model has just embedded
+_announced: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def check_choice(padding: Any) -> None:
+    if not (padding is None or (isinstance(padding, str) and padding in CHOICES)):
+        raise ValueError(f"padding must be 'keep', 'skip' or None, got {padding!r}")
+
+
+def keeps_padding(layer: nn.Module) -> bool | None:
+    return vars(layer).get(KEEPS_PADDING)
+
+
+def _is_pooled_next(sequence: nn.Module, child: nn.Module) -> bool:
+    """In sentence-transformers, whose pooling is masked."""
+    follower = next((after for before, after in itertools.pairwise(sequence.children()) if before is child), None)
+    return type(follower).__name__ == "Pooling" and type(follower).__module__.startswith("sentence_transformers.")
+
+
+def _reads_padding(parent: Any, child: nn.Module) -> bool | None:
+    """Whether a module reads the padded positions of its child's output; None if heedful does not know."""
+    kind = type(parent)
+    if isinstance(parent, nn.Transformer):  # unless it is called with memory_key_padding_mask
+        return True
+    if isinstance(parent, nn.Sequential) and _is_pooled_next(parent, child):
+        return False
+    if not (is_pretrained(parent) and kind.__module__.startswith("transformers.")):
+        return None
+    if kind.__name__.endswith(_HEADS_THAT_READ_IT):
+        return True
+    feeds_cross_attention = child is getattr(parent, "encoder", None) and hasattr(parent, "decoder")
+    if kind.__name__.endswith(_HEADS_THAT_IGNORE_IT) or (feeds_cross_attention and parent.config.is_encoder_decoder):
+        return False
+    return None
+
+
+def _paths_to_layers(path: tuple[nn.Module, ...]) -> Iterator[tuple[nn.Module, ...]]:
+    if family_of(path[-1]):
+        yield path
+    else:
+        for child in path[-1].children():
+            if child not in path:
+                yield from _paths_to_layers((*path, child))
+
+
+def _note_tokens(embedding: nn.Module, arguments: tuple[Any, ...]) -> None:
+    if not torch.compiler.is_compiling():
+        _embedded.tokens = arguments[0] if arguments else None
+
+
+def _watch_tokens(changes: Changes, path: tuple[nn.Module, ...]) -> None:
+    stack: Any = next((module for module in reversed(path) if is_pretrained(module)), None)
+    if stack is not None and hasattr(stack.config, "vocab_size"):
+        with contextlib.suppress(NotImplementedError):  # it embeds no tokens
+            changes.add_pre_hook(stack.get_input_embeddings(), _note_tokens)
+
+
+def choose(changes: Changes, model: nn.Module, padding: str | None) -> None:
+    """Tell each encoder layer what to do with padding. Without a choice, its nearest known reader decides."""
+    choices: dict[nn.Module, set[bool | None]] = {}
+    for path in _paths_to_layers((model,)):
+        readers = (_reads_padding(parent, child) for child, parent in itertools.pairwise(reversed(path)))
+        keeps = CHOICES[padding] if padding else next((reads for reads in readers if reads is not None), None)
+        choices.setdefault(path[-1], set()).add(keeps)
+        if keeps is None:
+            _watch_tokens(changes, path)
+    for layer, chosen in choices.items():
+        keeps = True if True in chosen else None if None in chosen else False  # heads may share an encoder
+        if keeps is not keeps_padding(layer):
+            changes.set(layer, layer, KEEPS_PADDING, keeps)
+
+
+def kept_positions(layer: nn.Module, key_mask: Tensor | None, pad_token: int | None) -> Tensor | bool:
+    """Which positions are computed though their mask may be 0: all, none, or those that are True."""
+    keeps, tokens = keeps_padding(layer), vars(_embedded).pop("tokens", None)
+    if keeps is not None:
+        return keeps
+    if key_mask is None or not isinstance(tokens, Tensor) or tokens.shape != key_mask.shape:
+        return False
+    kept = torch.ones_like(key_mask) if pad_token is None else tokens.to(key_mask.device) != pad_token
+    if layer not in _announced and (kept & ~key_mask).any():
+        _announced.add(layer)
+        warnings.warn(
+            f"heedful computes positions whose mask is 0 but whose token is not the pad token ({pad_token}), since "
+            'they may be read; if they are not, accelerate(model, padding="skip") is faster',
+            stacklevel=2,
+        )
+    return kept

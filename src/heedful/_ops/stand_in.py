@@ -1,0 +1,101 @@
+"""Standing in for a model's own attention: which calls heedful takes, and a record of those that it left."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as registry
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._ops import sdpa
+from heedful._spec.call import LARGEST_HEAD
+
+SDPA = torch._C._nn.scaled_dot_product_attention
+_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_last_refusals: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
+
+
+def note_call(module: Any, refusal: str | None) -> None:
+    """Remember, for the report, why this call of the module ran its own code; None if it did not."""
+    if arrays.is_compiling():
+        return
+    if refusal is not None and isinstance(module, nn.Module):
+        _last_refusals[module] = refusal
+    elif _last_refusals and module in _last_refusals:
+        _last_refusals.pop(module, None)
+
+
+def last_refusal(module: nn.Module) -> str | None:
+    return _last_refusals.get(module)
+
+
+class RedirectSdpa(TorchFunctionMode):
+    """Within it, heedful serves the calls of SDPA that it can take."""
+
+    def __init__(self, caller: nn.Module) -> None:
+        super().__init__()
+        self._caller = caller
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is not SDPA:
+            return function(*args, **kwargs)
+        if sdpa.can_take(*args, **kwargs):
+            note_call(self._caller, None)
+            return sdpa.scaled_dot_product_attention(*args, **kwargs)
+        note_call(self._caller, "the CPU kernels do not take the tensors or options that it gave SDPA")
+        return function(*args, **kwargs)
+
+
+def observer_refusal() -> str | None:
+    """Whatever records, transforms or replaces a model's operators knows PyTorch's and not ours.
+
+    `torch.compile` is the exception: it runs what it traced in this process, where our operators exist.
+    """
+    if arrays.is_compiling():
+        return "it was being exported" if torch.compiler.is_exporting() else None
+    if arrays.is_traced() or arrays.under_forward_mode():
+        return "it was being traced or transformed"
+    if torch._C._len_torch_function_stack() and not all(
+        isinstance(mode, (DeviceContext, RedirectSdpa)) for mode in _get_current_function_mode_stack()
+    ):
+        return "a TorchFunctionMode was watching it"
+    return None if nn.functional.scaled_dot_product_attention is SDPA else "PyTorch's SDPA has been replaced"
+
+
+def has_hooks_on_output(module: nn.Module) -> bool:
+    """Transformers leaves its own on for good: the caller knows whether they are collecting anything."""
+    hooks = module._forward_hooks.values()
+    return bool(registry._global_forward_hooks) or any(
+        getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks
+    )
+
+
+def tensor_refusal(*tensors: Any) -> str | None:
+    """Why these cannot be the inputs of a fused attention, or None."""
+    for x in tensors:
+        if type(x) not in PLAIN_TYPES or x.is_nested or x.layout is not torch.strided or x.is_meta:
+            return "its inputs are not plain dense tensors"
+        if x.dtype not in _DTYPES:
+            return f"no fused kernel computes in {arrays.dtype_name(x)}"
+        if x.numel() == 0:
+            return "an input is empty"
+    return None
+
+
+def head_refusal(size: int) -> str | None:
+    return None if 0 < size <= LARGEST_HEAD else f"its heads have size {size:,}, outside 1 to {LARGEST_HEAD:,}"
+
+
+def dropout_refusal(probability: Any) -> str | None:
+    is_number = isinstance(probability, (float, int)) and not isinstance(probability, bool)
+    return None if is_number and 0 <= probability <= 1 else "its dropout is not a plain probability"
+
+
+def is_plain_weight(weight: Tensor) -> bool:
+    """It is dense memory. While compiling, only its type can be seen."""
+    return type(weight) in PLAIN_TYPES if arrays.is_compiling() else arrays.holds_its_values(weight)

@@ -1,0 +1,171 @@
+"""Which of Transformers' attention calls heedful takes. Any other runs the model's own function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.utils import output_capturing
+
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._ops import stand_in
+from heedful._ops.attention import attention
+from heedful._spec.checks import broadcasts_to
+from heedful.hf._implementation import code_of
+from heedful.hf._mask import MaskRule
+
+# Models hand these down to every layer, and neither "sdpa" nor "eager" reads them.
+UNREAD_KEYWORDS = frozenset(
+    {"position_ids", "cache_position", "position_embeddings", "token_type_ids", "use_cache", "deterministic"}
+    | {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
+    | {"labels", "shift_labels", "num_items_in_batch", "max_length_q", "max_length_k", "seq_idx"}
+    | {"interpolate_pos_encoding", "grid_thw", "mm_token_type_ids"}
+)
+_SDPA_KEYWORDS = UNREAD_KEYWORDS | {"is_causal", "position_bias", "sliding_window", "cu_seq_lens_q", "cu_seq_lens_k"}
+_KEYWORDS = _SDPA_KEYWORDS | {"softcap", "s_aux", "sinks"}
+_eager_verdicts: dict[tuple[Any, ...], bool] = {}
+
+
+def keyword_refusal(keywords: dict[str, Any], known: frozenset[str]) -> str | None:
+    for name, value in keywords.items():
+        if value is not None and name not in known:
+            return f"heedful does not take its argument `{name}`"
+    return None
+
+
+def wants_weights(keywords: dict[str, Any]) -> bool:
+    """Some models keep `output_attentions` to themselves, and a config may ask for them too."""
+    if keywords.get("output_attentions"):
+        return True
+    return any(key.endswith("attentions") for key in output_capturing._active_collector.get() or ())
+
+
+def sinks_in(keywords: dict[str, Any]) -> Any:
+    return keywords.get("sinks") if keywords.get("s_aux") is None else keywords["s_aux"]
+
+
+def _is_dense(x: Any, like: Tensor) -> bool:
+    return type(x) in PLAIN_TYPES and x.layout is torch.strided and not x.is_nested and x.device == like.device
+
+
+def _shape_refusal(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    if not (
+        query.ndim == key.ndim == value.ndim == 4
+        and key.shape[:3] == value.shape[:3]
+        and query.shape[0] == key.shape[0]
+        and query.shape[1] % key.shape[1] == 0
+        and query.shape[3] == key.shape[3]
+    ):
+        return "its queries, keys and values are not shaped as (batch, heads, length, dim) with one batch"
+    if not (query.dtype == key.dtype == value.dtype or arrays.is_autocasting(query)):
+        return "its queries, keys and values differ in dtype"
+    return stand_in.head_refusal(query.shape[3]) or stand_in.head_refusal(value.shape[3])
+
+
+def _score_refusal(own: str | None, query: Tensor, key: Tensor, mask: Any, keywords: dict[str, Any]) -> str | None:
+    """About what changes the scores: the mask, the position bias, the sinks and the softcap."""
+    scores, bias, sinks = (*query.shape[:3], key.shape[2]), keywords.get("position_bias"), sinks_in(keywords)
+    if isinstance(mask, MaskRule):
+        if mask.shape[2:] != scores[2:] or mask.shape[0] not in (1, scores[0]) or mask.device != query.device:
+            return "its mask was made for other inputs"
+        if own == "sdpa" and bias is not None and mask.has_empty_row():  # "sdpa" then averages the hidden values
+            return "a query with a position bias sees no key"
+    elif mask is not None:
+        if not (_is_dense(mask, query) and broadcasts_to(mask.shape, scores)):
+            return "its mask is not a dense tensor that broadcasts to the scores"
+        if not (mask.is_floating_point() or (mask.dtype == torch.bool and own != "eager")):  # "eager" adds any mask
+            return f"its mask is {arrays.dtype_name(mask)}"
+    if bias is not None and not (
+        _is_dense(bias, query) and bias.is_floating_point() and broadcasts_to(bias.shape, scores)
+    ):
+        return "its position bias is not a dense tensor that broadcasts to the scores"
+    if sinks is not None and not (_is_dense(sinks, query) and sinks.shape == scores[1:2]):
+        return "its sinks are not one number for each head"
+    softcap = keywords.get("softcap")
+    return None if softcap is None or (isinstance(softcap, (float, int)) and softcap > 0) else "its softcap is unusual"
+
+
+def _agrees_on_trial(
+    eager: Callable[..., Any], module: Any, query: Tensor, key: Tensor, has_mask: bool, keywords: dict[str, Any]
+) -> bool:
+    """Each model has an eager function of its own. On a few tokens, does this one compute what heedful would?"""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(query.device)
+
+    (heads, _, dim), kv_heads = query.shape[1:], key.shape[1]
+    q, k, v = random(1, heads, 4, dim), random(1, kv_heads, 6, dim), random(1, kv_heads, 6, dim)
+    mask = random(1, 1, 4, 6) if has_mask else None
+    # Small enough to show on so few tokens.
+    stand_ins = {"position_bias": random(1, heads, 4, 6), "softcap": 1.0, "sliding_window": 2}
+    keywords = keywords | {name: value for name, value in stand_ins.items() if keywords.get(name) is not None}
+    terms = [term for term in (mask, keywords.get("position_bias")) if term is not None]
+    options = {"scale": keywords["scaling"], "softcap": keywords.get("softcap"), "sinks": sinks_in(keywords)}
+    with torch.no_grad(), arrays.exact_arithmetic(q):
+        try:
+            expected = eager(module, q, k, v, mask, dropout=0.0, **keywords)[0].transpose(1, 2)
+        except Exception:  # it needs more of the real call than these inputs have
+            return False
+        found = attention(q, k, v, bias=sum(terms) if terms else None, **options, backend="reference")
+        return found.shape == expected.shape and bool((found - expected).abs().max() <= 5e-3 * expected.abs().max())
+
+
+def replacement_refusal(own: str, module: nn.Module) -> str | None:
+    """Someone has put another function in the place of the model's."""
+    code = code_of(type(module))
+    if own == "sdpa":
+        is_stock = code.function(own) is sdpa_attention_forward
+    else:
+        home = getattr(code.function(own), "__globals__", {}).get("__name__")  # `functools.wraps` cannot copy this
+        is_stock = not code.uses_interface or home == code.file
+    return None if is_stock else f"its {own} attention function has been replaced"
+
+
+def _eager_refusal(module: Any, query: Tensor, key: Tensor, mask: Any, keywords: dict[str, Any]) -> str | None:
+    """Unlike "sdpa", "eager" always returns its weights, and someone may be reading them."""
+    if wants_weights(keywords) or stand_in.has_hooks_on_output(module):
+        return "its weights were asked for, or a hook may read them"
+    code = code_of(type(module))
+    if code.always_returns_weights:
+        return "its model always returns its weights"
+    if code.hides_requests_for_weights and "output_attentions" not in keywords:
+        return 'it does not tell when its weights are wanted; load it with attn_implementation="sdpa" if it has that'
+    eager, has_mask = code.function("eager"), mask is not None
+    given = [name for name, value in keywords.items() if value is not None]
+    flags = keywords["scaling"], keywords.get("is_causal"), getattr(module, "is_causal", None)
+    trial = (eager, type(module), query.shape[1], key.shape[1], query.shape[3], has_mask, *flags, *given)
+    if trial not in _eager_verdicts:
+        _eager_verdicts[trial] = _agrees_on_trial(eager, module, query, key, has_mask, keywords)
+    return None if _eager_verdicts[trial] else "its eager function computes something other than softmax attention"
+
+
+def refusal(
+    own: str | None,
+    module: Any,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    mask: Any,
+    dropout: Any,
+    scaling: Any,
+    keywords: dict[str, Any],
+) -> str | None:
+    """Why heedful does not take this call, or None. `own` is None if the user chose heedful by name."""
+    query, key, value = inputs
+    if own is not None:
+        if own == "eager" and arrays.is_compiling():
+            return "it was being compiled"  # a trial cannot run then
+        if reason := stand_in.observer_refusal() or replacement_refusal(own, module):
+            return reason
+    reason = (
+        keyword_refusal(keywords, _SDPA_KEYWORDS if own == "sdpa" else _KEYWORDS)
+        or (stand_in.tensor_refusal(*inputs) if own is not None or 0 in key.shape else None)
+        or _shape_refusal(query, key, value)
+        or _score_refusal(own, query, key, mask, keywords)
+        or stand_in.dropout_refusal(dropout)
+        or (None if scaling is None or isinstance(scaling, (float, int)) else "its scale is not a plain number")
+    )
+    if reason is None and own == "eager":
+        return _eager_refusal(module, query, key, mask, {**keywords, "scaling": scaling})
+    return reason

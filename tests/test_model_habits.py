@@ -1,0 +1,399 @@
+"""What people do with a model works after `accelerate` as it did before."""
+
+import copy
+import io
+import pickle
+import threading
+
+import onnxruntime
+import pytest
+import torch
+import transformers as hf
+from tiny_models import ENCODERS, GENERATORS, SPECIAL, TEXT, build, inputs_for
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.llama import modeling_llama
+
+import heedful
+from heedful._kernels.cpu.kernel import Kernel
+from heedful._models import vetting
+from heedful.hf._mask import MaskRule
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+OWN = pytest.mark.parametrize("own", ["sdpa", "eager"])
+
+
+@pytest.fixture(autouse=True)
+def kernels(monkeypatch):
+    """The names of the kernels that have run."""
+    ran, load = [], Kernel.load
+    monkeypatch.setattr(Kernel, "load", lambda kernel: ran.append(kernel.name) or load(kernel))
+    return ran
+
+
+def pair(make, own=None, **options):
+    model = build(make)
+    if own:
+        model.set_attn_implementation(own)
+    return model, heedful.accelerate(copy.deepcopy(model), **options)
+
+
+def assert_same(found, expected):
+    assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+def reasons(model):
+    return " | ".join(heedful.acceleration_report(model).left.values())
+
+
+@OWN
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("where", ["module", "config", "call"])
+@pytest.mark.parametrize("family", ["bert", "llama"])
+@torch.no_grad()
+def test_causality_flags_count_where_they_did(family, where, padding, own, kernels):
+    models, flag, outputs = pair((ENCODERS | GENERATORS)[family], own, padding="keep"), family == "bert", []
+    inputs = inputs_for(models[0], padding) | ({"is_causal": flag} if where == "call" else {})
+    for model in models:
+        flagged = [part for part in model.modules() if hasattr(part, "is_causal")]
+        for target in {"module": flagged, "config": [model.config], "call": []}[where]:
+            target.is_causal = flag
+        outputs.append(model(**inputs)[0])
+    assert_same(*reversed(outputs))
+    assert kernels
+
+
+@OWN
+def test_left_padding_gives_what_it_gave_since_a_shifted_loss_reads_it(own, kernels):
+    original, fast = pair(GENERATORS["llama"], own)
+    inputs = inputs_for(original, "left")
+    assert_same(fast(**inputs).logits, original(**inputs).logits)
+    assert kernels
+
+
+@OWN
+def test_continuous_batching(own):
+    def tokens(model):
+        options = hf.GenerationConfig(max_new_tokens=4, do_sample=False, **SPECIAL)
+        paging = hf.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+        found = model.generate_batch([[5, 6, 7], [9]], options, continuous_batching_config=paging, progress_bar=False)
+        return sorted(result.generated_tokens for result in found.values())
+
+    original, fast = pair(GENERATORS["llama"], own)
+    assert [len(row) for row in tokens(fast)] == [4, 4]
+    assert tokens(fast) == tokens(original)
+    assert "" in heedful.acceleration_report(fast).changed
+
+
+def test_an_eager_model_is_asked_for_weights_in_its_config_and_saved(tmp_path):
+    original, fast = pair(ENCODERS["bert"], "eager")
+    for model, name in (original, "original"), (fast, "fast"):
+        model.config.output_attentions = True
+        model.save_pretrained(tmp_path / name)
+    assert (tmp_path / "fast/config.json").read_text() == (tmp_path / "original/config.json").read_text()
+    inputs = inputs_for(original)
+    assert_close(fast(**inputs).attentions, original(**inputs).attentions)
+
+
+@OWN
+def test_the_config_names_heedful_and_survives_copies(own):
+    _, fast = pair(GENERATORS["llama"], own)
+    for config in fast.config, copy.deepcopy(fast.config), pickle.loads(pickle.dumps(fast.config)):
+        assert str(config._attn_implementation) == config._attn_implementation == "heedful"
+        assert [name for name in ("sdpa", "eager") if config._attn_implementation == name] == [own]
+    assert type(fast)(fast.config)(torch.tensor([[3, 4]])).logits.shape == (1, 2, 99)
+
+
+def test_a_hook_on_an_eager_attention_gets_its_weights():
+    seen, models = [], pair(GENERATORS["llama"], "eager")
+    inputs = inputs_for(models[0])
+    for model in models:
+        model.model.layers[0].self_attn.register_forward_hook(lambda module, arguments, out: seen.append(out[1]))
+        model(**inputs)
+    assert_close(*seen)
+
+
+def doubled(function):
+    return lambda *arguments, **keywords: function(arguments[0], 2 * arguments[1], *arguments[2:], **keywords)
+
+
+@pytest.mark.parametrize("replaced", ["eager function", "eager source", "registered sdpa", "pytorch's sdpa"])
+def test_a_replaced_attention_function_still_runs(replaced, monkeypatch):
+    original, fast = pair(GENERATORS["llama"], "eager" if "eager" in replaced else "sdpa")
+    inputs, eager = inputs_for(original), modeling_llama.eager_attention_forward
+    before = fast(**inputs).logits
+    if replaced == "eager function":
+        monkeypatch.setattr(modeling_llama, "eager_attention_forward", doubled(eager))
+    elif replaced == "eager source":  # as if a new release computed something else under the same name
+        monkeypatch.setattr(modeling_llama, "sharper", doubled(eager), raising=False)
+        function = eval("lambda *arguments, **keywords: sharper(*arguments, **keywords)", vars(modeling_llama))
+        monkeypatch.setattr(modeling_llama, "eager_attention_forward", function)
+    elif replaced == "registered sdpa":
+        mapping = hf.AttentionInterface._global_mapping
+        monkeypatch.setitem(mapping, "sdpa", doubled(mapping["sdpa"]))
+    else:
+        monkeypatch.setattr(
+            functional, "scaled_dot_product_attention", doubled(functional.scaled_dot_product_attention)
+        )
+    assert_same(fast(**inputs).logits, original(**inputs).logits)
+    assert not torch.allclose(fast(**inputs).logits, before, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_an_unknown_keyword_runs_the_models_own_code_for_that_call(family, kernels):
+    original, fast = pair((ENCODERS | GENERATORS)[family])
+    inputs = inputs_for(original)
+    assert torch.equal(fast(**inputs, novelty=1)[0], original(**inputs, novelty=1)[0])
+    assert not set(kernels) - {"attention_forward"}  # the layer's trial
+    assert "its last call ran its own code, because heedful does not take its argument `novelty`" in reasons(fast)
+    fast(**inputs)
+    assert "novelty" not in reasons(fast)
+
+
+@pytest.mark.parametrize("how", ["sdpa", "eager", "heedful", "with weights", "float64"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "bert"])
+def test_packed_sequences_stay_apart(family, how):
+    original = build((ENCODERS | GENERATORS)[family]).to(torch.float64 if how == "float64" else torch.float32)
+    fast = heedful.accelerate(copy.deepcopy(original))
+    if how in ("eager", "heedful"):
+        heedful.restore(fast).set_attn_implementation(how)
+        heedful.accelerate(fast)
+    sequences, bounds = torch.randint(3, 98, (1, 24)).split([3, 12, 9], 1), torch.tensor([0, 3, 15, 24]).int()
+    packing = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 12, "max_length_k": 12}
+    packing["position_ids"] = torch.cat([torch.arange(x.shape[1]) for x in sequences])[None]
+    found = fast(torch.cat(sequences, 1), **packing, output_attentions=how == "with weights")[0]
+    assert_same(found, torch.cat([original(x)[0] for x in sequences], 1))
+
+
+def test_the_hooks_of_a_device_map_keep_the_mask_as_structure(tmp_path, monkeypatch, kernels):
+    original = build(GENERATORS["llama"])
+    original.save_pretrained(tmp_path)
+    places = dict.fromkeys(("lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb", "model.layers.0"), "cpu")
+    places["model.layers.1"] = "disk"
+    fast = heedful.accelerate(type(original).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path))
+    monkeypatch.delattr(MaskRule, "dense")
+    inputs = inputs_for(original)
+    assert_same(fast(**inputs).logits, original(**inputs).logits)
+    assert kernels.count("attention_forward") == 2
+
+
+class Direct(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, x):
+        return functional.scaled_dot_product_attention(x, x, x, **self.options)
+
+
+class SelfAttention(nn.MultiheadAttention):
+    def __call__(self, x):
+        return super().__call__(x, x, x, need_weights=False)[0]
+
+
+WIDE = {"hidden_size": 1030, "num_attention_heads": 1, "num_hidden_layers": 1, "use_cache": False}
+UNUSUAL = {
+    "a wide MultiheadAttention": (lambda: SelfAttention(1030, 1), lambda: torch.randn(5, 2, 1030)),
+    "a wide encoder layer": (lambda: nn.TransformerEncoderLayer(1030, 1, 8), lambda: torch.randn(5, 2, 1030)),
+    "a wide BERT": (lambda: hf.BertModel(hf.BertConfig(**TEXT | WIDE)), lambda: torch.randint(99, (2, 5))),
+    "a wide Llama": (lambda: hf.LlamaModel(hf.LlamaConfig(**TEXT | WIDE)), lambda: torch.randint(99, (2, 5))),
+    "a wide SDPA": (Direct, lambda: torch.randn(2, 1, 5, 1030)),
+    "heads of size 0": (Direct, lambda: torch.randn(2, 3, 5, 0)),
+    "no heads": (Direct, lambda: torch.randn(2, 0, 5, 8)),
+    "no tokens": (lambda: SelfAttention(8, 2), lambda: torch.randn(0, 2, 8)),
+    "a tensor as dropout_p": (lambda: Direct(dropout_p=torch.tensor(0.0)), lambda: torch.randn(2, 3, 5, 8)),
+    "float64": (lambda: SelfAttention(8, 2).double(), lambda: torch.randn(5, 2, 8).double()),
+}
+
+
+@pytest.mark.parametrize("case", UNUSUAL)
+@pytest.mark.filterwarnings("error::heedful.FallbackWarning")
+def test_what_no_kernel_takes_keeps_its_own_code(case):
+    (original, fast), x = pair(UNUSUAL[case][0]), UNUSUAL[case][1]()
+    assert_close(fast(x), original(x))
+
+
+def encoder_layer(**options):
+    return nn.TransformerEncoderLayer(32, 4, 48, batch_first=True, **options)
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout1d, nn.AlphaDropout, nn.FeatureAlphaDropout])
+@pytest.mark.parametrize("place", ["dropout", "dropout2", "activation"])
+def test_other_kinds_of_dropout_stay_what_they_are(dropout, place):
+    original, x, outputs = encoder_layer(dropout=0.0), torch.randn(4, 30, 32), []
+    setattr(original, place, dropout(0.5))
+    for model in heedful.accelerate(copy.deepcopy(original)), original:
+        torch.manual_seed(1)
+        outputs.append(model(x))
+    assert_same(*outputs)
+
+
+class Doubling(torch.Tensor):
+    """Its memory is not its values, as with quantised and sharded weights."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is not functional.linear:
+            return super().__torch_function__(function, types, args, kwargs)
+        return function(args[0], 2 * args[1].as_subclass(torch.Tensor), *args[2:])
+
+
+@pytest.mark.parametrize("form", ["sparse", "negated", "subclass", "transposed"])
+@torch.no_grad()
+def test_weights_that_are_not_plain_dense_memory(form):
+    models = pair(ENCODERS["bert"], padding="keep")
+    for model in models:
+        linear = model.encoder.layer[0].intermediate.dense
+        linear.weight = nn.Parameter(
+            {
+                "sparse": torch.Tensor.to_sparse,
+                "negated": torch._neg_view,
+                "subclass": lambda x: x.as_subclass(Doubling),
+                "transposed": lambda x: x.T.contiguous().T,
+            }[form](linear.weight.data),
+            requires_grad=False,
+        )
+    inputs = inputs_for(models[0])
+    assert_same(models[1](**inputs)[0], models[0](**inputs)[0])
+    assert ("not plain dense memory" in reasons(models[1])) == (form != "transposed")
+
+
+def test_a_layer_with_extra_keys_does_not_share_a_plain_layers_trial():
+    x, original = torch.randn(2, 9, 32), encoder_layer(dropout=0.0)
+    heedful.accelerate(copy.deepcopy(original))(x)
+    original.self_attn = nn.MultiheadAttention(32, 4, add_bias_kv=True, batch_first=True)
+    assert_same(heedful.accelerate(copy.deepcopy(original))(x), original(x))
+
+
+def test_the_trial_is_invisible_to_other_threads(monkeypatch):
+    model, modes, with_pytorch = heedful.accelerate(encoder_layer().train()), [], vetting.with_pytorch
+
+    def look_from_another_thread(*arguments):
+        thread = threading.Thread(target=lambda: modes.extend(part.training for part in model.modules()))
+        thread.start()
+        thread.join()
+        return with_pytorch(*arguments)
+
+    monkeypatch.setattr(vetting, "_verdicts", {})
+    monkeypatch.setattr(vetting, "with_pytorch", look_from_another_thread)
+    model(torch.randn(2, 9, 32))
+    assert modes == [True] * len(list(model.modules()))
+
+
+def test_the_trial_may_fall_inside_a_checkpoint(monkeypatch):
+    monkeypatch.setattr(vetting, "_verdicts", {})
+    models, x = pair(encoder_layer), torch.randn(2, 9, 32, requires_grad=True)
+    losses = (torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sin().sum() for model in models)
+    assert_same(*(torch.autograd.grad(loss, x)[0] for loss in losses))
+
+
+class Whole(nn.Module):
+    """With every kind of module that `accelerate` changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = ENCODERS["bert"](), GENERATORS["llama"]().model
+        self.layer, self.direct = nn.TransformerEncoderLayer(36, 3, 48, batch_first=True), Direct()
+
+    def forward(self, input_ids, attention_mask):
+        x = self.encoder(input_ids, attention_mask)[0]
+        x = self.decoder(inputs_embeds=x, attention_mask=attention_mask, use_cache=False)[0]
+        return self.direct(self.layer(x)[:, None])
+
+
+def by_onnx(dynamo):
+    def run(model, example, inputs):
+        file = io.BytesIO()
+        if dynamo:
+            file.write(torch.onnx.export(model, example, verbose=False).model_proto.SerializeToString())
+        else:
+            torch.onnx.export(model, example, file, dynamo=False)
+        session = onnxruntime.InferenceSession(file.getvalue())
+        feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
+TRACERS = {
+    "jit.trace": lambda model, example, inputs: torch.jit.trace(model, example)(*inputs),
+    "export": lambda model, example, inputs: torch.export.export(model, example).module()(*inputs),
+    "strict export": lambda model, example, inputs: torch.export.export(model, example, strict=True).module()(*inputs),
+    "onnx": by_onnx(dynamo=False),
+    "onnx by export": by_onnx(dynamo=True),
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_tracers_see_the_models_own_code(tracer, kernels):
+    original, fast = pair(Whole, padding="keep")
+    example, inputs = (tuple(inputs_for(original.encoder, batch=2, length=9).values()) for _ in range(2))
+    traced = TRACERS[tracer]
+    found = traced(fast, example, inputs)
+    assert_same(found, original(*inputs))
+    assert tracer == "jit.trace" or not kernels  # jit.trace checks its trace against an ordinary call
+
+
+def test_operator_counts_are_as_before():
+    counts, models = [], pair(Whole)
+    for model in models:
+        with FlopCounterMode(display=False) as counter:
+            model(**inputs_for(model.encoder))
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+def test_torchscript_and_fx(convert):
+    (original, fast), x = pair(lambda: nn.Sequential(encoder_layer(), encoder_layer())), torch.randn(2, 9, 32)
+    assert_same(convert(fast)(x), original(x))
+    assert_same(fast(x), original(x))
+
+
+@OWN
+def test_a_whole_model_compiles(own, kernels):
+    original = build(Whole)
+    for part in original.encoder, original.decoder:
+        part.set_attn_implementation(own)
+    fast, inputs = heedful.accelerate(copy.deepcopy(original)), inputs_for(original.encoder)
+    assert_same(torch.compile(fast, fullgraph=True, backend="eager")(**inputs), original(**inputs))
+    assert kernels.count("attention_forward") == (6 if own == "sdpa" else 2)
+
+
+class Processor:
+    def __call__(self, module, x):
+        return functional.scaled_dot_product_attention(x, x, module.to_v(x))
+
+
+class ProcessedAttention(nn.Module):
+    """Built as diffusers' is."""
+
+    def __init__(self, processor):
+        super().__init__()
+        self.to_v, self.processor = nn.Linear(8, 8), processor
+
+    def forward(self, x):
+        return self.processor(self, x)
+
+
+def test_a_processors_sdpa_runs_on_heedful(kernels):
+    (original, fast), x = pair(lambda: ProcessedAttention(Processor())), torch.randn(2, 3, 20, 8)
+    assert_same(fast(x), original(x))
+    assert kernels
+    assert reasons(ProcessedAttention(lambda module, x: x)) == "heedful found no call of SDPA in its code"
+
+
+def test_the_report_says_what_runs_fused_and_what_does_not(kernels):
+    _, fast = pair(ENCODERS["bert"])
+    for dtype, is_fused in (torch.float32, True), (torch.bfloat16, False):
+        summary = heedful.acceleration_report(fast.to(dtype)).changed["encoder.layer.0"]
+        assert ("runs fused" in summary) == is_fused
+    assert "its weights are bfloat16" in summary
+    torch.ao.quantization.quantize_dynamic(fast.float(), {nn.Linear}, inplace=True)
+    assert "quantized.dynamic.modules.linear.Linear, not a plain nn.Linear" in reasons(fast)
+
+    _, fast = pair(lambda: hf.ElectraModel(hf.ElectraConfig(**TEXT)))
+    left = heedful.acceleration_report(fast).left
+    assert left == dict.fromkeys(("encoder.layer.0", "encoder.layer.1"), "there is no fast path for ElectraLayer")
