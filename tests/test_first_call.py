@@ -199,3 +199,27 @@ def test_one_child_compiles_several_kernels_and_its_failure_is_reported(tmp_path
     with pytest.raises(RuntimeError, match=r"(?s)compiles third failed.*has no attribute 'third'"):
         next(codes)
     assert "noisy_kernels" not in sys.modules
+
+
+def test_ctrl_c_and_a_fork_wait_while_pytorchs_operators_are_registered():
+    finished = program("""
+        import torch
+        register, x = torch.library.register_autograd, torch.ones(2, 1, 8)
+        explain = lambda: heedful.explain(x, x, x)
+
+        def interrupted(*arguments, **options):
+            torch.library.register_autograd = register
+            forker.start()
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(0.2)
+            register(*arguments, **options)
+
+        forker = threading.Thread(target=lambda: print(os.waitpid(fork_and(explain), 0)[1]))
+        torch.library.register_autograd = interrupted
+        try:
+            explain()
+        except KeyboardInterrupt:
+            forker.join()
+            print(explain().backend)
+    """)
+    assert finished.stdout.split() == ["0", "cpu"]

@@ -1,5 +1,6 @@
 """The front ends: one module for each kind of array, imported when the first such array arrives."""
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -7,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from heedful._kernels.cpu.interruptions import uninterrupted
 from heedful._kernels.operations import Operation
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.call import AttentionCall
@@ -41,19 +43,30 @@ class Framework(Arrays, Protocol):
     def attend_natively(self, call: AttentionCall, warn: bool) -> Array: ...
 
 
+def _import_whole(name: str) -> None:
+    """A front end registers operators, so an import that was cut short could not be repeated."""
+    if name not in sys.modules:
+        with uninterrupted():
+            importlib.import_module(name)
+
+
 def framework_of(array: object, name: str = "q") -> Framework:
     if sys.modules.get("torch") is not None:
         import torch
 
         if isinstance(array, torch.Tensor):
+            if not torch.compiler.is_dynamo_compiling():
+                _import_whole("heedful._frameworks.torch")
             import heedful._frameworks.torch as torch_front
 
             return torch_front
     if isinstance(array, np.ndarray):
+        _import_whole("heedful._frameworks.numpy")
         import heedful._frameworks.numpy as numpy_front
 
         return numpy_front
     if sys.modules.get("jax") is not None and isinstance(array, sys.modules["jax"].Array):
+        _import_whole("heedful._frameworks.jax")
         import heedful._frameworks.jax as jax_front
 
         return jax_front
