@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import heedful
+from heedful._frameworks.torch import arrays, storage
 from heedful._kernels.triton import devices, launch
 
 TARGETS = {  # with the shared memory that one program may have
@@ -96,6 +97,7 @@ def main(name, *wanted):
             print(json.dumps({"call": call, "kernel": compiled.name, "limit": limit, **facts_of(compiled)}), flush=True)
 
     launch._start = compile_only
+    arrays.holds_its_values = storage.holds_its_values = lambda _: True  # nothing is launched, so meta tensors will do
     for call in wanted:
         kind, dtype, dim = call.split(":")
         out = calls(getattr(torch, dtype), int(dim))[kind]()
