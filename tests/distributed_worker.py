@@ -57,7 +57,7 @@ def compare(group, single, sharded, inputs, axes, out_axes, split="contiguous", 
             dist.all_reduce(gradient := gradient.contiguous(), group=group)
         pairs[name] = gradient, own(whole, axes.get(name), name), whole
     for name, (a, b, whole) in pairs.items():
-        allowed = tolerance * max(whole.nan_to_num(0, 0, 0).abs().max().item(), 1)
+        allowed = tolerance * whole.nan_to_num(0, 0, 0).abs().max().item()
         torch.testing.assert_close(a, b, rtol=0, atol=allowed, msg=lambda text, name=name: f"{name}: {text}")
 
 

@@ -109,13 +109,13 @@ def _with_kernels(
     inputs = {**weights, "x": x.flatten(0, 1), "places": packing.places}
     qkv = memory.allocate(*result((job.tokens, 3 * job.inner), "float32"))
     with arrays.labelled(HEAD.name):
-        run_half(HEAD, job, {**inputs, "out": qkv}, memory)
+        run_half(HEAD, job, {**inputs, "out": qkv}, memory.PAST_THE_GATE)
     q, k, v = qkv.view(job.tokens, 3, -1, layer.head_dim).unbind(1)
     attended = packing.attend(q, k, v, bias, scale=layer.scale).flatten(1)
     del qkv, q, k, v
     out = memory.allocate(*result(x.shape, "float32", zeroed=packing.places is not None))
     with arrays.labelled(TAIL.name):
-        run_half(TAIL, job, {**inputs, "attended": attended, "out": out.flatten(0, 1)}, memory)
+        run_half(TAIL, job, {**inputs, "attended": attended, "out": out.flatten(0, 1)}, memory.PAST_THE_GATE)
     return out
 
 
