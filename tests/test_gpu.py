@@ -256,7 +256,7 @@ def test_an_accelerated_model(dtype, triton_first):
     model = transformers.BertModel(transformers.BertConfig(**sizes, vocab_size=9)).to(DEVICE, dtype).eval()
     ids, real = torch.randint(9, (2, 20), device=DEVICE), (torch.arange(20) < torch.tensor([[20], [6]])).to(DEVICE)
     with mock.patch.object(launch, "_start", wraps=launch._start) as start:
-        found = heedful.accelerate(copy.deepcopy(model))(ids, real)[0]
+        found = heedful.accelerate(copy.deepcopy(model), padding="skip")(ids, real)[0]
     torch.testing.assert_close(
         found[real], model(ids, real)[0][real], atol=1e-4 if dtype.itemsize == 4 else 1e-2, rtol=0
     )

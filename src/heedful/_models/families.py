@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from heedful._models.patches import original_class
 from heedful._ops.stand_in import is_plain_weight
 
+NOT_PLAIN = "its weights are not plain dense memory"
+
 
 class Undescribed(Exception):
     """The layer has a feature that a `Layer` cannot express. The message is a reason for the report."""
@@ -129,7 +131,7 @@ def _pytorch(m: Any) -> Layer:
     if a.bias_k is not None or a.add_zero_attn:
         raise Undescribed("its attention has add_bias_kv or add_zero_attn")
     if not is_plain_weight(a.in_proj_weight):  # it cannot even be cut in three
-        raise Undescribed("its weights are not plain dense memory")
+        raise Undescribed(NOT_PLAIN)
     biases = [None] * 3 if a.in_proj_bias is None else a.in_proj_bias.chunk(3)
     q, k, v = map(Affine, a.in_proj_weight.chunk(3), biases)
     dropouts = a.dropout, _rate(m.dropout1), _rate(m.dropout), _rate(m.dropout2)

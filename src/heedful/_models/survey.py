@@ -23,6 +23,7 @@ from heedful._models.patches import (
     original_class,
     patch_of,
 )
+from heedful._models.vetting import memory_refusal
 from heedful._ops import stand_in
 
 _PADDING = {True: "computes its padding", False: "skips padding", None: "skips padding that holds no real token"}
@@ -70,7 +71,7 @@ def _layer_finding(module: nn.Module, trial: bool) -> _Finding:
         return _patched(module, layers.fast_layer, "")
     if isinstance(layer := layers.vetted(module), str):
         return _Finding(f"it takes the ordinary path, because {layer}")
-    reason = kernel_refusal(layer)
+    reason = kernel_refusal(layer) or memory_refusal(module)
     products = f"its products are PyTorch's, because {reason}" if reason else "runs fused in inference"
     keeps = padding.keeps_padding(module)
     return _patched(module, layers.fast_layer, f"{_PADDING[bool(keeps) if is_pytorchs else keeps]}, and {products}")

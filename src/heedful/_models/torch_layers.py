@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._models.encoder import run_layer
-from heedful._models.families import Layer
+from heedful._models.families import NOT_PLAIN, Layer
 from heedful._models.packing import Packing
 from heedful._models.padding import keeps_padding
 from heedful._models.vetting import described, input_refusal, trial_refusal
@@ -63,7 +63,7 @@ def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is
     separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
     stored = [module.in_proj_weight] if module._qkv_same_embed_dim else separate
     if not all(stand_in.is_plain_weight(weight) for weight in (*stored, module.out_proj.weight)):
-        return "its weights are not plain dense memory"
+        return NOT_PLAIN
     batched = inputs[0].ndim == 3
     inputs = [x[None] if not batched else x if module.batch_first else x.transpose(0, 1) for x in inputs]
     padding = padding if batched or padding is None else padding[None]

@@ -13,8 +13,9 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._models.encoder import with_pytorch
-from heedful._models.families import Affine, Layer, Undescribed, family_of
+from heedful._models.families import NOT_PLAIN, Affine, Layer, Undescribed, family_of
 from heedful._models.packing import Packing
 from heedful._models.patches import original_class, patch_of
 from heedful._ops import stand_in
@@ -97,9 +98,14 @@ def _state_refusal(module: nn.Module, parts: list[nn.Module]) -> str | None:
         if not _methods(original_class(part)).isdisjoint(vars(part)):
             return f"a method of its {type(part).__name__} has been replaced"
         for weight in part._parameters.values():
-            if weight is not None and not arrays.holds_its_values(weight):
-                return "its weights have no values" if weight.is_meta else "its weights are not plain dense memory"
+            if weight is not None and type(weight) not in PLAIN_TYPES:
+                return NOT_PLAIN
     return None
+
+
+def memory_refusal(module: nn.Module) -> str | None:
+    """Too slow for every call: there, the kernels check what they read, and PyTorch's products take the rest."""
+    return None if all(map(arrays.holds_its_values, module.parameters())) else NOT_PLAIN
 
 
 def _projection_refusal(layer: Layer) -> str | None:
@@ -111,6 +117,8 @@ def _projection_refusal(layer: Layer) -> str | None:
 
 def _arithmetic_refusal(layer: Layer) -> str | None:
     weight = layer.qkvo[0].weight
+    if weight.is_meta:
+        return "its weights have no values"
     if layer.clamps_float16 and weight.dtype == torch.float16:
         return "it clamps its float16 activations"
     if any(len(getattr(norm, "normalized_shape", ())) > 1 for norm in layer.norms):
@@ -141,11 +149,13 @@ def trial_refusal(module: nn.Module, layer: Layer, ordinary: Ordinary, causal: b
     """Why the description is not to be trusted. Layers alike in their classes and flags share one trial."""
     parts = _parts(module, [])
     forwards = [original_class(part).forward for part in parts]  # type: ignore[attr-defined]
-    flags = [value for part in parts for value in vars(part).values() if type(value) in _FLAG_TYPES]
+    flags = [value for part in parts if part._modules for value in vars(part).values() if type(value) in _FLAG_TYPES]
     activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
     implementation = getattr(getattr(layer.attention, "config", None), "_attn_implementation", None)
     key = (*map(type, parts), *forwards, *flags, activation, implementation, layer.qkvo[0].weight.dtype, causal)
     if key not in _verdicts:
+        if reason := memory_refusal(module):
+            return reason
         verdict = _first_verdict(module, parts, ordinary, causal)
         if not all(x.detach().isfinite().all() for x in module.parameters()):  # that says nothing of the class
             return verdict

@@ -15,7 +15,7 @@ from heedful.hf._mask import MaskRule
 from heedful.hf._takes import refusal, sinks_in, wants_weights
 
 _SHORT_CACHE = 1 << 18  # elements; reading so few takes less time than a call of heedful does in Python
-_BEYOND_SDPA = "softcap", "s_aux", "sinks", "sliding_window"
+_BEYOND_SDPA = "softcap", "s_aux", "sinks", "sliding_window", "cu_seq_lens_q"
 
 
 def is_causal_without_mask(own: str | None, module: Any, keywords: dict[str, Any]) -> bool:
@@ -28,7 +28,7 @@ def is_causal_without_mask(own: str | None, module: Any, keywords: dict[str, Any
 
 def _is_short_step(query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: dict[str, Any]) -> bool:
     """One new token that sees all of a short cache: PyTorch's own kernel serves that exactly, and sooner."""
-    if query.shape[2] != 1 or is_compiling() or query.requires_grad or key.shape != value.shape:
+    if is_compiling() or query.shape[-2] != 1 or query.requires_grad or key.shape != value.shape:
         return False
     if key.numel() > _SHORT_CACHE or any(keywords.get(name) is not None for name in _BEYOND_SDPA):
         return False
@@ -89,14 +89,17 @@ def attend(
         return keywords["heedful_attend"](*rows, mask, scale=scale, dropout=dropout, biases=bias), None
 
     own = stood_in_for(getattr(module, "config", None))
+    with_weights = wants_weights(keywords) or (own is None and code_of(type(module)).always_returns_weights)
+    if own == "sdpa" and mask is None and not with_weights and _is_short_step(*inputs, mask, keywords):
+        # Its own function runs the kernel that heedful would choose, and this spares each token the checks below.
+        return code_of(type(module)).function(own)(module, *inputs, None, dropout=dropout, scaling=scaling, **keywords)
     if own is None and isinstance(mask, Tensor) and mask.shape[-1] > key.shape[-2]:
         mask = mask[..., : key.shape[-2]]  # made for the whole of a cache
     reason = refusal(own, module, inputs, mask, dropout, scaling, keywords)
     stand_in.note_call(module, reason)
     bounds = packed.bounds_in(keywords, query, key, mask)
-    if bounds is not None and (own is not None and stand_in.observer_refusal()):
+    if bounds is not None and own is not None and stand_in.observer_refusal():
         bounds = None  # a tracer sees exactly the model's own code
-    with_weights = wants_weights(keywords) or (own is None and code_of(type(module)).always_returns_weights)
     if bounds is not None and (
         reason
         or with_weights
