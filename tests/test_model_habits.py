@@ -18,7 +18,7 @@ from transformers.models.llama import modeling_llama
 
 import heedful
 from heedful._kernels.cpu.kernel import Kernel
-from heedful._models import vetting
+from heedful._models import encoder, vetting
 from heedful.hf._mask import MaskRule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -258,6 +258,25 @@ def test_weights_that_are_not_plain_dense_memory(form):
     inputs = inputs_for(models[0])
     assert_same(models[1](**inputs)[0], models[0](**inputs)[0])
     assert ("not plain dense memory" in reasons(models[1])) == (form != "transposed")
+
+
+@torch.no_grad()
+def test_weights_mapped_from_a_checkpoint_run_fused_though_they_are_not_aligned(kernels, monkeypatch):
+    monkeypatch.setattr(encoder, "kernels_are_faster", lambda *sizes: True)
+    original, fast = pair(ENCODERS["bert"], padding="keep")
+    for weight in fast.parameters():
+        moved = torch.frombuffer(bytearray(2 + weight.nbytes), dtype=weight.dtype, offset=2)
+        weight.data = moved.view_as(weight).copy_(weight)
+    inputs = inputs_for(original)
+    assert_same(fast(**inputs)[0], original(**inputs)[0])
+    assert kernels.count("encoder_tail") == 2
+
+
+def test_the_report_says_when_the_implementation_has_been_changed_since():
+    _, fast = pair(GENERATORS["llama"])
+    fast.set_attn_implementation("eager")
+    assert "since been set to 'eager'" in reasons(fast)
+    assert "" in heedful.acceleration_report(heedful.accelerate(fast)).changed
 
 
 def test_a_layer_with_extra_keys_does_not_share_a_plain_layers_trial():

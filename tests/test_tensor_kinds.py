@@ -184,10 +184,12 @@ def test_fake_tensors_give_shapes(attend):
 
 def test_which_tensors_hold_their_values():
     x = torch.randn(SHAPE)
-    for plain in x, x.mT, x[1:, :, ::2], x[:0], x[:1].expand(SHAPE), torch.nn.Parameter(x):
+    for plain in x, x.mT, x[1:, :, ::2], x[:0], x[:1].expand(SHAPE), torch.nn.Parameter(x), misaligned(x):
         assert arrays.holds_its_values(plain)
         assert memory.address_of(plain) == plain.data_ptr()
-    others = [make(x) for make in (*CONVERTED.values(), *(entry[0] for entry in REFUSED.values()))]
+    others = [
+        make(x) for make in (*CONVERTED.values(), *(entry[0] for entry in REFUSED.values())) if make is not misaligned
+    ]
     for other in *others, torch._to_functional_tensor(x), FakeTensorMode().from_tensor(x):
         assert not arrays.holds_its_values(other)
         with pytest.raises((TypeError, ValueError), match="a kernel's operand must"):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from heedful._models.patches import Changes
+from heedful._models.patches import Changes, changed_names
 from heedful.hf._implementation import NAME, StandIn, code_of
 
 _IMPLEMENTATION = "_attn_implementation_internal"  # the public name would also set it on every sub-config
@@ -10,6 +10,10 @@ _IMPLEMENTATION = "_attn_implementation_internal"  # the public name would also 
 
 def runs_on_heedful(model: Any) -> bool:
     return model.config._attn_implementation == NAME
+
+
+def was_switched_away(model: Any) -> bool:
+    return _IMPLEMENTATION in changed_names(model) and not runs_on_heedful(model)
 
 
 def refusal(model: Any) -> str | None:

@@ -54,11 +54,13 @@ def _patched(module: nn.Module, patch: Patch, summary: str) -> _Finding:
     return _Finding(summary, functools.partial(Changes.patch, module=module, patch=patch), patch_of(module) is patch)
 
 
-def _model_finding(model: Any) -> _Finding:
+def _model_finding(model: Any, trial: bool) -> _Finding:
     from heedful._models import hf_models
 
     if reason := hf_models.refusal(model):
         return _Finding(reason)
+    if trial and hf_models.was_switched_away(model):  # as Whisper does, for token timestamps
+        return _Finding(f"it has since been set to {model.config._attn_implementation!r}; call accelerate again")
     is_mpnet = model.config.model_type == "mpnet"
     summary = "its layers are told its padding" if is_mpnet else "its attention runs on heedful"
     return _Finding(summary, functools.partial(hf_models.stand_in, model=model), hf_models.runs_on_heedful(model))
@@ -100,7 +102,7 @@ def _holds_attention(module: nn.Module) -> bool:
 def _finding(module: nn.Module, trial: bool) -> _Finding | None:
     kind: Any = original_class(module)
     if is_pretrained(module):
-        return _model_finding(module)
+        return _model_finding(module, trial)
     if family_of(module):
         return _layer_finding(module, trial)
     if isinstance(module, nn.TransformerEncoder):

@@ -28,7 +28,7 @@ def address_of(array: Tensor) -> int:
     if not (holds_its_values(array) and array.is_cpu):
         check_has_values("a kernel's operand", array)
         raise TypeError(
-            "a kernel's operand must be a plain, aligned tensor in the CPU's memory, "
+            "a kernel's operand must be a plain tensor in the CPU's memory, "
             f"got a {type(array).__name__} with {torch._C._dispatch_keys(array)}"
         )
     return array.data_ptr()

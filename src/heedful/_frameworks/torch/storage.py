@@ -44,13 +44,14 @@ def _is_allocated(array: Tensor) -> bool:
 
 
 def holds_its_values(array: Tensor) -> bool:
-    """A kernel may read its memory as it is: a dense, aligned, allocated Tensor or Parameter on a CPU or GPU."""
+    """A kernel may read its memory as it is: a dense, allocated Tensor or Parameter on a CPU or GPU."""
     return (
         not torch.compiler.is_dynamo_compiling()
         and type(array) in PLAIN_TYPES
         and _has_only(_PLAIN_KEYS, array)
         and _is_allocated(array)
-        and array.data_ptr() % array.itemsize == 0
+        # The CPU kernels need no alignment, and weights that are mapped from a checkpoint may have none.
+        and (array.is_cpu or array.data_ptr() % array.itemsize == 0)
     )
 
 
@@ -100,4 +101,4 @@ def readable(name: str, array: Tensor) -> Tensor:
             f"{_dispatch_keys(array)}; pass the plain tensor that it stands for"
         )
     plain = array.as_subclass(Tensor)
-    return plain if holds_its_values(plain) else plain.clone()  # a negated view, or one that is not aligned
+    return plain if holds_its_values(plain) else plain.clone()  # a negated view, or one on a GPU that is not aligned
