@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import threading
+import types
 
 import onnxruntime
 import pytest
@@ -257,7 +258,7 @@ def test_weights_that_are_not_plain_dense_memory(form):
         )
     inputs = inputs_for(models[0])
     assert_same(models[1](**inputs)[0], models[0](**inputs)[0])
-    assert ("not plain dense memory" in reasons(models[1])) == (form != "transposed")
+    assert ("not plain dense memory" in str(heedful.acceleration_report(models[1]))) == (form != "transposed")
 
 
 @torch.no_grad()
@@ -416,3 +417,149 @@ def test_the_report_says_what_runs_fused_and_what_does_not(kernels):
     _, fast = pair(lambda: hf.ElectraModel(hf.ElectraConfig(**TEXT)))
     left = heedful.acceleration_report(fast).left
     assert left == dict.fromkeys(("encoder.layer.0", "encoder.layer.1"), "there is no fast path for ElectraLayer")
+
+
+class CheckpointsALambda(nn.Module):
+    def forward(self, q, v, reentrant):
+        attend = lambda q, v: functional.scaled_dot_product_attention(q, q, v, dropout_p=0.5)  # noqa: E731
+        return torch.utils.checkpoint.checkpoint(attend, q, v, use_reentrant=reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_a_forward_repeats_the_same_dropout(reentrant):
+    (q, upstream), v = torch.randn(2, 1, 2, 30, 8), torch.randn(1, 2, 30, 8, requires_grad=True)
+    out = heedful.accelerate(CheckpointsALambda())(q, v, reentrant)
+    out.backward(upstream)
+    assert_same((v.grad * v).sum(), (upstream * out).sum())  # the output is linear in v
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_checkpointing_while_the_config_asks_for_weights(family):
+    gradients, models = [], pair((ENCODERS | GENERATORS)[family], "eager")
+    inputs = inputs_for(models[0])
+    for model in models:
+        model.config.output_attentions = True
+        model.gradient_checkpointing_enable()
+        torch.manual_seed(1)
+        model.train()(**inputs)[0].sin().sum().backward()
+        gradients.append(model.get_input_embeddings().weight.grad)
+    assert_same(*gradients)
+
+
+class ReadsItsWeights(modeling_llama.LlamaAttention):
+    def forward(self, *arguments, **keywords):
+        out, weights = super().forward(*arguments, **keywords)
+        return out * weights.amax(), weights
+
+
+def halved_attention(module, query, key, value, mask, **keywords):
+    return modeling_llama.eager_attention_forward(module, query, key, value / 2, mask, **keywords)
+
+
+def forward_with_halved_attention(self, hidden_states, attention_mask, **_):
+    q, k, v = (
+        p(hidden_states).unflatten(-1, (-1, 12)).transpose(1, 2) for p in (self.q_proj, self.k_proj, self.v_proj)
+    )
+    attend = modeling_llama.ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, halved_attention)
+    out, weights = attend(self, q, k, v, attention_mask, scaling=self.scaling)
+    return self.o_proj(out.flatten(2)), weights
+
+
+@pytest.mark.parametrize("how", ["subclass", "instance"])
+def test_a_users_own_forward_in_an_eager_model(how):
+    models = pair(GENERATORS["llama"], "eager")
+    for model in models:
+        attention = model.model.layers[0].self_attn
+        if how == "subclass":
+            attention.__class__ = ReadsItsWeights
+        else:
+            attention.forward = types.MethodType(forward_with_halved_attention, attention)
+    inputs = inputs_for(models[0])
+    assert_same(*(model(**inputs).logits for model in models))
+
+
+@torch.no_grad()
+def test_a_hook_on_the_parent_of_an_eager_attention_gets_its_weights():
+    seen, models = [], pair(ENCODERS["bert"], "eager")
+    inputs = inputs_for(models[0])
+    for model in models:
+        model.encoder.layer[0].attention.register_forward_hook(lambda module, arguments, out: seen.append(out[1]))
+        model(**inputs)
+    assert_close(*seen)
+    assert "runs fused" in heedful.acceleration_report(models[1]).changed["encoder.layer.1"]
+
+
+def test_a_class_that_calls_sdpa_may_be_patched_later(monkeypatch):
+    fast, x = heedful.accelerate(Direct()), torch.randn(1, 2, 5, 8)
+    monkeypatch.setattr(Direct, "forward", lambda self, x: 2 * x)
+    assert torch.equal(fast(x), 2 * x)
+
+
+class StaticAttention(nn.Module):
+    @staticmethod
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x[..., :4])
+
+    def forward(self, x):
+        return self.attend(x.transpose(1, 2)).view(-1, 5, 4).mul_(2)
+
+
+def test_sdpa_in_a_static_method_whose_result_is_viewed_and_changed_in_place(kernels):
+    x = torch.randn(2, 5, 3, 8, requires_grad=True)
+    assert_same(*(torch.autograd.grad(model(x).sin().sum(), x)[0] for model in pair(StaticAttention)))
+    assert "attention_backward" in kernels
+
+
+def test_a_registry_of_classes_gets_no_subclass():
+    registry = []
+
+    class Registered(Direct):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    assert "__init_subclass__" in reasons(heedful.accelerate(Registered()))
+    assert not registry
+
+
+@torch.no_grad()
+def test_layers_that_differ_in_a_dtype_or_a_flag_do_not_share_a_trial():
+    models = [model.bfloat16() for model in pair(ENCODERS["t5"], padding="keep")]
+    inputs = inputs_for(models[0])
+    models[1](**inputs)
+    for model in models:
+        for block in model.encoder.block:
+            block.layer[1].DenseReluDense.wo.float()
+    assert_close(*(model(**inputs)[0] for model in models), atol=0.05, rtol=0)
+
+    x, original = torch.randn(2, 9, 32), encoder_layer().eval()
+    heedful.accelerate(encoder_layer(activation="gelu").eval())(x)
+    original.activation = functional.gelu  # PyTorch's inference shortcut goes on with ReLU
+    assert_same(heedful.accelerate(copy.deepcopy(original))(x), original(x))
+
+
+def test_restore_gives_back_the_implementation_that_the_user_last_chose():
+    def restored(model):
+        return repr(heedful.restore(model).config._attn_implementation)
+
+    model = heedful.accelerate(hf.BertForMaskedLM(hf.BertConfig(**TEXT)))
+    assert restored(hf.BertModel(copy.deepcopy(model.config))) == "'sdpa'"
+    heedful.linearize(model.bert, num_features=4)
+    assert restored(model) == "'sdpa'"
+    heedful.accelerate(model).set_attn_implementation("eager")
+    assert restored(model) == "'eager'"
+
+
+def test_a_mask_buffer_may_be_refilled_before_backward():
+    gradients, models = [], pair(GENERATORS["llama"])
+    inputs = inputs_for(models[0])
+    for model in models:
+        mask = inputs["attention_mask"].bool()
+        loss = model(inputs["input_ids"], mask).logits.sin().sum()
+        mask.fill_(True)
+        gradients += torch.autograd.grad(loss, model.get_input_embeddings().weight)
+    assert_same(*gradients)
+
+
+def test_the_embedding_still_scripts():
+    embedding = pair(ENCODERS["bert"])[1].get_input_embeddings()
+    assert torch.equal(torch.jit.script(embedding)(torch.tensor([4])), embedding.weight[4:5])

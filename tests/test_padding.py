@@ -16,6 +16,10 @@ TEXT_ENCODERS = "bert", "roberta", "distilbert", "mpnet", "clip-text", "t5", "ba
 pytestmark = pytest.mark.usefixtures("inference")
 
 
+class OwnReader(hf.BertForQuestionAnswering):
+    pass
+
+
 @pytest.fixture
 def inference():
     with torch.no_grad(), warnings.catch_warnings():
@@ -64,6 +68,7 @@ def test_keep_gives_the_same_gradients():
     ("head", "padding", "keeps"),
     [
         (hf.BertForQuestionAnswering, None, True),
+        (OwnReader, None, True),
         (hf.BertForQuestionAnswering, "skip", False),
         (hf.BertForSequenceClassification, None, False),
         (hf.BertForTokenClassification, None, False),
@@ -113,13 +118,13 @@ def test_masked_tokens_that_are_not_padding_are_kept_and_that_is_said_once(famil
     assert not states[1][~meant].any()
 
 
-def test_unknown_tokens_are_skipped_and_a_later_choice_replaces_an_earlier_one():
+def test_unknown_tokens_are_skipped_and_kept_padding_stays_kept_until_it_is_skipped():
     model = heedful.accelerate(build(ENCODERS["bert"]))
     mask = inputs_for(model)["attention_mask"]
     inputs = {"inputs_embeds": torch.randn(*mask.shape, 36), "attention_mask": mask}
-    for padding in None, "keep", "skip", "keep", None:
+    for padding, keeps in (None, False), ("keep", True), (None, True), ("skip", False), (None, False):
         found = computed(heedful.accelerate(model, padding=padding), inputs, model.encoder.layer[0])
-        assert torch.equal(found, mask.bool() | (padding == "keep"))
+        assert torch.equal(found, mask.bool() | keeps)
     hook = model.get_input_embeddings().register_forward_pre_hook(lambda *_: None)
     assert list(heedful.restore(model).get_input_embeddings()._forward_pre_hooks) == [hook.id]
 
@@ -132,6 +137,15 @@ def test_keep_in_pytorchs_encoder_which_zeroes_its_padding_only_without_gradient
     x, padding = torch.randn(3, 20, 32), torch.arange(20) >= torch.tensor([[20], [9], [4]])
     with torch.set_grad_enabled(gradients):
         assert_same(*(model(x, src_key_padding_mask=padding) for model in (fast, original)))
+
+
+def test_pytorchs_decoder_beside_an_encoder_reads_its_padding():
+    def make():
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 50), 1, enable_nested_tensor=False)
+        return nn.ModuleList([encoder, nn.TransformerDecoder(nn.TransformerDecoderLayer(32, 4, 50), 1)])
+
+    x, padding = torch.randn(20, 3, 32), torch.arange(20) >= torch.tensor([[20], [9], [4]])
+    assert_same(*(decoder(x, encoder(x, src_key_padding_mask=padding)) for encoder, decoder in pair(make)))
 
 
 @pytest.mark.parametrize("padding", ["all", True, 0, ["keep"]], ids=str)

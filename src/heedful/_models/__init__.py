@@ -30,9 +30,9 @@ def accelerate(model: Model, *, padding: Literal["keep", "skip"] | None = None) 
 
 def restore(model: Model) -> Model:
     """Undo `accelerate` and `linearize`, in place, and return the model."""
-    from heedful._models import patches
+    from heedful._models import survey
 
-    patches.undo_all(patches.checked_model(model))
+    survey.restore(model)
     return model
 
 

@@ -66,7 +66,7 @@ def _packing(module: nn.Module, mask: Any, x: Tensor) -> Packing | None:
     if not isinstance(options["q_offset"], int) or options["q_offset"] != 0:
         return None
     if mask.packing is None:
-        keeps = padding.kept_positions(module, options["key_mask"], getattr(mask.config, "pad_token_id", None))
+        keeps = padding.take_kept_positions(module, options["key_mask"], getattr(mask.config, "pad_token_id", None))
         mask.packing = Packing(batch, length, options["key_mask"], options["window"] == (None, 0), keeps)
     return mask.packing
 
@@ -79,13 +79,13 @@ def _fast_forward(module: Any, arguments: dict[str, Any]) -> Any:
     if reason := input_refusal(x) or keyword_refusal(arguments, taken):
         return reason
     assert x is not None
-    if wants_weights(arguments):
-        return "its attention weights were asked for"
     packing = None if mask is None else _packing(module, mask, x)
     if mask is not None and packing is None:
         return "its mask is more than padding and causality"
     if isinstance(layer := vetted(module, packing is not None and packing.causal), str):
         return layer
+    if wants_weights(layer.attention, arguments):
+        return "its attention weights were asked for"
     own = _own_implementation(layer)
     if packing is None:
         packing = Packing(len(x), x.shape[1], None, is_causal_without_mask(own, layer.attention, arguments))

@@ -49,14 +49,15 @@ def _is_pooled_next(sequence: nn.Module, child: nn.Module) -> bool:
 def _reads_padding(parent: Any, child: nn.Module) -> bool | None:
     """Whether a module reads the padded positions of its child's output; None if heedful does not know."""
     kind = type(parent)
-    if isinstance(parent, nn.Transformer):  # unless it is called with memory_key_padding_mask
+    decoders = nn.TransformerDecoder, nn.TransformerDecoderLayer  # unless they are given memory_key_padding_mask
+    if isinstance(parent, nn.Transformer) or any(isinstance(other, decoders) for other in parent.children()):
+        return True
+    if is_pretrained(parent) and any(base.__name__.endswith(_HEADS_THAT_READ_IT) for base in kind.__mro__):
         return True
     if isinstance(parent, nn.Sequential) and _is_pooled_next(parent, child):
         return False
     if not (is_pretrained(parent) and kind.__module__.startswith("transformers.")):
         return None
-    if kind.__name__.endswith(_HEADS_THAT_READ_IT):
-        return True
     feeds_cross_attention = child is getattr(parent, "encoder", None) and hasattr(parent, "decoder")
     if kind.__name__.endswith(_HEADS_THAT_IGNORE_IT) or (feeds_cross_attention and parent.config.is_encoder_decoder):
         return False
@@ -72,9 +73,10 @@ def _paths_to_layers(path: tuple[nn.Module, ...]) -> Iterator[tuple[nn.Module, .
                 yield from _paths_to_layers((*path, child))
 
 
-def _note_tokens(embedding: nn.Module, arguments: tuple[Any, ...]) -> None:
-    if not torch.compiler.is_compiling():
-        _embedded.tokens = arguments[0] if arguments else None
+def _note_tokens(embedding: nn.Module, arguments: tuple[Tensor]) -> None:
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript drops just this form unread)
+        if not torch.compiler.is_compiling():
+            _embedded.tokens = next(iter(arguments), None)
 
 
 def _watch_tokens(changes: Changes, path: tuple[nn.Module, ...]) -> None:
@@ -85,11 +87,14 @@ def _watch_tokens(changes: Changes, path: tuple[nn.Module, ...]) -> None:
 
 
 def choose(changes: Changes, model: nn.Module, padding: str | None) -> None:
-    """Tell each encoder layer what to do with padding. Without a choice, its nearest known reader decides."""
+    """Tell each encoder layer what to do with padding. Without a choice, its nearest known reader decides, and padding
+    that was kept stays kept."""
     choices: dict[nn.Module, set[bool | None]] = {}
     for path in _paths_to_layers((model,)):
         readers = (_reads_padding(parent, child) for child, parent in itertools.pairwise(reversed(path)))
         keeps = CHOICES[padding] if padding else next((reads for reads in readers if reads is not None), None)
+        if padding is None and keeps_padding(path[-1]):
+            keeps = True
         choices.setdefault(path[-1], set()).add(keeps)
         if keeps is None:
             _watch_tokens(changes, path)
@@ -99,8 +104,11 @@ def choose(changes: Changes, model: nn.Module, padding: str | None) -> None:
             changes.set(layer, layer, KEEPS_PADDING, keeps)
 
 
-def kept_positions(layer: nn.Module, key_mask: Tensor | None, pad_token: int | None) -> Tensor | bool:
-    """Which positions are computed though their mask may be 0: all, none, or those that are True."""
+def take_kept_positions(layer: nn.Module, key_mask: Tensor | None, pad_token: int | None) -> Tensor | bool:
+    """Which positions are computed though their mask may be 0: all, none, or those that are True.
+
+    It uses up the noted tokens, so that they are not taken for those of a later call with `inputs_embeds`.
+    """
     keeps, tokens = keeps_padding(layer), vars(_embedded).pop("tokens", None)
     if keeps is not None:
         return keeps

@@ -15,6 +15,7 @@ from torch import nn
 from heedful._spec.checks import type_name
 
 Patch = Callable[[type], dict[str, Any]]  # from a class to the methods that override its own
+IMPLEMENTATION = "_attn_implementation_internal"  # in a config; the public name would set it in sub-configs too
 _RECORD = "_heedful_changes"
 
 
@@ -28,6 +29,8 @@ class _Change(NamedTuple):
         return _unpickled_change, tuple(self)
 
     def undo(self) -> None:
+        if self.name == IMPLEMENTATION and getattr(self.target, self.name) != "heedful":
+            return  # the user has chosen another since
         if self.existed:
             setattr(self.target, self.name, self.before)
         elif hasattr(self.target, self.name):
@@ -48,7 +51,7 @@ class _PreHook(NamedTuple):
 
 
 def _unpickled_change(*fields: Any) -> _Change:
-    if fields[1] == "_attn_implementation_internal":  # the config names an implementation that must be registered
+    if fields[1] == IMPLEMENTATION:  # the config names an implementation that must be registered
         importlib.import_module("heedful.hf")
     return _Change(*fields)
 

@@ -22,10 +22,12 @@ from heedful._models.patches import (
     checked_model,
     original_class,
     patch_of,
+    undo_all,
 )
 from heedful._models.vetting import memory_refusal
 from heedful._ops import stand_in
 
+_KNOWN_LIBRARIES = "builtins", "typing", "torch.", "transformers."
 _PADDING = {True: "computes its padding", False: "skips padding", None: "skips padding that holds no real token"}
 
 
@@ -51,25 +53,28 @@ class AccelerationReport:
 
 
 def _patched(module: nn.Module, patch: Patch, summary: str) -> _Finding:
+    for base in original_class(module).__mro__:  # it may keep a registry, which a subclass of ours would enter
+        if "__init_subclass__" in vars(base) and not base.__module__.startswith(_KNOWN_LIBRARIES):
+            return _Finding(f"its {base.__name__} has an __init_subclass__, so heedful does not subclass it")
     return _Finding(summary, functools.partial(Changes.patch, module=module, patch=patch), patch_of(module) is patch)
 
 
-def _model_finding(model: Any, trial: bool) -> _Finding:
+def _model_finding(model: Any, for_report: bool) -> _Finding:
     from heedful._models import hf_models
 
     if reason := hf_models.refusal(model):
         return _Finding(reason)
-    if trial and hf_models.was_switched_away(model):  # as Whisper does, for token timestamps
+    if for_report and hf_models.was_switched_away(model):  # as Whisper does, for token timestamps
         return _Finding(f"it has since been set to {model.config._attn_implementation!r}; call accelerate again")
     is_mpnet = model.config.model_type == "mpnet"
     summary = "its layers are told its padding" if is_mpnet else "its attention runs on heedful"
     return _Finding(summary, functools.partial(hf_models.stand_in, model=model), hf_models.runs_on_heedful(model))
 
 
-def _layer_finding(module: nn.Module, trial: bool) -> _Finding:
+def _layer_finding(module: nn.Module, for_report: bool) -> _Finding:
     is_pytorchs = original_class(module) is nn.TransformerEncoderLayer
     layers: Any = torch_layers if is_pytorchs else importlib.import_module("heedful._models.hf_layers")
-    if not trial:
+    if not for_report:
         return _patched(module, layers.fast_layer, "")
     if isinstance(layer := layers.vetted(module), str):
         return _Finding(f"it takes the ordinary path, because {layer}")
@@ -99,12 +104,14 @@ def _holds_attention(module: nn.Module) -> bool:
     return any(_is_attention(part) for part in module.modules() if part is not module)
 
 
-def _finding(module: nn.Module, trial: bool) -> _Finding | None:
+def _finding(module: nn.Module, for_report: bool) -> _Finding | None:
     kind: Any = original_class(module)
     if is_pretrained(module):
-        return _model_finding(module, trial)
+        return _model_finding(module, for_report)
     if family_of(module):
-        return _layer_finding(module, trial)
+        return _layer_finding(module, for_report)
+    if isinstance(module, nn.TransformerEncoderLayer) and not torch_layers.sdpa_methods(kind):
+        return _Finding("a subclass has no fast path, and in inference PyTorch's own may bypass its attention module")
     if isinstance(module, nn.TransformerEncoder):
         return _nesting_finding(module)
     if kind.forward is nn.MultiheadAttention.forward:
@@ -121,9 +128,9 @@ def _finding(module: nn.Module, trial: bool) -> _Finding | None:
     return None
 
 
-def _findings(model: nn.Module, trial: bool) -> Iterator[tuple[str, _Finding]]:
+def _findings(model: nn.Module, for_report: bool) -> Iterator[tuple[str, _Finding]]:
     for name, module in model.named_modules():
-        if finding := _finding(module, trial):
+        if finding := _finding(module, for_report):
             yield name, finding
 
 
@@ -145,8 +152,11 @@ def _layers_without_fast_path(model: nn.Module) -> dict[str, str]:
 
 def report(model: nn.Module) -> AccelerationReport:
     changed, left = {}, _layers_without_fast_path(checked_model(model))
-    for name, finding in _findings(model, trial=True):
-        if finding.is_made:
+    for name, finding in _findings(model, for_report=True):
+        module = model.get_submodule(name)
+        if finding.is_made and patch_of(module) and "forward" in vars(module):
+            left[name] = "its forward has been replaced on the instance, as a device_map does, and may bypass heedful"
+        elif finding.is_made:
             changed[name] = finding.summary
             left.pop(name, None)
         else:
@@ -164,9 +174,17 @@ def accelerate(model: nn.Module, padding_choice: str | None) -> None:
     padding.check_choice(padding_choice)
     with all_or_nothing() as changes:
         padding.choose(changes, model, padding_choice)
-        findings = [finding for _, finding in _findings(model, trial=False) if finding.change]
+        findings = [finding for _, finding in _findings(model, for_report=False) if finding.change]
         if not findings:
             warnings.warn(f"accelerate found nothing to change: {report(model)}", stacklevel=3)
         for finding in findings:
             if finding.change and not finding.is_made:
                 finding.change(changes)
+
+
+def restore(model: nn.Module) -> None:
+    undo_all(checked_model(model))
+    for module in filter(is_pretrained, model.modules()):
+        from heedful._models import hf_models
+
+        hf_models.step_aside(module)

@@ -163,7 +163,15 @@ def _calls_sdpa(function: Any, depth: int = 2) -> bool:
 @functools.cache
 def sdpa_methods(kind: type) -> list[str]:
     members = {name: value for ancestor in reversed(kind.__mro__) for name, value in vars(ancestor).items()}
-    return [name for name, value in members.items() if name != "__init__" and _calls_sdpa(value)]
+    unbound = {name for name, value in members.items() if _calls_sdpa(getattr(value, "__func__", None))}
+    return [
+        name
+        for name, value in members.items()
+        if name != "__init__"
+        and isinstance(value, types.FunctionType)
+        # A static method has no module to speak for, so its callers are watched.
+        and (_calls_sdpa(value) or not unbound.isdisjoint(value.__code__.co_names))
+    ]
 
 
 def has_sdpa_processor(module: nn.Module) -> bool:
@@ -172,9 +180,10 @@ def has_sdpa_processor(module: nn.Module) -> bool:
     return callable(processor) and _calls_sdpa(type(processor).__call__)
 
 
-def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
+def _watched(base: type, name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(base, name))
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(base, name)  # the class may have been patched since
         if reason := stand_in.observer_refusal():
             stand_in.note_call(module, reason)
             return method(module, *args, **kwargs)
@@ -187,8 +196,8 @@ def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
 def sdpa_caller(base: type) -> dict[str, Any]:
     """Only the methods that call it are watched: watching costs 3 us on every operation, and checkpointing may run one
     of them again without the `forward` around it."""
-    return {name: _watched(getattr(base, name)) for name in sdpa_methods(base)}
+    return {name: _watched(base, name) for name in sdpa_methods(base)}
 
 
 def processor_caller(base: Any) -> dict[str, Any]:
-    return {"forward": _watched(base.forward)}
+    return {"forward": _watched(base, "forward")}

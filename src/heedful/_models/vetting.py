@@ -22,12 +22,18 @@ from heedful._ops import stand_in
 
 Ordinary = Callable[[nn.Module, Tensor, bool], Tensor]  # the layer's own result without padding; the flag is `causal`
 _LINEARS = nn.Linear, NonDynamicallyQuantizableLinear, Affine
-_FLAG_TYPES = bool, str, type(None)
+_FLAG_TYPES = bool, int, str, type(None)
 _verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("heedful.")
+
+
 def _has_hooks(module: nn.Module) -> bool:
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if module._forward_pre_hooks and not all(map(_is_ours, module._forward_pre_hooks.values())):
         return True
     return stand_in.has_hooks_on_output(module)
 
@@ -98,7 +104,7 @@ def _state_refusal(module: nn.Module, parts: list[nn.Module]) -> str | None:
         if not _methods(original_class(part)).isdisjoint(vars(part)):
             return f"a method of its {type(part).__name__} has been replaced"
         for weight in part._parameters.values():
-            if weight is not None and type(weight) not in PLAIN_TYPES:
+            if weight is not None and (type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided):
                 return NOT_PLAIN
     return None
 
@@ -152,13 +158,14 @@ def trial_refusal(module: nn.Module, layer: Layer, ordinary: Ordinary, causal: b
     flags = [value for part in parts if part._modules for value in vars(part).values() if type(value) in _FLAG_TYPES]
     activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
     implementation = getattr(getattr(layer.attention, "config", None), "_attn_implementation", None)
-    key = (*map(type, parts), *forwards, *flags, activation, implementation, layer.qkvo[0].weight.dtype, causal)
+    dtypes = [weight.dtype for part in parts for weight in part._parameters.values() if weight is not None]
+    key = (*map(type, parts), *forwards, *flags, *dtypes, activation, implementation, causal)
     if key not in _verdicts:
         if reason := memory_refusal(module):
             return reason
         verdict = _first_verdict(module, parts, ordinary, causal)
-        if not all(x.detach().isfinite().all() for x in module.parameters()):  # that says nothing of the class
-            return verdict
+        if not all(x.detach().isfinite().all() for x in module.parameters()):
+            return verdict  # NaN weights fail any trial, so that is not held against other layers
         _verdicts[key] = verdict
     return _verdicts[key]
 

@@ -210,4 +210,8 @@ def scaled_dot_product_attention(
         out = out.swapaxes(-2, -3)
     else:
         out = attention(q, k, v, **options)
+    if options["dropout"] or given_rank != 4 or q.shape[-1] != v.shape[-1]:
+        # PyTorch's formula serves these, and its callers may view the result or change it in place.
+        is_saved = arrays.requires_gradient(out)
+        out = out.clone(memory_format=torch.contiguous_format) if is_saved else out.contiguous()
     return out[0] if given_rank == 2 else out

@@ -33,22 +33,31 @@ def last_refusal(module: nn.Module) -> str | None:
     return _last_refusals.get(module)
 
 
+def _checkpoint_state() -> Any:
+    """Either kind of activation checkpoint changes this on entry."""
+    if arrays.is_compiling():
+        return None
+    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 class RedirectSdpa(TorchFunctionMode):
     """Within it, heedful serves the calls of SDPA that it can take."""
 
     def __init__(self, caller: nn.Module) -> None:
         super().__init__()
-        self._caller = caller
+        self._caller, self._state_on_entry = caller, _checkpoint_state()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is not SDPA:
             return function(*args, **kwargs)
-        if sdpa.can_take(*args, **kwargs):
-            note_call(self._caller, None)
-            return sdpa.scaled_dot_product_attention(*args, **kwargs)
-        note_call(self._caller, "the CPU kernels do not take the tensors or options that it gave SDPA")
-        return function(*args, **kwargs)
+        reason = None
+        if _checkpoint_state() != self._state_on_entry:
+            reason = "it called SDPA inside a checkpoint, whose repeat heedful would not see"
+        elif not sdpa.can_take(*args, **kwargs):
+            reason = "the CPU kernels do not take the tensors or options that it gave SDPA"
+        note_call(self._caller, reason)
+        return (function if reason else sdpa.scaled_dot_product_attention)(*args, **kwargs)
 
 
 def observer_refusal() -> str | None:

@@ -1,4 +1,8 @@
-"""The function that Transformers calls for attention."""
+"""The function that Transformers calls for attention.
+
+`own` is the implementation that the model had before `accelerate`, "sdpa" or "eager", or None if the user chose heedful
+by name.
+"""
 
 from typing import Any
 
@@ -20,7 +24,7 @@ _BEYOND_SDPA = "softcap", "s_aux", "sinks", "sliding_window", "cu_seq_lens_q"
 
 def is_causal_without_mask(own: str | None, module: Any, keywords: dict[str, Any]) -> bool:
     """Given no mask, "sdpa" obeys the `is_causal` flags and "eager" ignores them."""
-    if own == "eager" or (own is None and not code_of(type(module)).supports_sdpa):
+    if own == "eager" or (own is None and not code_of(module).supports_sdpa):
         return False
     flag = keywords.get("is_causal")
     return bool(getattr(module, "is_causal", own == "sdpa") if flag is None else flag)
@@ -69,7 +73,7 @@ def _by_own_code(
         if own == "eager" and isinstance(mask, Tensor) and mask.dtype == torch.bool:
             mask = torch.where(mask, inputs[0].new_zeros(()), torch.finfo(inputs[0].dtype).min)
     mask = mask.dense() if isinstance(mask, MaskRule) else mask
-    return code_of(type(module)).function(own)(module, *inputs, mask, **keywords)
+    return code_of(module).function(own)(module, *inputs, mask, **keywords)
 
 
 def attend(
@@ -89,10 +93,11 @@ def attend(
         return keywords["heedful_attend"](*rows, mask, scale=scale, dropout=dropout, biases=bias), None
 
     own = stood_in_for(getattr(module, "config", None))
-    with_weights = wants_weights(keywords) or (own is None and code_of(type(module)).always_returns_weights)
+    with_weights = wants_weights(module, keywords) or (own is None and code_of(module).always_returns_weights)
     if own == "sdpa" and mask is None and not with_weights and _is_short_step(*inputs, mask, keywords):
         # Its own function runs the kernel that heedful would choose, and this spares each token the checks below.
-        return code_of(type(module)).function(own)(module, *inputs, None, dropout=dropout, scaling=scaling, **keywords)
+        stand_in.note_call(module, None)
+        return code_of(module).function(own)(module, *inputs, None, dropout=dropout, scaling=scaling, **keywords)
     if own is None and isinstance(mask, Tensor) and mask.shape[-1] > key.shape[-2]:
         mask = mask[..., : key.shape[-2]]  # made for the whole of a cache
     reason = refusal(own, module, inputs, mask, dropout, scaling, keywords)

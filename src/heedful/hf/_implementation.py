@@ -1,6 +1,7 @@
 """The attention that a model had before `accelerate`, and how to find its code."""
 
 import dis
+import enum
 import functools
 import inspect
 import itertools
@@ -15,38 +16,56 @@ NAME = "heedful"
 _LISTS_OF_WEIGHTS = frozenset({"all_attentions", "all_self_attentions", "all_self_attns"})  # as Transformers names them
 
 
-class StandIn(str):
-    """The name that `accelerate` puts in a config: "heedful", standing in for the model's `own`, "sdpa" or "eager".
+class _TwoNames(str):
+    """StandIn's comparisons, in a base class because PyTorch 2.11 cannot compile an enum with a hash of its own."""
 
-    Transformers finds the attention and mask functions by this name's hash, and so finds ours. Everything else it
-    decides by comparing the name with "sdpa" or "eager": what `generate_batch` and `output_attentions` allow, and
-    which masks some models build. Being equal to `own` too leaves all those decisions as they were.
-    """
-
-    own: str
-
-    def __new__(cls, own: str) -> "StandIn":
-        name = super().__new__(cls, NAME)
-        name.own = own
-        return name
-
-    def __reduce__(self) -> Any:
-        return StandIn, (self.own,)
+    value: str
 
     def __hash__(self) -> int:
         return hash(NAME)
 
     def __eq__(self, other: object) -> bool:
-        return (other.own if isinstance(other, StandIn) else other) in (NAME, self.own)
+        return other is self if isinstance(other, _TwoNames) else other in (NAME, self.value)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
 
+class StandIn(_TwoNames, enum.Enum):
+    """The name that `accelerate` puts in a config: "heedful", standing in for the model's own implementation.
+
+    Transformers finds the attention and mask functions by this name's hash, and so finds ours. Everything else it
+    decides by comparing the name with "sdpa" or "eager": what `generate_batch` and `output_attentions` allow, and
+    which masks some models build. Being equal to the model's own name too leaves all those decisions as they were.
+    As an enum, it is a constant to `torch.compile`.
+    """
+
+    SDPA = "sdpa"
+    EAGER = "eager"
+
+    def __new__(cls, own: str) -> "StandIn":
+        name = str.__new__(cls, NAME)
+        name._value_ = own
+        return name
+
+    # Transformers uses these two, and `torch.compile` follows an enum's methods only if they are Python.
+    def __contains__(self, part: object) -> bool:
+        return str(part) in NAME
+
+    def startswith(self, *arguments: Any) -> bool:
+        return NAME.startswith(*arguments)
+
+    def __str__(self) -> str:
+        return NAME
+
+    def __format__(self, specification: str) -> str:
+        return format(self.value, specification)  # Transformers 5.17 builds "paged|sdpa" so
+
+
 def stood_in_for(config: Any) -> str | None:
-    """ "sdpa" or "eager" after `accelerate`; None if the user chose heedful by name."""
+    """After `accelerate`, the model's own "sdpa" or "eager"; None if the user chose heedful by name."""
     name = getattr(config, "_attn_implementation", None)
-    return name.own if isinstance(name, StandIn) else None
+    return "sdpa" if name is StandIn.SDPA else "eager" if name is StandIn.EAGER else None
 
 
 class ModelCode(NamedTuple):
@@ -58,6 +77,7 @@ class ModelCode(NamedTuple):
     supports_sdpa: bool = True  # if not, nothing has ever obeyed its `is_causal` flags, and they may be wrong
     hides_requests_for_weights: bool = False  # it gathers them itself, and not through Transformers' collector
     always_returns_weights: bool = False
+    is_wrapped: bool = False  # the `forward` that runs is from another file, and may read the weights
 
     def function(self, implementation: str) -> Callable[..., Any]:
         """Looked up at each call, since people replace these to record or change the attention."""
@@ -74,7 +94,7 @@ def _methods(classes: Iterable[type]) -> list[Any]:
 
 
 def _eager_names(method: Any) -> set[str]:
-    """The `default` in each `get_interface(self.config._attn_implementation, default)`."""
+    """The `default` in each `get_interface(self.config._attn_implementation, default)` that is spelled just so."""
     pairs = itertools.pairwise(step for step in dis.get_instructions(method) if step.opname != "EXTENDED_ARG")
     return {
         second.argval
@@ -86,8 +106,12 @@ def _eager_names(method: Any) -> set[str]:
 
 
 @functools.cache
-def _read(kind: type) -> ModelCode:
-    caller = next((method for method in _methods(kind.__mro__) if "get_interface" in method.__code__.co_names), None)
+def _read(kind: type, forward: Any) -> ModelCode:
+    outermost = [inspect.unwrap(forward)] if inspect.isfunction(inspect.unwrap(forward)) else []
+    caller = next(
+        (method for method in (*outermost, *_methods(kind.__mro__)) if "get_interface" in method.__code__.co_names),
+        None,
+    )
     if caller is None:
         return ModelCode(__name__)
     namespace, defaults = caller.__globals__, _eager_names(caller)
@@ -105,9 +129,18 @@ def _read(kind: type) -> ModelCode:
         supports_sdpa=not models or any(model._supports_sdpa for model in models),
         hides_requests_for_weights=bool(gatherers) or "capture_outputs" not in namespace,
         always_returns_weights=any("output_attentions" not in names for names in gatherers),
+        is_wrapped=any(method.__globals__ is not namespace for method in outermost),
     )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def code_of(kind: type) -> ModelCode:
-    return _read(kind)
+def _code_of_class(kind: type) -> ModelCode:
+    return _read(kind, getattr(kind, "forward", None))
+
+
+def code_of(module: Any) -> ModelCode:
+    """By the `forward` that it has now, since people replace that on classes and on instances."""
+    if torch.compiler.is_compiling() or "forward" not in getattr(module, "__dict__", ()):
+        return _code_of_class(type(module))
+    forward = getattr(module.forward, "__func__", module.forward)
+    return _read(type(module), forward) if inspect.isfunction(forward) else _code_of_class(type(module))

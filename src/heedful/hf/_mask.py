@@ -75,7 +75,8 @@ class MaskRule:
         padding, first, count = (self._request[name] for name in ("attention_mask", "kv_offset", "kv_length"))
         if padding is None:
             return None
-        return masking_utils.prepare_padding_mask(padding, count, first)[:, first : first + count]
+        real = masking_utils.prepare_padding_mask(padding, count, first)[:, first : first + count]
+        return real.clone() if torch.is_grad_enabled() else real  # the caller may refill its own before backward
 
     def _may_be_edited(self) -> bool:
         if self._dense is None:

@@ -1,5 +1,6 @@
 """Which of Transformers' attention calls heedful takes. Any other runs the model's own function."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +22,12 @@ UNREAD_KEYWORDS = frozenset(
     {"position_ids", "cache_position", "position_embeddings", "token_type_ids", "use_cache", "deterministic"}
     | {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
     | {"labels", "shift_labels", "num_items_in_batch", "max_length_q", "max_length_k", "seq_idx"}
+    | {"special_tokens_mask", "offset_mapping", "overflow_to_sample_mapping", "length"}
     | {"interpolate_pos_encoding", "grid_thw", "mm_token_type_ids"}
 )
 _SDPA_KEYWORDS = UNREAD_KEYWORDS | {"is_causal", "position_bias", "sliding_window", "cu_seq_lens_q", "cu_seq_lens_k"}
 _KEYWORDS = _SDPA_KEYWORDS | {"softcap", "s_aux", "sinks"}
+_overheard = threading.local()  # `ids`: of the modules whose parent is running, and has hooks on its output
 _eager_verdicts: dict[tuple[Any, ...], bool] = {}
 
 
@@ -35,9 +38,10 @@ def keyword_refusal(keywords: dict[str, Any], known: frozenset[str]) -> str | No
     return None
 
 
-def wants_weights(keywords: dict[str, Any]) -> bool:
-    """Some models keep `output_attentions` to themselves, and a config may ask for them too."""
-    if keywords.get("output_attentions"):
+def wants_weights(module: Any, keywords: dict[str, Any]) -> bool:
+    """The collector alone would not do: it is gone when a checkpoint repeats the call."""
+    asked = keywords.get("output_attentions")
+    if getattr(getattr(module, "config", None), "output_attentions", False) if asked is None else asked:
         return True
     return any(key.endswith("attentions") for key in output_capturing._active_collector.get() or ())
 
@@ -115,7 +119,7 @@ def _agrees_on_trial(
 
 def replacement_refusal(own: str, module: nn.Module) -> str | None:
     """Someone has put another function in the place of the model's."""
-    code = code_of(type(module))
+    code = code_of(module)
     if own == "sdpa":
         is_stock = code.function(own) is sdpa_attention_forward
     else:
@@ -124,11 +128,19 @@ def replacement_refusal(own: str, module: nn.Module) -> str | None:
     return None if is_stock else f"its {own} attention function has been replaced"
 
 
+def note_hooks_of_parent(parent: nn.Module, arguments: tuple[Any, ...]) -> None:
+    """A pre-hook for a module such as BertAttention, which hands its child's weights on."""
+    if not arrays.is_compiling():
+        _overheard.ids = [id(child) for child in parent.children()] if stand_in.has_hooks_on_output(parent) else ()
+
+
 def _eager_refusal(module: Any, query: Tensor, key: Tensor, mask: Any, keywords: dict[str, Any]) -> str | None:
     """Unlike "sdpa", "eager" always returns its weights, and someone may be reading them."""
-    if wants_weights(keywords) or stand_in.has_hooks_on_output(module):
-        return "its weights were asked for, or a hook may read them"
-    code = code_of(type(module))
+    code = code_of(module)
+    if wants_weights(module, keywords):
+        return "its weights were asked for"
+    if code.is_wrapped or stand_in.has_hooks_on_output(module) or id(module) in getattr(_overheard, "ids", ()):
+        return "a hook or a subclass may read its weights"
     if code.always_returns_weights:
         return "its model always returns its weights"
     if code.hides_requests_for_weights and "output_attentions" not in keywords:
