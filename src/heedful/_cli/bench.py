@@ -4,7 +4,6 @@ import fnmatch
 import importlib
 import json
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +16,7 @@ from heedful._cli.common import Dtype, check_writable, require
 from heedful._cli.progress import stages
 from heedful._cli.sweep_output import PLOT_FORMATS, plot_sweep, print_sweep
 from heedful._diagnose.units import printable
+from heedful._kernels.cpu.notice import notify
 from heedful._spec.call import LARGEST_HEAD
 
 if TYPE_CHECKING:  # the cases need PyTorch
@@ -144,7 +144,7 @@ def _run(cases: dict[str, "Case"], rounds: int, quick: bool, device: "torch.devi
         if not results:
             raise
         reason = printable(f"{type(error).__name__}: {error}")  # what has been measured is still reported
-        print(f"heedful: stopped at {list(cases)[len(results)]}, by {reason}", file=sys.stderr)
+        notify(f"stopped at {list(cases)[len(results)]}, by {reason}")
     gpu = None if device.type == "cpu" else torch.cuda.get_device_name(device)
     return {**_heading(rounds), "gpu": gpu, "cases": results}
 

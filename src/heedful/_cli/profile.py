@@ -5,7 +5,6 @@ import enum
 import json
 import math
 import re
-import sys
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +16,7 @@ from rich.console import Console
 from heedful._cli.common import Dtype, check_writable, memory_limited, require
 from heedful._cli.progress import stages
 from heedful._diagnose.units import printable
+from heedful._kernels.cpu.notice import notify
 
 # In order of preference: a few sentences are too little for guessing by how natural each reading looks. UTF-16 and
 # UTF-32 are taken only with a byte-order mark.
@@ -29,7 +29,7 @@ class Candidate(enum.StrEnum):
 
 
 def _say(note: str) -> None:
-    print(f"heedful: {printable(note)}", file=sys.stderr)
+    notify(printable(note))
 
 
 def _decoded(path: Path, encoding: str | None) -> str:

@@ -74,7 +74,8 @@ def _paths_to_layers(path: tuple[nn.Module, ...]) -> Iterator[tuple[nn.Module, .
 
 
 def _note_tokens(embedding: nn.Module, arguments: tuple[Tensor]) -> None:
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript drops just this form unread)
+    # TorchScript compiles a module's hooks, and leaves out only what is guarded just so.
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
         if not torch.compiler.is_compiling():
             _embedded.tokens = next(iter(arguments), None)
 

@@ -134,7 +134,7 @@ def _read(kind: type, forward: Any) -> ModelCode:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _code_of_class(kind: type) -> ModelCode:
+def _code_of_class(kind: Any) -> ModelCode:
     return _read(kind, getattr(kind, "forward", None))
 
 
@@ -143,4 +143,5 @@ def code_of(module: Any) -> ModelCode:
     if torch.compiler.is_compiling() or "forward" not in getattr(module, "__dict__", ()):
         return _code_of_class(type(module))
     forward = getattr(module.forward, "__func__", module.forward)
-    return _read(type(module), forward) if inspect.isfunction(forward) else _code_of_class(type(module))
+    kind: Any = type(module)
+    return _read(kind, forward) if inspect.isfunction(forward) else _code_of_class(kind)
