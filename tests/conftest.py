@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import platform
+from unittest import mock
 
 import jax
 import pytest
@@ -13,6 +14,7 @@ from jax_bridge import in_jax, through_jax
 import heedful
 from heedful._diagnose import timing
 from heedful._frameworks.torch import memory
+from heedful._kernels.cpu import verdicts
 from heedful._kernels.xla import tiles
 from heedful._ops import dispatch
 from heedful._spec import fallback
@@ -129,3 +131,11 @@ def poisoned_memory():
     assert torch.empty(4096).isnan().all()
     yield
     libc.mallopt(_M_PERTURB, 0)
+
+
+@pytest.fixture
+def no_verdicts():
+    """Timings start afresh, and stay out of the real cache."""
+    kept = {}
+    with mock.patch.object(verdicts, "cache", mock.Mock(read=kept.get, write=kept.__setitem__)):
+        yield

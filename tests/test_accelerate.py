@@ -360,6 +360,7 @@ def test_a_pipeline_and_sentence_transformers(kernels):
     assert kernels.count("encoder_tail") == 12
 
 
+@pytest.mark.usefixtures("no_verdicts")
 def test_the_host_is_timed_once(monkeypatch, kernels):
     monkeypatch.undo()
     encoder.kernels_are_faster.cache_clear()

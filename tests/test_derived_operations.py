@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 import heedful
 from heedful._frameworks.torch import preference
+from heedful._kernels.cpu import verdicts
 
 
 def assert_results_close(ours, exact, inputs, options):
@@ -107,10 +108,11 @@ def test_a_quadratic_fallback_warns_once_with_the_reason():
 
 
 @pytest.mark.parametrize(("sdpa_seconds", "backend"), [(0.5, "native"), (1.0, "cpu")])
+@pytest.mark.usefixtures("no_verdicts")
 def test_a_cpu_with_a_matrix_unit_gets_whichever_kernel_is_faster(sdpa_seconds, backend, monkeypatch):
     monkeypatch.setattr(preference, "_MATRIX_UNIT_DTYPES", {torch.bfloat16})
     monkeypatch.setattr(preference, "_sdpa_wins", preference._sdpa_wins.__wrapped__)
-    monkeypatch.setattr(preference, "_least_seconds", lambda *runs: [1.0, sdpa_seconds])
+    monkeypatch.setattr(verdicts, "_least_seconds", lambda runs: [1.0, sdpa_seconds])
     large = qkv(queries=512, dtype=torch.bfloat16)
     assert heedful.explain(*large, causal=True).backend == backend
     others = (
@@ -123,11 +125,12 @@ def test_a_cpu_with_a_matrix_unit_gets_whichever_kernel_is_faster(sdpa_seconds, 
 
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize(("slower", "sdpa_wins"), [("run_kernels", True), ("attend_natively", False)])
+@pytest.mark.usefixtures("no_verdicts")
 def test_the_timing_finds_the_faster_kernel_and_draws_no_random_number(slower, sdpa_wins, trains, monkeypatch):
     """Both kernels run, but on a clock that moves only while the slower one does."""
     slow_kernel = mock.Mock(wraps=getattr(preference, slower))
     monkeypatch.setattr(preference, slower, slow_kernel)
-    monkeypatch.setattr(preference, "time", mock.Mock(perf_counter=lambda: slow_kernel.call_count))
+    monkeypatch.setattr(verdicts, "time", mock.Mock(perf_counter=lambda: slow_kernel.call_count))
     state = torch.get_rng_state()
     assert preference._sdpa_wins.__wrapped__(torch.float16, trains) == sdpa_wins
     assert torch.equal(state, torch.get_rng_state())

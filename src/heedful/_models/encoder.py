@@ -1,7 +1,6 @@
 """Running a described encoder layer on packed tokens, with our kernels or with PyTorch's own products."""
 
 import functools
-import time
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from heedful._frameworks.torch import arrays, memory
 from heedful._kernels.cpu.encoder.plan import ACTIVATIONS, HEAD, TAIL, LayerJob, run_half
 from heedful._kernels.cpu.layouts import result
 from heedful._kernels.cpu.target import PANEL
+from heedful._kernels.cpu.verdicts import ours_is_faster
 from heedful._models.families import Affine, Layer
 from heedful._models.packing import Packing
 
@@ -26,7 +26,6 @@ _ACTIVATION_NAMES: dict[Any, str] = {
     "QuickGELUActivation": "quick_gelu",
 }
 _FEWEST_TOKENS = 16
-_CLEAR_LEAD = 1.15  # PyTorch's products must win by this much in a timing that is too short to be exact
 
 
 def _activation_name(activation: Any) -> str | None:
@@ -121,7 +120,7 @@ def _with_kernels(
 
 @functools.cache
 def kernels_are_faster(threads: int, tokens: int) -> bool:
-    """Time a small layer both ways, once: which library multiplies faster depends on the processor.
+    """For a small layer. Which library multiplies faster depends on the processor.
 
     It also depends on the tokens: our threads share those out, so with few of them, some have no work.
     """
@@ -139,15 +138,8 @@ def kernels_are_faster(threads: int, tokens: int) -> bool:
     packing = Packing(len(x), _FEWEST_TOKENS, None, False)
     inputs = _kernel_inputs(layer, x, packing.tokens)
     assert inputs is not None
-    ours, theirs = [], []
-    for _ in range(7):
-        start = time.perf_counter()
-        _with_kernels(layer, x, packing, None, *inputs)
-        middle = time.perf_counter()
-        with_pytorch(layer, x, packing, None, False)
-        ours.append(middle - start)
-        theirs.append(time.perf_counter() - middle)
-    return min(ours) < _CLEAR_LEAD * min(theirs)
+    runs = lambda: _with_kernels(layer, x, packing, None, *inputs), lambda: with_pytorch(layer, x, packing, None, False)
+    return ours_is_faster(f"encoder-{threads}-threads-{tokens}-tokens-{torch.__version__}", runs)
 
 
 def run_layer(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:

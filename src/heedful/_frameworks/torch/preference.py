@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,28 +11,20 @@ from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.fused import run_kernels
 from heedful._frameworks.torch.native import attend_natively, needs_no_mask
 from heedful._kernels.cpu.target import TARGET
+from heedful._kernels.cpu.verdicts import ours_is_faster
 from heedful._kernels.operations import EXACT
 from heedful._spec.call import AttentionCall
 
 # Our CPU kernels multiply in float32. These features multiply half precision several times as fast.
 _MATRIX_UNITS = {torch.bfloat16: {"amx-bf16", "bf16"}, torch.float16: {"amx-fp16"}}
 _MATRIX_UNIT_DTYPES = {dtype for dtype, features in _MATRIX_UNITS.items() if features & TARGET.features}
-_LEAST_QUERIES, _CLEAR_LEAD = 128, 1.15  # a lead that a short timing can be sure of
+_LEAST_QUERIES = 128
 _MOST_IN_A_GRID_AXIS = 65535  # where PyTorch's GPU kernels put the batch and the heads
-
-
-def _least_seconds(*runs: Callable[[], Any]) -> list[float]:
-    least = [math.inf] * len(runs)
-    for index, run in [*enumerate(runs)] * 5:
-        start = time.perf_counter()
-        run()
-        least[index] = min(least[index], time.perf_counter() - start)
-    return least
 
 
 @functools.cache
 def _sdpa_wins(dtype: torch.dtype, trains: bool) -> bool:
-    """Timed once: whether PyTorch uses the unit depends on its build, and on what the system allows."""
+    """Whether PyTorch uses the unit depends on its build, and on what the system allows."""
 
     def step(attend: Callable[[], torch.Tensor]) -> Callable[[], Any]:
         return (lambda: torch.autograd.grad(attend(), rows, rows)) if trains else attend
@@ -45,10 +36,9 @@ def _sdpa_wins(dtype: torch.dtype, trains: bool) -> bool:
     ):
         rows = torch.full((1, 8, 512, 64), 0.1, dtype=dtype, device="cpu", requires_grad=trains)
         call = AttentionCall(rows, rows, rows)
-        ours, theirs = _least_seconds(
-            step(lambda: run_kernels("cpu", EXACT, call, False)[0]), step(lambda: attend_natively(call, False))
-        )
-    return ours > _CLEAR_LEAD * theirs
+        runs = step(lambda: run_kernels("cpu", EXACT, call, False)[0]), step(lambda: attend_natively(call, False))
+        task = "training" if trains else "inference"
+        return not ours_is_faster(f"attention-{arrays.dtype_name(rows)}-{task}-{torch.__version__}", runs)
 
 
 def _is_aligned(x: torch.Tensor) -> bool:
