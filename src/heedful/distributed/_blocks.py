@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks import framework_of
-from heedful._frameworks.torch.fused import operators_for
 from heedful._frameworks.torch.gpu import give_up
+from heedful._frameworks.torch.registry import operators_for
 from heedful._kernels.operations import EXACT
 from heedful._ops.dispatch import choose, compute
 from heedful._spec.call import FARTHEST, AttentionCall

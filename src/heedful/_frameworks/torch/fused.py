@@ -9,15 +9,9 @@ from torch import Tensor
 from heedful._frameworks.torch import arrays, memory
 from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher, warn_of_reference
 from heedful._frameworks.torch.gpu import give_up
-from heedful._kernels.operations import OPERATIONS, Operation
-from heedful._kernels.triton import operations as on_gpu
+from heedful._frameworks.torch.registry import operators_for
+from heedful._kernels.operations import Operation
 from heedful._spec.fallback import CompileFailure
-
-OPERATORS = {operation.name: Differentiable(operation) for operation in (*OPERATIONS, *on_gpu.OPERATIONS)}
-
-
-def operators_for(backend: str, operation: Operation) -> Differentiable:
-    return OPERATORS[operation.name if backend == "cpu" else on_gpu.PREFIX + operation.name]
 
 
 def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from heedful._frameworks.torch.draws import draw
-from heedful._frameworks.torch.fused import OPERATORS
+from heedful._frameworks.torch.registry import OPERATORS
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
