@@ -3,10 +3,9 @@
 import contextlib
 import importlib.metadata
 import platform
-import re
-from pathlib import Path
 from typing import Any
 
+from heedful._diagnose import proc
 from heedful._kernels.cpu.target import TARGET
 
 _PACKAGES = "heedful", "numpy", "numba", "llvmlite", "torch", "triton", "jax", "transformers", "onnxruntime", "openvino"
@@ -22,11 +21,11 @@ def versions() -> dict[str, str | None]:
 
 
 def processor() -> dict[str, Any]:
-    names = []
+    name = None
     with contextlib.suppress(OSError):
-        names = re.findall(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
+        name = proc.field("cpuinfo", "model name")
     return {
-        "name": names[0] if names else platform.processor() or platform.machine(),
+        "name": name or platform.processor() or platform.machine(),
         "architecture": TARGET.cpu,
         "features": [feature for feature in _FEATURES if feature in TARGET.features],
         "tile_shape": TARGET.shape.name,

@@ -2,17 +2,12 @@
 
 import ctypes
 import gc
-import re
 from pathlib import Path
 
 import torch
 
 from heedful._bench.case import Run
-
-
-def _resident_bytes(field: str) -> int:
-    found = re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    return int(found[0]) * 1024
+from heedful._diagnose import proc
 
 
 def extra_device_memory(run: Run, device: torch.device) -> int:
@@ -27,8 +22,8 @@ def extra_memory(run: Run) -> int | None:
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or freed memory would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _resident_bytes("VmRSS")
+        before = proc.size("self/status", "VmRSS")
     except OSError:
         return None
     results = run()
-    return max(_resident_bytes("VmHWM") - before - sum(result.nbytes for result in results), 0)
+    return max(proc.size("self/status", "VmHWM") - before - sum(result.nbytes for result in results), 0)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import typer
 
+from heedful._diagnose import proc
+
 
 class Dtype(enum.StrEnum):
     float32 = "float32"
@@ -33,12 +35,8 @@ def check_writable(path: Path | None, option: str) -> None:
         raise typer.BadParameter(f"cannot write a file at {str(path)!r}", param_hint=option)
 
 
-def _kilobytes(file: str, field: str) -> int:
-    return int(re.findall(rf"{field}:\s+(\d+) kB", Path(file).read_text())[0])
-
-
 def _free_bytes() -> int:
-    free = 1024 * _kilobytes("/proc/meminfo", "MemAvailable")
+    free = proc.size("meminfo", "MemAvailable")
     with contextlib.suppress(OSError, ValueError):  # a container's own limit, if it has one
         used = re.findall(r"^anon (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text(), re.MULTILINE)
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - sum(map(int, used)))
@@ -54,7 +52,7 @@ def memory_limited(applies: bool) -> Iterator[None]:
     import resource
 
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = 1024 * _kilobytes("/proc/self/status", "VmData") + _free_bytes()
+    limit = proc.size("self/status", "VmData") + _free_bytes()
     if before[0] == resource.RLIM_INFINITY or limit < before[0]:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
     try:
