@@ -67,10 +67,10 @@ class Memory(Planning, Protocol):
         """`GOMP_parallel` of the OpenMP runtime that the framework has loaded, or None."""
 
 
-def outline_of(arrays: Sequence[Array], memory: Planning) -> tuple[Any, ...]:
+def layout_key(arrays: Sequence[Array], memory: Planning) -> tuple[Any, ...]:
     """What a plan for these arrays is memoised under."""
     return tuple([None if array is None else memory.layout_of(array) for array in arrays])
 
 
-def layouts_of(outline: Sequence[Any]) -> list[Layout | None]:
-    return [fields and Layout(*fields) for fields in outline]
+def layouts_of(raw_layouts: Sequence[Any]) -> list[Layout | None]:
+    return [fields and Layout(*fields) for fields in raw_layouts]

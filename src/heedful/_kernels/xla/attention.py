@@ -33,6 +33,6 @@ def forward(arrays: Arrays, call: AttentionCall) -> tuple[Array, Array, Array]:
 def backward(arrays: Arrays, call: AttentionCall, saved: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:
     keys, row, d_sinks = all_keys(arrays, call), engine.upstream_of(arrays, saved), None
     if wanted[2]:
-        weights = jnp.exp(sink_logits(arrays, call, keys.at) - row.peaks) * row.shares
+        weights = jnp.exp(sink_logits(arrays, call, keys.at) - row.row_max) * row.shares
         d_sinks = jnp.where(weights == 0, 0.0, weights * (row.d_lse - row.mean))
     return [*engine.backward(arrays, keys, row, *wanted[:2]), d_sinks]

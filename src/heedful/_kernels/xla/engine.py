@@ -34,27 +34,27 @@ def forward(arrays: Arrays, key_sets: Sequence[KeySet]) -> tuple[Array, Array, A
     """The output, `lse`, and each row's largest score and sum of weights."""
     call = key_sets[0].call
     sinks = reference.sink_logits(arrays, call, key_sets[0].at)
-    first_peaks = jnp.maximum(sinks, jnp.finfo(sinks.dtype).min)  # -inf minus -inf would be NaN
+    first_max = jnp.maximum(sinks, jnp.finfo(sinks.dtype).min)  # -inf minus -inf would be NaN
 
-    def absorb(tile: Tile, peaks: Array, totals: Array, sums: Array) -> tuple[Array, Array, Array]:
+    def absorb(tile: Tile, row_max: Array, row_sum: Array, sums: Array) -> tuple[Array, Array, Array]:
         scores, values = _scores_and_values(arrays, tile, Gradients(*[None] * 5))
-        new_peaks = jnp.maximum(peaks, scores.max(-1, keepdims=True))
-        weights, keep = jnp.exp(scores - new_peaks), jnp.exp(peaks - new_peaks)
+        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        weights, keep = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         added = reference.grouped_product(reference.after_dropout(arrays, tile.call, tile.at, weights), values)
-        return new_peaks, totals * keep + weights.sum(-1, keepdims=True), sums * keep + added
+        return new_max, row_sum * keep + weights.sum(-1, keepdims=True), sums * keep + added
 
     def step(tile: Tile, state: Any) -> Any:
         return lax.cond(tile.visible.any(), lambda: absorb(tile, *state), lambda: state)
 
     def attend(rows: Block, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows, peaks = rows._replace(fresh=jnp.ones_like(rows.fresh)), cut(first_peaks, rows)
-        sums = jnp.zeros_like(peaks, shape=(*peaks.shape[:-1], call.v.shape[-1]))
-        state = peaks, jnp.exp(cut(sinks, rows) - peaks), sums
+        rows, row_max = rows._replace(fresh=jnp.ones_like(rows.fresh)), cut(first_max, rows)
+        sums = jnp.zeros_like(row_max, shape=(*row_max.shape[:-1], call.v.shape[-1]))
+        state = row_max, jnp.exp(cut(sinks, rows) - row_max), sums
         for keys in key_sets:
             state = for_each_tile(keys, rows, step, state)
-        peaks, totals, sums = state
-        out = jnp.where(totals == 0, 0.0, sums / totals)
-        return put(results[0], out, rows), put(results[1], jnp.concat([peaks, totals], axis=-1), rows)
+        row_max, row_sum, sums = state
+        out = jnp.where(row_sum == 0, 0.0, sums / row_sum)
+        return put(results[0], out, rows), put(results[1], jnp.concat([row_max, row_sum], axis=-1), rows)
 
     out = jnp.zeros_like(call.q, shape=(*call.q.shape[:-1], call.v.shape[-1]))
     out, stats = for_each_block(call.q, attend, (out, jnp.zeros_like(sinks, shape=(*sinks.shape[:-1], 2))))
@@ -64,7 +64,7 @@ def forward(arrays: Arrays, key_sets: Sequence[KeySet]) -> tuple[Array, Array, A
 class Upstream(NamedTuple):
     """What the gradients need of each query."""
 
-    peaks: Array
+    row_max: Array
     shares: Array  # one over the sum of weights, or 0 if it saw nothing
     d_out: Array
     mean: Array  # of the gradients of its weights
@@ -73,15 +73,15 @@ class Upstream(NamedTuple):
 
 def upstream_of(arrays: Arrays, saved: Sequence[Array]) -> Upstream:
     out, stats, d_out, d_lse = saved
-    peaks, totals = stats[..., :1], stats[..., 1:]
+    row_max, row_sum = stats[..., :1], stats[..., 1:]
     mean = jnp.sum(reference.widen(arrays, out) * reference.widen(arrays, d_out), axis=-1, keepdims=True)
-    shares = jnp.where(totals == 0, 0.0, 1 / totals)
-    return Upstream(peaks, shares, d_out, mean, jnp.zeros_like(mean) if d_lse is None else d_lse)
+    shares = jnp.where(row_sum == 0, 0.0, 1 / row_sum)
+    return Upstream(row_max, shares, d_out, mean, jnp.zeros_like(mean) if d_lse is None else d_lse)
 
 
 def _tile_gradients(arrays: Arrays, tile: Tile, inputs: Gradients, row: Upstream) -> Gradients:
     (scores, values), to_inputs = jax.vjp(lambda inputs: _scores_and_values(arrays, tile, inputs), inputs)
-    weights = jnp.where(scores == -math.inf, 0.0, jnp.exp(jnp.minimum(scores - row.peaks, 0)) * row.shares)
+    weights = jnp.where(scores == -math.inf, 0.0, jnp.exp(jnp.minimum(scores - row.row_max, 0)) * row.shares)
 
     def weigh(weights: Array, values: Array) -> Array:
         return reference.grouped_product(reference.after_dropout(arrays, tile.call, tile.at, weights), values)

@@ -3,16 +3,17 @@
 A tile and a block add to the gradients of their queries, their keys and their piece of the bias. To do that without
 locks or partial copies, and in a fixed order:
 
-- Problems that share a piece of the bias form a *team*, which one item works through in turn.
-- When there are too few teams for the threads, chunks and blocks are each dealt out to `parts` hands. In wave w,
-  item p takes the chunks of hand p and the blocks of hand p + w. No two items of a wave meet; each wave is a launch.
+- Problems that share a piece of the bias form a *bias group*, which one item works through in turn.
+- With too few groups for the threads, the chunks of queries and the blocks of keys are each divided into `parts`, and
+  the key parts rotate as in ring attention. In rotation r, item p takes query part p and key part p + r, so no two
+  items add to the same gradient. Each rotation is a launch.
 """
 
 from heedful._kernels.cpu.attention.blocks import (
+    prefetch_keys,
     seen_span,
     select_block,
     select_slots,
-    wish_for_keys,
 )
 from heedful._kernels.cpu.attention.forward import multiply_scores
 from heedful._kernels.cpu.attention.gradients import (
@@ -28,9 +29,9 @@ from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
 from heedful._kernels.cpu.attention.scores import finish_scores
 from heedful._kernels.cpu.attention.tiles import (
     deal_tiles,
+    prefetch_chunk,
+    prefetch_pairs,
     select_chunk,
-    wish_for_chunk,
-    wish_for_pairs,
     write_rows,
 )
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, kernel_over, select_problem, tile_at
@@ -77,45 +78,45 @@ def _differentiate_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
 
 @helper
 def _differentiate_block(job: AttentionJob, work: Workspace, next_start: int) -> None:
-    wish_for_keys(job, work, job.k, job.v, next_start, smaller(next_start + BLOCK_KEYS, work.end_key))
-    wish_for_keys(job, work, job.d_k, job.d_v, work.block_start, work.block_start + work.block_span)
+    prefetch_keys(job, work, job.k, job.v, next_start, smaller(next_start + BLOCK_KEYS, work.end_key))
+    prefetch_keys(job, work, job.d_k, job.d_v, work.block_start, work.block_start + work.block_span)
     for index in range(work.tile_count):
         tile = tile_at(work, index)
         if select_slots(job, work, tile):
             stage_with_gradients(job, work, job.k, job.v)
             if job.bias.given:
-                wish_for_pairs(job, work, job.bias, index, next_start)
+                prefetch_pairs(job, work, job.bias, index, next_start)
             if job.d_bias.given:
-                wish_for_pairs(job, work, job.d_bias, index, next_start)
+                prefetch_pairs(job, work, job.d_bias, index, next_start)
             _differentiate_tile(job, work, tile)
     add_slot_gradients(job, work, job.d_k, job.d_v, 0)
 
 
 @helper
-def _wish_for_inputs(job: AttentionJob, work: Workspace, chunk: int) -> None:
+def _prefetch_inputs(job: AttentionJob, work: Workspace, chunk: int) -> None:
     select_chunk(job, work, chunk)
-    wish_for_keys(job, work, job.k, job.v, work.first_key, smaller(work.first_key + BLOCK_KEYS, work.end_key))
-    wish_for_chunk(job, work, job.out, job.value_dim)
-    wish_for_chunk(job, work, job.d_out, job.value_dim)
-    wish_for_chunk(job, work, job.q, job.dim)
+    prefetch_keys(job, work, job.k, job.v, work.first_key, smaller(work.first_key + BLOCK_KEYS, work.end_key))
+    prefetch_chunk(job, work, job.out, job.value_dim)
+    prefetch_chunk(job, work, job.d_out, job.value_dim)
+    prefetch_chunk(job, work, job.q, job.dim)
 
 
 @helper
 def _differentiate_problem(job: AttentionJob, work: Workspace, part: int) -> None:
-    hand = (part + job.wave) % job.parts
-    if job.wave == 0 and job.first_chunk == 0:
-        clear_key_gradients(job, work, hand)
+    key_part = (part + job.rotation) % job.parts
+    if job.rotation == 0 and job.first_chunk == 0:
+        clear_key_gradients(job, work, key_part)
     end_chunk = smaller(job.end_chunk, (work.row_count + job.chunk_tiles * PANEL - 1) // (job.chunk_tiles * PANEL))
     for chunk in range(job.first_chunk + part, end_chunk, job.parts):
         if chunk + job.parts < end_chunk:
-            _wish_for_inputs(job, work, chunk + job.parts)
+            _prefetch_inputs(job, work, chunk + job.parts)
         select_chunk(job, work, chunk)
-        wish_for_chunk(job, work, job.d_q, job.dim)
+        prefetch_chunk(job, work, job.d_q, job.dim)
         deal_tiles(job, work)
         for index in range(work.tile_count):
             start_tile(job, work, tile_at(work, index))
         first_block = work.first_key // BLOCK_KEYS
-        first_block += (hand - first_block) % job.parts
+        first_block += (key_part - first_block) % job.parts
         for start in range(first_block * BLOCK_KEYS, work.end_key, job.parts * BLOCK_KEYS):
             first, end = larger(start, work.first_key), smaller(start + BLOCK_KEYS, work.end_key)
             if first < end:
@@ -127,13 +128,13 @@ def _differentiate_problem(job: AttentionJob, work: Workspace, part: int) -> Non
 
 @helper
 def _differentiate_item(job: AttentionJob, work: Workspace, item: int) -> None:
-    if work.next_item >= 0 and job.chunks == 1 and job.team_size == 1:  # short items, where the start matters
+    if work.next_item >= 0 and job.chunks == 1 and job.bias_group_size == 1:  # short items, where the start matters
         select_problem(job, work, work.next_item)
-        wish_for_keys(job, work, job.d_k, job.d_v, 0, smaller(work.k_length, 4 * BLOCK_KEYS))
-        _wish_for_inputs(job, work, 0)
-    first = item // job.parts * job.team_size
-    for member in range(first, first + job.team_size):
-        select_problem(job, work, job.problem_order[member] if job.team_size > 1 else member)
+        prefetch_keys(job, work, job.d_k, job.d_v, 0, smaller(work.k_length, 4 * BLOCK_KEYS))
+        _prefetch_inputs(job, work, 0)
+    first = item // job.parts * job.bias_group_size
+    for member in range(first, first + job.bias_group_size):
+        select_problem(job, work, job.problem_order[member] if job.bias_group_size > 1 else member)
         _differentiate_problem(job, work, item % job.parts)
 
 

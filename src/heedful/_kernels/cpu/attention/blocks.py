@@ -10,7 +10,7 @@ from heedful._kernels.cpu.attention.tiles import read_rows
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, sample_address
 from heedful._kernels.cpu.jobs import FLOAT32, Operand
 from heedful._kernels.cpu.simd.language import helper, inline
-from heedful._kernels.cpu.simd.lookahead import wish_for
+from heedful._kernels.cpu.simd.lookahead import prefetch_operand
 from heedful._kernels.cpu.simd.memory import Bytes, Floats
 from heedful._kernels.cpu.simd.rows import copy_plain_row, is_plain, read_row, transpose
 from heedful._kernels.cpu.simd.vectors import (
@@ -96,12 +96,12 @@ def stage_block(job: AttentionJob, work: Workspace, keys: Operand, values: Opera
 
 
 @helper
-def wish_for_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Operand, first: int, end: int) -> None:
+def prefetch_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Operand, first: int, end: int) -> None:
     """Prefetch these rows of k and v, or of their gradients."""
-    wish_for(
+    prefetch_operand(
         work.ahead, values, keys_address(job, work, values) + first * values.row_stride, end - first, job.value_dim
     )
-    wish_for(work.ahead, keys, keys_address(job, work, keys) + first * keys.row_stride, end - first, job.dim)
+    prefetch_operand(work.ahead, keys, keys_address(job, work, keys) + first * keys.row_stride, end - first, job.dim)
 
 
 @inline
@@ -119,8 +119,8 @@ def _read_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
     rows, counts = work.rows, splat(0.0)
     for index in range(0, tile.count * whole_vectors(span), LANES):
         counts = counts + load(rows, index)
-    store_sums(work.keep, counts, counts, counts, counts)
-    allowed = work.keep[0]
+    store_sums(work.lane_sums, counts, counts, counts, counts)
+    allowed = work.lane_sums[0]
     work.partly_masked = 0 < allowed < tile.count * span
     if work.partly_masked:
         transpose(work.pairs, PANEL, rows, whole_vectors(span), tile.count, span)

@@ -21,9 +21,9 @@ _STEP_KEYS = 32
 @helper
 def _rescale_sums(work: Workspace, tile: Tile) -> None:
     for lane in range(tile.count):
-        if work.keep[lane] != 1:
+        if work.rescale[lane] != 1:
             for index in range(lane * work.value_dim, (lane + 1) * work.value_dim, LANES):
-                store(tile.sums, index, load(tile.sums, index) * splat(work.keep[lane]))
+                store(tile.sums, index, load(tile.sums, index) * splat(work.rescale[lane]))
 
 
 @helper

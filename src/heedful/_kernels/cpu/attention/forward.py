@@ -1,10 +1,10 @@
 """The tiled forward kernel. An item is a chunk of queries against all of its keys, or one split of them."""
 
-from heedful._kernels.cpu.attention.blocks import select_block, select_slots, stage_block, wish_for_keys
+from heedful._kernels.cpu.attention.blocks import prefetch_keys, select_block, select_slots, stage_block
 from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
 from heedful._kernels.cpu.attention.scores import finish_scores
 from heedful._kernels.cpu.attention.softmax import finish_tile, select_item, softmax_step, start_item
-from heedful._kernels.cpu.attention.tiles import read_rows, wish_for_chunk, wish_for_pairs
+from heedful._kernels.cpu.attention.tiles import prefetch_chunk, prefetch_pairs, read_rows
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, kernel_over, tile_at
 from heedful._kernels.cpu.simd.language import helper
 from heedful._kernels.cpu.simd.matmul import matmul
@@ -33,7 +33,7 @@ def add_values(job: AttentionJob, work: Workspace, tile: Tile) -> None:
     softmax_step(job, work, tile)
     weights, values, stride = work.scores, work.values + work.first_slot * work.value_stride, work.value_stride
     rows = job.value_dim
-    matmul(tile.sums, PANEL, work.keep, values, 1, stride, weights, PANEL, rows, tile.width, work.seen, work.ahead)
+    matmul(tile.sums, PANEL, work.rescale, values, 1, stride, weights, PANEL, rows, tile.width, work.seen, work.ahead)
 
 
 @helper
@@ -43,20 +43,20 @@ def write_results(job: AttentionJob, work: Workspace, tile: Tile, item: int) -> 
 
 
 @helper
-def _attend_chunk(job: AttentionJob, work: Workspace, item: int, lap: int) -> None:
-    start_item(job, work, item, lap)
-    wish_for_chunk(job, work, job.out, job.value_dim)
+def _attend_chunk(job: AttentionJob, work: Workspace, item: int, repeat: int) -> None:
+    start_item(job, work, item, repeat)
+    prefetch_chunk(job, work, job.out, job.value_dim)
     for index in range(work.tile_count):
         load_queries(job, work, tile_at(work, index))
     for start in range(work.first_key, work.end_key, BLOCK_KEYS):
         end = smaller(start + BLOCK_KEYS, work.end_key)
         select_block(job, work, start, end)
-        wish_for_keys(job, work, job.k, job.v, end, smaller(end + BLOCK_KEYS, work.end_key))
+        prefetch_keys(job, work, job.k, job.v, end, smaller(end + BLOCK_KEYS, work.end_key))
         for index in range(work.tile_count):
             tile = tile_at(work, index)
             if select_slots(job, work, tile):
                 if job.bias.given:
-                    wish_for_pairs(job, work, job.bias, index, end)
+                    prefetch_pairs(job, work, job.bias, index, end)
                 stage_block(job, work, job.k, job.v)
                 multiply_scores(job, work, tile)
                 finish_scores(job, work, tile)
@@ -69,13 +69,13 @@ def _attend_chunk(job: AttentionJob, work: Workspace, item: int, lap: int) -> No
 def _attend(job: AttentionJob, work: Workspace, item: int) -> None:
     if work.next_item >= 0:
         select_item(job, work, work.next_item, 0)
-        wish_for_keys(job, work, job.k, job.v, work.first_key, smaller(work.first_key + BLOCK_KEYS, work.end_key))
-        wish_for_chunk(job, work, job.q, job.dim)
+        prefetch_keys(job, work, job.k, job.v, work.first_key, smaller(work.first_key + BLOCK_KEYS, work.end_key))
+        prefetch_chunk(job, work, job.q, job.dim)
     _attend_chunk(job, work, item, 0)
-    lap = 1
-    while lap * job.chunks * job.chunk_tiles * PANEL < work.row_count:  # only if the plan could not know the length
-        _attend_chunk(job, work, item, lap)
-        lap += 1
+    repeat = 1
+    while repeat * job.chunks * job.chunk_tiles * PANEL < work.row_count:  # only if the plan could not know the length
+        _attend_chunk(job, work, item, repeat)
+        repeat += 1
 
 
 attention_forward = kernel_over(_attend)

@@ -25,30 +25,30 @@ from heedful._kernels.cpu.target import LANES, PANEL
 
 @helper
 def _lane_dots(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand, count: int, panel: Floats) -> None:
-    """Put the dot product of each of an operand's rows with the same lane of a panel in `work.keep`.
+    """Put the dot product of each of an operand's rows with the same lane of a panel in `work.dots`.
 
     It adds in `matmul`'s order, so that a row that attends to one key gets a score gradient of exactly zero.
     """
     read_rows(job, work, tile, work.rows, operand, 0, count, work.ones)
-    fill(work.keep, tile.width, 0.0)
+    fill(work.dots, tile.width, 0.0)
     for first in range(0, count, BLOCK_KEYS):
         columns = smaller(count - first, BLOCK_KEYS)
         transpose(work.scores, PANEL, work.rows + first, whole_vectors(count), tile.count, columns)
         for lane in range(0, tile.width, LANES):
-            total = load(work.keep, lane)
+            total = load(work.dots, lane)
             for index in range(lane, columns * PANEL, PANEL):
                 total = fma(load(work.scores, index), load(panel, first * PANEL + index), total)
-            store(work.keep, lane, total)
+            store(work.dots, lane, total)
 
 
 @helper
 def start_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    read_lanes(job, work, tile, tile.peaks, job.stats, 0)
-    read_lanes(job, work, tile, tile.totals, job.stats, 1)
+    read_lanes(job, work, tile, tile.row_max, job.stats, 0)
+    read_lanes(job, work, tile, tile.row_sum, job.stats, 1)
     read_rows(job, work, tile, tile.q_rows, job.q, 0, job.dim, tile.scales)
     read_rows(job, work, tile, tile.d_out_rows, job.d_out, 0, job.value_dim, work.ones)
     for lane in range(tile.count):
-        if tile.totals[lane] == 0:  # it saw no key, so not even a NaN in it may reach one
+        if tile.row_sum[lane] == 0:  # it saw no key, so not even a NaN in it may reach one
             fill(tile.q_rows + lane * work.dim, work.dim, 0.0)
             fill(tile.d_out_rows + lane * work.value_dim, work.value_dim, 0.0)
     transpose(tile.q, PANEL, tile.q_rows, work.dim, tile.count, job.dim)
@@ -62,17 +62,17 @@ def start_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
         fill(tile.deltas, tile.width, 0.0)
     _lane_dots(job, work, tile, job.out, job.value_dim, tile.d_out)
     for lane in range(0, tile.width, LANES):
-        store(tile.deltas, lane, load(work.keep, lane) - load(tile.deltas, lane))
-        total = load(tile.totals, lane)
-        store(tile.totals, lane, select(total == splat(0.0), total, splat(1.0) / total))
+        store(tile.deltas, lane, load(work.dots, lane) - load(tile.deltas, lane))
+        total = load(tile.row_sum, lane)
+        store(tile.inverse_sum, lane, select(total == splat(0.0), total, splat(1.0) / total))
 
 
 @helper
 def _recompute_weights(work: Workspace, tile: Tile) -> None:
     for lane in range(0, tile.width, LANES):
-        peak, inverse = load(tile.peaks, lane), load(tile.totals, lane)
+        row_max, inverse = load(tile.row_max, lane), load(tile.inverse_sum, lane)
         for index in range(lane, work.seen * PANEL, PANEL):
-            store(work.scores, index, exp(load(work.scores, index) - peak) * inverse)
+            store(work.scores, index, exp(load(work.scores, index) - row_max) * inverse)
 
 
 @helper
@@ -130,11 +130,11 @@ def stage_with_gradients(job: AttentionJob, work: Workspace, keys: Operand, valu
 
 
 @helper
-def clear_key_gradients(job: AttentionJob, work: Workspace, hand: int) -> None:
-    """Zero the rows of this hand's blocks: here, just before their use, it also brings them into the cache."""
+def clear_key_gradients(job: AttentionJob, work: Workspace, key_part: int) -> None:
+    """Zero the rows of this key part's blocks: here, just before their use, it also brings them into the cache."""
     d_k, d_v = keys_address(job, work, job.d_k), keys_address(job, work, job.d_v)
     fill(work.rows, larger(work.dim, work.value_dim), 0.0)
-    for start in range(hand * BLOCK_KEYS, work.k_length, job.parts * BLOCK_KEYS):
+    for start in range(key_part * BLOCK_KEYS, work.k_length, job.parts * BLOCK_KEYS):
         for key in range(start, smaller(start + BLOCK_KEYS, work.k_length)):
             write_row(job.d_k, d_k + key * job.d_k.row_stride, work.rows, job.dim, 1.0, False)
             write_row(job.d_v, d_v + key * job.d_v.row_stride, work.rows, job.value_dim, 1.0, False)
@@ -159,16 +159,16 @@ def add_slot_gradients(job: AttentionJob, work: Workspace, d_k: Operand, d_v: Op
 @helper
 def finish_tile(job: AttentionJob, work: Workspace, tile: Tile) -> None:
     transpose(work.rows, work.dim, tile.sums, PANEL, job.dim, tile.count)
-    write_rows(job, work, tile, job.d_q, 0, job.dim, work.rows, tile.scales, job.wave > 0)
+    write_rows(job, work, tile, job.d_q, 0, job.dim, work.rows, tile.scales, job.rotation > 0)
     if job.d_scales.given:
         _lane_dots(job, work, tile, job.q, job.dim, tile.sums)
         for lane in range(tile.count):
-            if tile.totals[lane] == 0:
-                work.keep[lane] = 0.0
-        write_lanes(job, work, tile, job.d_scales, job.wave, work.keep)
-    if job.d_sinks.given and job.wave == 0:
-        read_lanes(job, work, tile, work.keep, job.sinks, 0)
+            if tile.inverse_sum[lane] == 0:
+                work.dots[lane] = 0.0
+        write_lanes(job, work, tile, job.d_scales, job.rotation, work.dots)
+    if job.d_sinks.given and job.rotation == 0:
+        read_lanes(job, work, tile, work.outgoing, job.sinks, 0)
         for lane in range(0, tile.width, LANES):
-            weight = exp(load(work.keep, lane) - load(tile.peaks, lane)) * load(tile.totals, lane)
-            store(work.keep, lane, splat(0.0) - weight * load(tile.deltas, lane))
-        write_lanes(job, work, tile, job.d_sinks, 0, work.keep)
+            weight = exp(load(work.outgoing, lane) - load(tile.row_max, lane)) * load(tile.inverse_sum, lane)
+            store(work.outgoing, lane, splat(0.0) - weight * load(tile.deltas, lane))
+        write_lanes(job, work, tile, job.d_sinks, 0, work.outgoing)

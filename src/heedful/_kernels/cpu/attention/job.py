@@ -69,9 +69,9 @@ class AttentionJob(NamedTuple):
     d_scales: Operand = ABSENT  # one term per row, as is d_sinks
     d_sinks: Operand = ABSENT
     problem_order: Numbers = Numbers()
-    team_size: int = 1
+    bias_group_size: int = 1
     parts: int = 1
-    wave: int = 0
+    rotation: int = 0
     first_chunk: int = 0
     end_chunk: int = 0
 

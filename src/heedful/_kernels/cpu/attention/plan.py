@@ -11,7 +11,7 @@ from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
 from heedful._kernels.cpu.jobs import Numbers, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Launcher, Plan, Stager, launch
-from heedful._kernels.cpu.layouts import Layout, Result, ceil_div, layouts_of, outline_of, result
+from heedful._kernels.cpu.layouts import Layout, Result, ceil_div, layout_key, layouts_of, result
 from heedful._kernels.cpu.target import PANEL, TARGET, padded
 from heedful._spec import dropout
 from heedful._spec.arrays import Array
@@ -116,9 +116,14 @@ def _cut_rows(rows: int, row_floats: int, row_flops: float, least_chunks: int) -
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_forward(
-    outline: tuple[Any, ...], scalars: tuple[Any, ...], packing: _Packing | None, threads: int, lse: bool, stats: bool
+    raw_layouts: tuple[Any, ...],
+    scalars: tuple[Any, ...],
+    packing: _Packing | None,
+    threads: int,
+    lse: bool,
+    stats: bool,
 ) -> Plan:
-    call = AttentionCall._make((*layouts_of(outline), *scalars))
+    call = AttentionCall._make((*layouts_of(raw_layouts), *scalars))
     work, rows, value_dim = _measure(call, packing), call.q.shape[:-1], call.v.shape[-1]
     wanted_items = ITEMS_PER_THREAD * threads if threads > 1 else 1
     least_chunks = ceil_div(wanted_items, max(work.problems, 1))
@@ -127,7 +132,8 @@ def _plan_forward(
     if threads > 1 and chunk_tiles == 1 and items:
         splits = max(min(work.keys // _LEAST_SPLIT_KEYS, ceil_div(ITEMS_PER_THREAD * wanted_items, items)), 1)
     if packing and not packing.is_known and splits == 1 and items:
-        # Items for the longest possible sequence would nearly all be empty. With fewer, the kernel takes more laps.
+        # Items for the longest possible sequence would nearly all be empty. With fewer, each item repeats until
+        # its sequence ends.
         chunks = min(chunks, ceil_div(wanted_items, work.problems // call.sequences))
         items = work.problems * chunks
     partial_shape = items * splits, min(work.rows, PANEL), padded(value_dim) + 2
@@ -149,12 +155,12 @@ def _plan_forward(
 def forward(call: AttentionCall, memory: Launcher, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
     """The output, `lse` of shape (*batch, H, Lq, 1), and the `stats` that `backward` needs. Unwanted ones are None."""
     inputs, packing = call.arrays, _packing(call, memory)
-    plan = _plan_forward(outline_of(inputs, memory), call[ARRAYS:], packing, memory.threads(), with_lse, with_stats)
+    plan = _plan_forward(layout_key(inputs, memory), call[ARRAYS:], packing, memory.threads(), with_lse, with_stats)
     results = launch(plan, memory, inputs)
     return results[0], results[2], results[1]
 
 
-def _teams(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Numbers, int]:
+def _bias_groups(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Numbers, int]:
     """The problems, ordered so that those that add to the same bias gradient are neighbours; and how many do."""
     shape = call.k.shape[:-2]
     shared = [axis for axis, size in enumerate(shape) if bias_shape[axis] == 1 and size > 1]
@@ -163,10 +169,10 @@ def _teams(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Numbers, int
     return Numbers(order.ravel().tolist()), math.prod(shape[axis] for axis in shared)
 
 
-def _count_parts(teams: int, work: _Work, threads: int) -> int:
+def _count_parts(bias_groups: int, work: _Work, threads: int) -> int:
     """The fewest parts that keep the threads nearly as busy as any number would."""
     most = max(min(ceil_div(work.rows, PANEL), ceil_div(work.keys, BLOCK_KEYS), threads), 1)
-    busy = [teams * parts / ceil_div(teams * parts, threads) for parts in range(1, most + 1)]
+    busy = [bias_groups * parts / ceil_div(bias_groups * parts, threads) for parts in range(1, most + 1)]
     return next(parts for parts, value in enumerate(busy, 1) if value >= 0.85 * max(busy))
 
 
@@ -180,16 +186,16 @@ def _bias_gradient(call: AttentionCall) -> Result:
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_backward(
-    outline: tuple[Any, ...], scalars: tuple[Any, ...], packing: _Packing | None, threads: int, *wanted: bool
+    raw_layouts: tuple[Any, ...], scalars: tuple[Any, ...], packing: _Packing | None, threads: int, *wanted: bool
 ) -> Plan:
-    call = AttentionCall._make((*layouts_of(outline[:ARRAYS]), *scalars))
+    call = AttentionCall._make((*layouts_of(raw_layouts[:ARRAYS]), *scalars))
     work, rows, dtype = _measure(call, packing), call.q.shape[:-1], call.q.dtype
     d_bias = _bias_gradient(call) if wanted[0] else None
-    order, team_size = _teams(call, d_bias.layout.shape) if d_bias else (Numbers(), 1)
-    teams = work.problems // team_size
-    parts = _count_parts(teams, work, threads) if teams else 1
+    order, bias_group_size = _bias_groups(call, d_bias.layout.shape) if d_bias else (Numbers(), 1)
+    bias_groups = work.problems // bias_group_size
+    parts = _count_parts(bias_groups, work, threads) if bias_groups else 1
     row_floats = 3 * call.q.shape[-1] + 2 * call.v.shape[-1]
-    row_flops = 2.5 * max(team_size, 1) * work.row_flops / parts
+    row_flops = 2.5 * max(bias_group_size, 1) * work.row_flops / parts
     chunk_tiles, chunks = _cut_rows(work.rows, row_floats, row_flops, 1 if parts == 1 else ITEMS_PER_THREAD * parts)
     results = {
         "d_q": result(call.q.shape, dtype if parts == 1 else "float32", call.heads_last, work.has_gaps),
@@ -199,19 +205,19 @@ def _plan_backward(
         "d_scales": result((*rows, parts), "float32", zeroed=True) if wanted[1] else None,
         "d_sinks": result((*rows, 1), "float32", zeroed=True) if wanted[2] else None,
     }
-    saved = dict(zip(("out", "stats", "d_out", "d_lse"), layouts_of(outline[ARRAYS:]), strict=True))
+    saved = dict(zip(("out", "stats", "d_out", "d_lse"), layouts_of(raw_layouts[ARRAYS:]), strict=True))
     job = job_for(call, {**saved, **results}, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
-    job = job._replace(problem_order=order, team_size=team_size)
+    job = job._replace(problem_order=order, bias_group_size=bias_group_size)
 
     chunk_flops = padded(min(work.rows, chunk_tiles * PANEL)) * row_flops + 1
     item_chunks = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), ceil_div(chunks, parts))
     jobs = [
-        pack(job._replace(wave=wave, first_chunk=first, end_chunk=min(first + item_chunks * parts, chunks)))
-        for wave in range(parts)
+        pack(job._replace(rotation=rotation, first_chunk=first, end_chunk=min(first + item_chunks * parts, chunks)))
+        for rotation in range(parts)
         for first in range(0, chunks, item_chunks * parts)
     ]
     kernel = SINGLE_BACKWARD if _is_single(call, work) else BACKWARD
-    return Plan(kernel, list(results.values()), jobs, teams * parts, item_chunks * chunk_flops, threads)
+    return Plan(kernel, list(results.values()), jobs, bias_groups * parts, item_chunks * chunk_flops, threads)
 
 
 def backward(call: AttentionCall, memory: Launcher, saved: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:
@@ -221,5 +227,5 @@ def backward(call: AttentionCall, memory: Launcher, saved: Sequence[Array], want
     is added to more than once is float32.
     """
     inputs = (*call.arrays, *saved)
-    plan = _plan_backward(outline_of(inputs, memory), call[ARRAYS:], _packing(call, memory), memory.threads(), *wanted)
+    plan = _plan_backward(layout_key(inputs, memory), call[ARRAYS:], _packing(call, memory), memory.threads(), *wanted)
     return launch(plan, memory, inputs)

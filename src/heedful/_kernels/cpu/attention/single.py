@@ -72,25 +72,25 @@ def _attend(job: AttentionJob, work: Workspace, item: int) -> None:
         return
     tile, scores = tile_at(work, 0), work.scores
     read_rows(job, work, tile, tile.q, job.q, 0, job.dim, tile.scales)
-    peak, totals = splat(tile.peaks[0]), splat(0.0)
+    row_max, row_sums = splat(tile.row_max[0]), splat(0.0)
     for start in range(work.first_key, work.end_key, BLOCK_KEYS):
         if _score_block(job, work, tile, start):
-            old_peak = peak
+            old_max = row_max
             for slot in range(0, work.seen, LANES):
-                peak = maximum(load(scores, slot), peak)
-            peak = splat(lane_maximum(peak))
-            keep = exp(old_peak - peak)
-            totals = totals * keep
+                row_max = maximum(load(scores, slot), row_max)
+            row_max = splat(lane_maximum(row_max))
+            rescale = exp(old_max - row_max)
+            row_sums = row_sums * rescale
             for slot in range(0, work.seen, LANES):
-                weights = exp(load(scores, slot) - peak)
+                weights = exp(load(scores, slot) - row_max)
                 store(scores, slot, weights)
-                totals = totals + weights
+                row_sums = row_sums + weights
             if job.seeds.given:
                 drop_along_keys(job, work, tile, scores)
             for column in range(0, work.value_dim, LANES):
-                store(tile.sums, column, load(tile.sums, column) * keep)
+                store(tile.sums, column, load(tile.sums, column) * rescale)
             add_row_sums(job, work, job.v, job.value_dim, tile.sums, 1, scores)
-    tile.peaks[0], tile.totals[0] = first_lane(peak), lane_sum(totals)
+    tile.row_max[0], tile.row_sum[0] = first_lane(row_max), lane_sum(row_sums)
     finish_tile(job, work, tile, tile.sums, item)
 
 
@@ -107,12 +107,12 @@ def _write_multiples(
 @helper
 def _differentiate_block(job: AttentionJob, work: Workspace, tile: Tile, delta: float) -> None:
     weights, gradients, zero = work.scores, work.d_scores, splat(0.0)
-    peak, inverse, keep_scale = splat(tile.peaks[0]), splat(1.0) / splat(tile.totals[0]), splat(job.keep_scale)
+    row_max, inverse, keep_scale = splat(tile.row_max[0]), splat(1.0) / splat(tile.row_sum[0]), splat(job.keep_scale)
     row_dots(job, work, job.v, job.value_dim, tile.d_out, 1, gradients)
     if job.seeds.given:
         drop_along_keys(job, work, tile, gradients)
     for slot in range(0, work.seen, LANES):
-        weight = exp(load(weights, slot) - peak) * inverse
+        weight = exp(load(weights, slot) - row_max) * inverse
         gradient = weight * fma(load(gradients, slot), keep_scale, splat(-delta))
         store(gradients, slot, select(weight == zero, zero, gradient))  # a hidden value may have overflowed
         store(weights, slot, weight * keep_scale)
@@ -135,25 +135,25 @@ def _delta(job: AttentionJob, work: Workspace, tile: Tile) -> float:
     total, tile.deltas[0] = splat(0.0), 0.0
     for column in range(0, job.value_dim, LANES):
         total = fma(load(work.rows, column), load(tile.d_out, column), total)
-    store_sums(work.keep, total, total, total, total)
+    store_sums(work.lane_sums, total, total, total, total)
     if job.d_lse.given:
         read_lanes(job, work, tile, tile.deltas, job.d_lse, 0)
-    return work.keep[0] - tile.deltas[0]
+    return work.lane_sums[0] - tile.deltas[0]
 
 
 @helper
 def _differentiate(job: AttentionJob, work: Workspace, item: int) -> None:
-    for member in range(item * job.team_size, (item + 1) * job.team_size):
-        select_problem(job, work, job.problem_order[member] if job.team_size > 1 else member)
+    for member in range(item * job.bias_group_size, (item + 1) * job.bias_group_size):
+        select_problem(job, work, job.problem_order[member] if job.bias_group_size > 1 else member)
         select_chunk(job, work, 0)
         deal_tiles(job, work)
         tile = tile_at(work, 0)
-        read_lanes(job, work, tile, tile.peaks, job.stats, 0)
-        read_lanes(job, work, tile, tile.totals, job.stats, 1)
-        if job.key_mask.given or tile.totals[0] == 0 or work.end_key - work.first_key < work.k_length:
+        read_lanes(job, work, tile, tile.row_max, job.stats, 0)
+        read_lanes(job, work, tile, tile.row_sum, job.stats, 1)
+        if job.key_mask.given or tile.row_sum[0] == 0 or work.end_key - work.first_key < work.k_length:
             clear_key_gradients(job, work, 0)
         fill(tile.sums, work.dim, 0.0)
-        if tile.totals[0] != 0:
+        if tile.row_sum[0] != 0:
             read_rows(job, work, tile, tile.q, job.q, 0, job.dim, tile.scales)
             read_rows(job, work, tile, tile.d_out, job.d_out, 0, job.value_dim, work.ones)
             delta = _delta(job, work, tile)

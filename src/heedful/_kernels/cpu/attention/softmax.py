@@ -13,11 +13,11 @@ from heedful._kernels.cpu.target import LANES, PANEL
 
 
 @helper
-def select_item(job: AttentionJob, work: Workspace, item: int, lap: int) -> None:
-    """Select an item's problem, chunk and split of the keys. Each lap takes the next `chunks` chunks."""
+def select_item(job: AttentionJob, work: Workspace, item: int, repeat: int) -> None:
+    """Select an item's problem, chunk and split of the keys. Each repeat of an item is `chunks` chunks further on."""
     split, chunk = item % job.splits, item // job.splits % job.chunks
     select_problem(job, work, item // (job.splits * job.chunks))
-    select_chunk(job, work, (lap + 1) * job.chunks - 1 - chunk)  # the last queries see most keys: start with them
+    select_chunk(job, work, (repeat + 1) * job.chunks - 1 - chunk)  # the last queries see most keys: start with them
     if job.splits > 1:
         share = (larger(work.end_key - work.first_key, 0) + job.splits - 1) // job.splits
         work.first_key += split * share
@@ -28,19 +28,19 @@ def select_item(job: AttentionJob, work: Workspace, item: int, lap: int) -> None
 def start_softmax(job: AttentionJob, work: Workspace, tile: Tile, with_sinks: bool) -> None:
     fill(tile.sums, PANEL * work.value_dim, 0.0)
     if with_sinks:
-        read_lanes(job, work, tile, tile.peaks, job.sinks, 0)
+        read_lanes(job, work, tile, tile.row_max, job.sinks, 0)
     else:
-        fill(tile.peaks, tile.width, -INFINITY)
+        fill(tile.row_max, tile.width, -INFINITY)
     for lane in range(0, tile.width, LANES):
-        sink = load(tile.peaks, lane)
-        peak = maximum(sink, splat(LOWEST))  # a finite peak: -inf minus -inf would be NaN
-        store(tile.peaks, lane, peak)
-        store(tile.totals, lane, exp(sink - peak))
+        sink = load(tile.row_max, lane)
+        row_max = maximum(sink, splat(LOWEST))  # a finite maximum: -inf minus -inf would be NaN
+        store(tile.row_max, lane, row_max)
+        store(tile.row_sum, lane, exp(sink - row_max))
 
 
 @helper
-def start_item(job: AttentionJob, work: Workspace, item: int, lap: int) -> None:
-    select_item(job, work, item, lap)
+def start_item(job: AttentionJob, work: Workspace, item: int, repeat: int) -> None:
+    select_item(job, work, item, repeat)
     deal_tiles(job, work)
     for index in range(work.tile_count):
         start_softmax(job, work, tile_at(work, index), job.sinks.given and item % job.splits == 0)
@@ -48,26 +48,26 @@ def start_item(job: AttentionJob, work: Workspace, item: int, lap: int) -> None:
 
 @helper
 def softmax_step(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    """Turn `work.scores` into weights, and put the factors that rescale the earlier sums in `work.keep`."""
+    """Turn `work.scores` into weights, and put the factors that rescale the earlier sums in `work.rescale`."""
     end = work.seen * PANEL
     fours = work.seen // 4 * 4 * PANEL
     for lane in range(0, tile.width, LANES):
-        scores, old_peak = work.scores + lane, load(tile.peaks, lane)
-        a = b = c = d = old_peak  # four chains, to hide the latency of each
+        scores, old_max = work.scores + lane, load(tile.row_max, lane)
+        a = b = c = d = old_max  # four chains, to hide the latency of each
         for index in range(0, fours, 4 * PANEL):
             a, b = maximum(load(scores, index), a), maximum(load(scores, index + PANEL), b)
             c, d = maximum(load(scores, index + 2 * PANEL), c), maximum(load(scores, index + 3 * PANEL), d)
         for index in range(fours, end, PANEL):
             a = maximum(load(scores, index), a)
-        peak, total = maximum(maximum(a, b), maximum(c, d)), splat(0.0)
+        row_max, total = maximum(maximum(a, b), maximum(c, d)), splat(0.0)
         for index in range(0, end, PANEL):
-            weight = exp(load(scores, index) - peak)
+            weight = exp(load(scores, index) - row_max)
             store(scores, index, weight)
             total = total + weight
-        keep = exp(old_peak - peak)
-        store(work.keep, lane, keep)
-        store(tile.peaks, lane, peak)
-        store(tile.totals, lane, fma(load(tile.totals, lane), keep, total))
+        rescale = exp(old_max - row_max)
+        store(work.rescale, lane, rescale)
+        store(tile.row_max, lane, row_max)
+        store(tile.row_sum, lane, fma(load(tile.row_sum, lane), rescale, total))
     if job.seeds.given:
         drop(job, work, tile, work.scores, work.scores)
 
@@ -80,21 +80,21 @@ def _merge_splits(job: AttentionJob, work: Workspace, tile: Tile, sums: Floats, 
         partial = Floats(job.partials.address + item * item_bytes + lane * row_bytes)
         for column in range(0, width, LANES):
             store(partial, column, load(sums, lane * width + column))
-        partial[width], partial[width + 1] = tile.peaks[lane], tile.totals[lane]
+        partial[width], partial[width + 1] = tile.row_max[lane], tile.row_sum[lane]
     if count_arrival(Longs(job.arrivals.address) + item // job.splits) < job.splits - 1:
         return False
 
     fill(sums, tile.count * width, 0.0)
     for lane in range(tile.count):
-        row, peak, total = sums + lane * width, splat(LOWEST), splat(0.0)
+        row, row_max, total = sums + lane * width, splat(LOWEST), splat(0.0)
         for split in range(item - item % job.splits, item - item % job.splits + job.splits):
             partial = Floats(job.partials.address + split * item_bytes + lane * row_bytes)
-            new_peak = maximum(splat(partial[width]), peak)
-            keep, weight = exp(peak - new_peak), exp(splat(partial[width]) - new_peak)
-            peak, total = new_peak, fma(total, keep, splat(partial[width + 1]) * weight)
+            new_max = maximum(splat(partial[width]), row_max)
+            rescale, weight = exp(row_max - new_max), exp(splat(partial[width]) - new_max)
+            row_max, total = new_max, fma(total, rescale, splat(partial[width + 1]) * weight)
             for column in range(0, width, LANES):
-                store(row, column, fma(load(row, column), keep, load(partial, column) * weight))
-        tile.peaks[lane], tile.totals[lane] = first_lane(peak), first_lane(total)
+                store(row, column, fma(load(row, column), rescale, load(partial, column) * weight))
+        tile.row_max[lane], tile.row_sum[lane] = first_lane(row_max), first_lane(total)
     return True
 
 
@@ -104,16 +104,16 @@ def finish_tile(job: AttentionJob, work: Workspace, tile: Tile, sums: Floats, it
     if job.splits > 1 and not _merge_splits(job, work, tile, sums, item):
         return
     for lane in range(0, tile.width, LANES):
-        store(work.keep, lane, splat(job.keep_scale) / load(tile.totals, lane))
+        store(work.out_scales, lane, splat(job.keep_scale) / load(tile.row_sum, lane))
     for lane in range(tile.count):
-        if tile.totals[lane] == 0:  # it saw no key
+        if tile.row_sum[lane] == 0:  # it saw no key
             fill(sums + lane * work.value_dim, work.value_dim, 0.0)
-            work.keep[lane] = 0.0
-    write_rows(job, work, tile, job.out, 0, job.value_dim, sums, work.keep, False)
+            work.out_scales[lane] = 0.0
+    write_rows(job, work, tile, job.out, 0, job.value_dim, sums, work.out_scales, False)
     if job.stats.given:
-        write_lanes(job, work, tile, job.stats, 0, tile.peaks)
-        write_lanes(job, work, tile, job.stats, 1, tile.totals)
+        write_lanes(job, work, tile, job.stats, 0, tile.row_max)
+        write_lanes(job, work, tile, job.stats, 1, tile.row_sum)
     if job.lse.given:
         for lane in range(0, tile.width, LANES):
-            store(work.keep, lane, load(tile.peaks, lane) + log(load(tile.totals, lane)))
-        write_lanes(job, work, tile, job.lse, 0, work.keep)
+            store(work.outgoing, lane, load(tile.row_max, lane) + log(load(tile.row_sum, lane)))
+        write_lanes(job, work, tile, job.lse, 0, work.outgoing)

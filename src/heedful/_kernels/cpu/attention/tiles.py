@@ -5,7 +5,7 @@ from heedful._kernels.cpu.attention.job import BLOCK_KEYS, AttentionJob
 from heedful._kernels.cpu.attention.workspace import Tile, Workspace, sample_address, tile_at
 from heedful._kernels.cpu.jobs import Operand
 from heedful._kernels.cpu.simd.language import helper, inline
-from heedful._kernels.cpu.simd.lookahead import wish_for
+from heedful._kernels.cpu.simd.lookahead import prefetch_operand
 from heedful._kernels.cpu.simd.memory import Floats, Longs
 from heedful._kernels.cpu.simd.rows import copy_plain_row, fill, is_plain, read_row, write_row
 from heedful._kernels.cpu.simd.vectors import larger, smaller, whole_vectors
@@ -126,24 +126,24 @@ def deal_tiles(job: AttentionJob, work: Workspace) -> None:
 
 
 @helper
-def wish_for_rows(
+def prefetch_rows(
     job: AttentionJob, work: Workspace, operand: Operand, first_row: int, rows: int, first: int, count: int
 ) -> None:
     """Prefetch `count` columns of these rows of the problem."""
     query, queries = first_row // job.group, (rows + job.group - 1) // job.group
     address = rows_address(job, work, operand) + query * operand.row_stride + first * operand.column_stride
     for head in range(work.kv_head * job.group, (work.kv_head + 1) * job.group):
-        wish_for(work.ahead, operand, address + head * operand.head_stride, queries, count)
+        prefetch_operand(work.ahead, operand, address + head * operand.head_stride, queries, count)
 
 
 @inline
-def wish_for_chunk(job: AttentionJob, work: Workspace, operand: Operand, count: int) -> None:
-    wish_for_rows(job, work, operand, work.first_row, work.chunk_rows, 0, count)
+def prefetch_chunk(job: AttentionJob, work: Workspace, operand: Operand, count: int) -> None:
+    prefetch_rows(job, work, operand, work.first_row, work.chunk_rows, 0, count)
 
 
 @helper
-def wish_for_pairs(job: AttentionJob, work: Workspace, operand: Operand, index: int, next_start: int) -> None:
+def prefetch_pairs(job: AttentionJob, work: Workspace, operand: Operand, index: int, next_start: int) -> None:
     """Prefetch the piece of a bias that the tile after this one needs, in this block or in the next."""
     following = (index + 1) % work.tile_count
     tile, start = tile_at(work, following), work.block_start if following else next_start
-    wish_for_rows(job, work, operand, tile.queries[0] * job.group, tile.count, start, BLOCK_KEYS)
+    prefetch_rows(job, work, operand, tile.queries[0] * job.group, tile.count, start, BLOCK_KEYS)

@@ -41,8 +41,9 @@ class Tile(Record):
     scales: Annotated[Floats, PANEL]
     slopes: Annotated[Floats, PANEL]
     hashes: Annotated[Ints, PANEL]
-    peaks: Annotated[Floats, PANEL]  # the largest score so far
-    totals: Annotated[Floats, PANEL]  # the sum of exp(score - peak); in the backward pass, its inverse
+    row_max: Annotated[Floats, PANEL]  # the largest score so far
+    row_sum: Annotated[Floats, PANEL]  # the sum of exp(score - row_max)
+    inverse_sum: Annotated[Floats, PANEL]  # in the backward pass; 0 for a row that saw no key
     deltas: Annotated[Floats, PANEL]
     q: Floats  # scaled queries
     sums: Floats  # weighted values; in the backward pass, the queries' gradients
@@ -106,7 +107,11 @@ class Workspace(Record):
     cap_slopes: Annotated[Floats, BLOCK_KEYS * PANEL]  # the softcap's derivative
     pairs: Annotated[Floats, BLOCK_KEYS * PANEL]  # a mask or bias over the span of the seen slots
 
-    keep: Annotated[Floats, PANEL]
+    rescale: Annotated[Floats, PANEL]  # takes each lane's earlier sums to its new row_max
+    out_scales: Annotated[Floats, PANEL]  # takes each lane's sums to its output
+    dots: Annotated[Floats, PANEL]  # the result of `_lane_dots`
+    outgoing: Annotated[Floats, PANEL]  # a number for each lane, on its way to an operand
+    lane_sums: Annotated[Floats, PANEL]  # where `store_sums` leaves the sum of a vector's lanes
     ones: Annotated[Floats, LARGEST_HEAD]
     rows: Floats  # PANEL rows on their way into or out of a panel
 

@@ -3,7 +3,7 @@
 from heedful._kernels.cpu.encoder.plan import LayerJob
 from heedful._kernels.cpu.jobs import Operand
 from heedful._kernels.cpu.simd.language import helper, inline
-from heedful._kernels.cpu.simd.lookahead import Lookahead, wish_for
+from heedful._kernels.cpu.simd.lookahead import Lookahead, prefetch_operand
 from heedful._kernels.cpu.simd.matmul import matmul
 from heedful._kernels.cpu.simd.memory import Floats, Longs, Record, record
 from heedful._kernels.cpu.simd.rows import fill, read_row, transpose, write_row
@@ -103,7 +103,7 @@ def add_product(
             next_row, next_step = (row, step + _STEPS) if step + _STEPS < steps else (row + _ROWS, 0)
             ahead.count = 0
             following = corner + next_row * weight.row_stride + next_step * weight.column_stride
-            wish_for(ahead, weight, following, _ROWS, smaller(steps - next_step, _STEPS))
+            prefetch_operand(ahead, weight, following, _ROWS, smaller(steps - next_step, _STEPS))
             a = Floats(corner) + (row * a_row + step * a_step)
             for panel in range(block.panels):
                 c, b = target + (panel * size + row) * PANEL, source + (panel * steps + step) * PANEL

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from heedful._kernels.cpu.jobs import ABSENT, Operand, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.launch import PLANS_KEPT, Plan, run
-from heedful._kernels.cpu.layouts import Memory, ceil_div, layouts_of, outline_of
+from heedful._kernels.cpu.layouts import Memory, ceil_div, layout_key, layouts_of
 from heedful._kernels.cpu.target import PANEL
 from heedful._spec.arrays import Array
 
@@ -60,11 +60,11 @@ _ARRAYS = LayerJob._fields[LayerJob._fields.index("x") :]
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(kernel: Kernel, job: LayerJob, outline: tuple[Any, ...], threads: int) -> Plan:
+def _plan(kernel: Kernel, job: LayerJob, raw_layouts: tuple[Any, ...], threads: int) -> Plan:
     panels = ceil_div(job.tokens, PANEL)
     blocks = min(ceil_div(panels, threads * ceil_div(_BLOCK_TOKENS, PANEL)) * threads, panels)
     job = job._replace(blocks=blocks, panels=ceil_div(panels, blocks))
-    job = job._replace(**operands(dict(zip(_ARRAYS, layouts_of(outline), strict=True))))
+    job = job._replace(**operands(dict(zip(_ARRAYS, layouts_of(raw_layouts), strict=True))))
     columns = 3 * job.inner if kernel is HEAD else job.inner + 2 * job.hidden
     return Plan(kernel, [], [pack(job)], blocks, 2 * job.dim * columns * job.panels * PANEL, threads)
 
@@ -72,4 +72,4 @@ def _plan(kernel: Kernel, job: LayerJob, outline: tuple[Any, ...], threads: int)
 def run_half(kernel: Kernel, job: LayerJob, arrays: dict[str, Array], memory: Memory) -> None:
     """Fill `arrays["out"]`. The job has the sizes and no operands; the caller has checked the arrays against them."""
     ordered = [arrays.get(name) for name in _ARRAYS]
-    run(_plan(kernel, job, outline_of(ordered, memory), memory.threads()), ordered, memory)
+    run(_plan(kernel, job, layout_key(ordered, memory), memory.threads()), ordered, memory)

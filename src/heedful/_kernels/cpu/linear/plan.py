@@ -8,7 +8,7 @@ from typing import Any
 from heedful._kernels.cpu.jobs import Numbers, operands, pack
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Launcher, Plan, launch
-from heedful._kernels.cpu.layouts import Layout, Result, layouts_of, outline_of, result
+from heedful._kernels.cpu.layouts import Layout, Result, layout_key, layouts_of, result
 from heedful._kernels.cpu.linear.job import CHUNK, KEYS, OUTPUTS, QUERIES, LinearJob
 from heedful._kernels.cpu.target import padded
 from heedful._kernels.linear_gradients import anchor_count, anchor_spacing, decay_gradient, state_gradients
@@ -71,8 +71,8 @@ def _plan(kernel: Kernel, call: LinearCall, job: LinearJob, sweeps: Sequence[int
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan_forward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: int, lse: bool, stats: bool) -> Plan:
-    call = LinearCall._make((*layouts_of(outline), *scalars))
+def _plan_forward(raw_layouts: tuple[Any, ...], scalars: tuple[Any, ...], threads: int, lse: bool, stats: bool) -> Plan:
+    call = LinearCall._make((*layouts_of(raw_layouts), *scalars))
     rows = call.q.shape[:-1]
     results = {
         "out": result((*rows, call.v.shape[-1]), call.q.dtype, call.heads_last),
@@ -87,14 +87,16 @@ def _plan_forward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: i
 def forward(call: LinearCall, memory: Launcher, with_lse: bool, with_stats: bool) -> tuple[Array, ...]:
     """The output, `lse`, the new state's values, totals and peaks, and `stats`. Unwanted ones are None."""
     inputs = call.arrays
-    plan = _plan_forward(outline_of(inputs, memory), call[LINEAR_ARRAYS:], memory.threads(), with_lse, with_stats)
+    plan = _plan_forward(layout_key(inputs, memory), call[LINEAR_ARRAYS:], memory.threads(), with_lse, with_stats)
     out, lse, stats, *state = launch(plan, memory, inputs)
     return out, lse, *(state if call.with_state else [None] * 3), stats
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan_backward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: int, decay: bool, state: bool) -> Plan:
-    call = LinearCall._make((*layouts_of(outline[:LINEAR_ARRAYS]), *scalars))
+def _plan_backward(
+    raw_layouts: tuple[Any, ...], scalars: tuple[Any, ...], threads: int, decay: bool, state: bool
+) -> Plan:
+    call = LinearCall._make((*layouts_of(raw_layouts[:LINEAR_ARRAYS]), *scalars))
     rows, key_rows = call.q.shape[:-1], (*call.q.shape[:-2], call.k.shape[-2])
     key_dtype = call.q.dtype if key_rows == call.k.shape[:-1] else "float32"
     anchors = anchor_count(rows[-1])
@@ -109,7 +111,7 @@ def _plan_backward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: 
         "checkpoints": result(checkpoint_shape, "float32") if decay else None,
         "anchors": result((*rows[:-1], anchors, 1), "float32") if decay else None,
     }
-    saved = dict(zip(_SAVED, layouts_of(outline[LINEAR_ARRAYS:]), strict=True))
+    saved = dict(zip(_SAVED, layouts_of(raw_layouts[LINEAR_ARRAYS:]), strict=True))
     return _plan(SWEEP, call, _job(call, {**saved, **results}), [QUERIES, KEYS], results, threads)
 
 
@@ -136,7 +138,7 @@ def backward(
     d_end = d_end if call.with_state else [None, None]
     end_peaks = end_peaks if call.feature_map == "favor" and any(part is not None for part in d_end) else None
     inputs, with_state = (*call.arrays, out, end_peaks, stats, d_out, d_lse, *d_end), call.values is not None
-    plan = _plan_backward(outline_of(inputs, memory), call[LINEAR_ARRAYS:], memory.threads(), wanted[0], with_state)
+    plan = _plan_backward(layout_key(inputs, memory), call[LINEAR_ARRAYS:], memory.threads(), wanted[0], with_state)
     *d_state, d_q, d_k, d_v, q_shares, k_shares, _, anchors = launch(plan, memory, inputs)
     d_decay = decay_gradient(arrays, call, q_shares, k_shares, anchors) if wanted[0] else None
     d_state = state_gradients(arrays, call, d_state, wanted[1:])

@@ -13,7 +13,7 @@ from heedful._kernels.cpu.linear.state import (
     write_peaks,
     write_state_row,
 )
-from heedful._kernels.cpu.linear.tokens import decay_before, wish_for_keys, wish_for_queries
+from heedful._kernels.cpu.linear.tokens import decay_before, prefetch_keys, prefetch_queries
 from heedful._kernels.cpu.linear.workspace import Workspace, kernel_over
 from heedful._kernels.cpu.simd.language import helper
 from heedful._kernels.cpu.simd.vectors import larger, smaller
@@ -36,12 +36,12 @@ def _serve_readers(job: LinearJob, work: Workspace) -> None:
 
 
 @helper
-def _wish_for_tokens(job: LinearJob, work: Workspace, step: int, end: int, keys: bool, queries: bool) -> None:
+def _prefetch_tokens(job: LinearJob, work: Workspace, step: int, end: int, keys: bool, queries: bool) -> None:
     work.ahead.count, count = 0, smaller(end - step, CHUNK)
     if queries:
-        wish_for_queries(job, work, step, count)
+        prefetch_queries(job, work, step, count)
     if keys:
-        wish_for_keys(job, work, step, count)
+        prefetch_keys(job, work, step, count)
 
 
 @helper
@@ -61,7 +61,7 @@ def _sweep(job: LinearJob, work: Workspace) -> None:
         if job.anchors.given and not work.reversed and step % job.spacing == 0:
             save_checkpoint(job, work, step)
         select_chunk(job, work, step, smaller(smaller(end - step, CHUNK), steps_to_anchor(job, work, step)))
-        _wish_for_tokens(
+        _prefetch_tokens(
             job, work, step + work.count, end, job.causal or not work.reversed, job.causal or work.reversed
         )
         stage_sources(job, work)
@@ -81,7 +81,7 @@ def _sweep(job: LinearJob, work: Workspace) -> None:
     work.slots, end = 0, job.end - sources
     for step in range(larger(job.first - sources, 0), end, CHUNK):  # only without causality
         select_chunk(job, work, step, smaller(end - step, CHUNK))
-        _wish_for_tokens(job, work, step + CHUNK, end, work.reversed, not work.reversed)
+        _prefetch_tokens(job, work, step + CHUNK, end, work.reversed, not work.reversed)
         _serve_readers(job, work)
 
     if job.last_values.given:

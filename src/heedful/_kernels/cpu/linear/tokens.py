@@ -10,7 +10,7 @@ from heedful._kernels.cpu.linear.job import FAVOR, OUTPUTS, LinearJob
 from heedful._kernels.cpu.linear.workspace import Workspace, address_in, row_address
 from heedful._kernels.cpu.simd.functions import INFINITY, exp_of, log
 from heedful._kernels.cpu.simd.language import helper, inline
-from heedful._kernels.cpu.simd.lookahead import wish_for
+from heedful._kernels.cpu.simd.lookahead import prefetch_operand
 from heedful._kernels.cpu.simd.memory import Bytes, Floats
 from heedful._kernels.cpu.simd.rows import dot, read_row, write_row
 from heedful._kernels.cpu.simd.vectors import first_lane, load, splat, store
@@ -118,17 +118,17 @@ def write_output(
 
 
 @helper
-def wish_for_keys(job: LinearJob, work: Workspace, step: int, count: int) -> None:
+def prefetch_keys(job: LinearJob, work: Workspace, step: int, count: int) -> None:
     """Prefetch what `read_key` needs for `count` steps from this one."""
     token = job.k_length - step - count if work.reversed else step
-    wish_for(work.ahead, job.v, address_in(job, work, job.v, work.kv_head, token), count, job.value_dim)
-    wish_for(work.ahead, job.k, address_in(job, work, job.k, work.kv_head, token), count, job.dim)
+    prefetch_operand(work.ahead, job.v, address_in(job, work, job.v, work.kv_head, token), count, job.value_dim)
+    prefetch_operand(work.ahead, job.k, address_in(job, work, job.k, work.kv_head, token), count, job.dim)
 
 
 @helper
-def wish_for_queries(job: LinearJob, work: Workspace, step: int, count: int) -> None:
+def prefetch_queries(job: LinearJob, work: Workspace, step: int, count: int) -> None:
     token = job.q_length - step - count if work.reversed else step
-    wish_for(work.ahead, job.out, row_address(job, work, job.out, token), count, job.value_dim)
+    prefetch_operand(work.ahead, job.out, row_address(job, work, job.out, token), count, job.value_dim)
     if job.d_out.given:
-        wish_for(work.ahead, job.d_out, row_address(job, work, job.d_out, token), count, job.value_dim)
-    wish_for(work.ahead, job.q, row_address(job, work, job.q, token), count, job.dim)
+        prefetch_operand(work.ahead, job.d_out, row_address(job, work, job.d_out, token), count, job.value_dim)
+    prefetch_operand(work.ahead, job.q, row_address(job, work, job.q, token), count, job.dim)

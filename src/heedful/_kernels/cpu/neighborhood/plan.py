@@ -10,7 +10,7 @@ from heedful._kernels.cpu.attention.plan import ITEMS_PER_THREAD, job_for
 from heedful._kernels.cpu.jobs import Numbers, pack
 from heedful._kernels.cpu.kernel import Kernel
 from heedful._kernels.cpu.launch import FLOPS_PER_LAUNCH, PLANS_KEPT, Launcher, Plan, launch
-from heedful._kernels.cpu.layouts import Result, ceil_div, layouts_of, outline_of, result
+from heedful._kernels.cpu.layouts import Result, ceil_div, layout_key, layouts_of, result
 from heedful._kernels.cpu.target import LANES, PANEL, TARGET
 from heedful._spec.arrays import Array, Arrays
 from heedful._spec.neighborhood import NEIGHBORHOOD_ARRAYS, NeighborhoodCall, Window
@@ -126,8 +126,8 @@ def _own_inputs(call: NeighborhoodCall) -> dict[str, Any]:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan_forward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: int, lse: bool, stats: bool) -> Plan:
-    call = NeighborhoodCall._make((*layouts_of(outline), *scalars))
+def _plan_forward(raw_layouts: tuple[Any, ...], scalars: tuple[Any, ...], threads: int, lse: bool, stats: bool) -> Plan:
+    call = NeighborhoodCall._make((*layouts_of(raw_layouts), *scalars))
     rows, (schedule, items, item_flops) = call.q.shape[:-1], _schedule(call, threads, backward=False)
     results = {
         "out": result((*rows, call.v.shape[-1]), call.q.dtype, call.heads_last),
@@ -140,15 +140,17 @@ def _plan_forward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: i
 
 def forward(call: NeighborhoodCall, memory: Launcher, with_lse: bool, with_stats: bool) -> tuple[Array, Array, Array]:
     """The output, `lse` of shape (*batch, H, N, 1), and the `stats` that `backward` needs. Unwanted ones are None."""
-    outline = outline_of(call.arrays, memory)
-    plan = _plan_forward(outline, call[NEIGHBORHOOD_ARRAYS:], memory.threads(), with_lse, with_stats)
+    raw_layouts = layout_key(call.arrays, memory)
+    plan = _plan_forward(raw_layouts, call[NEIGHBORHOOD_ARRAYS:], memory.threads(), with_lse, with_stats)
     out, stats, lse = launch(plan, memory, call.dense.arrays, [*_own_inputs(call).values()])
     return out, lse, stats
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan_backward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: int, rpb: bool, scales: bool) -> Plan:
-    call = NeighborhoodCall._make((*layouts_of(outline[:NEIGHBORHOOD_ARRAYS]), *scalars))
+def _plan_backward(
+    raw_layouts: tuple[Any, ...], scalars: tuple[Any, ...], threads: int, rpb: bool, scales: bool
+) -> Plan:
+    call = NeighborhoodCall._make((*layouts_of(raw_layouts[:NEIGHBORHOOD_ARRAYS]), *scalars))
     schedule, items, item_flops = _schedule(call, threads, backward=True)
     parts, extras = schedule["parts"], schedule["extra_count"]
 
@@ -164,7 +166,7 @@ def _plan_backward(outline: tuple[Any, ...], scalars: tuple[Any, ...], threads: 
         "d_extra_k": call.extra_keys and for_each_part(call.k, extras, call.k.shape[-1]),
         "d_extra_v": call.extra_keys and for_each_part(call.v, extras, call.v.shape[-1]),
     }
-    saved = dict(zip(("out", "stats", "d_out", "d_lse"), layouts_of(outline[NEIGHBORHOOD_ARRAYS:]), strict=True))
+    saved = dict(zip(("out", "stats", "d_out", "d_lse"), layouts_of(raw_layouts[NEIGHBORHOOD_ARRAYS:]), strict=True))
     job = job_for(call.dense, {**saved, **results, **_own_inputs(call)}, **schedule)
     jobs = [pack(job._replace(phase=phase)) for phase in range(job.phases)]
     return Plan(BACKWARD, list(results.values()), jobs, items, item_flops, threads)
@@ -182,8 +184,8 @@ def backward(
 
     `saved` is out, stats, d_out and d_lse. The caller sums each gradient to its input's shape and casts it.
     """
-    outline = outline_of((*call.arrays, *saved), memory)
-    plan = _plan_backward(outline, call[NEIGHBORHOOD_ARRAYS:], memory.threads(), wanted[0], wanted[1])
+    raw_layouts = layout_key((*call.arrays, *saved), memory)
+    plan = _plan_backward(raw_layouts, call[NEIGHBORHOOD_ARRAYS:], memory.threads(), wanted[0], wanted[1])
     results = launch(plan, memory, (*call.dense.arrays, *saved), [*_own_inputs(call).values()])
     d_q, d_k, d_v, d_scales, d_rpb, *d_extras = results
     d_extras = [

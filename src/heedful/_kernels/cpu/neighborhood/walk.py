@@ -15,25 +15,25 @@ from heedful._kernels.cpu.neighborhood.boxes import axis_at, box_of, kernel_over
 from heedful._kernels.cpu.neighborhood.halo import halo_run, halo_size, select_extra_block, select_halo_block
 from heedful._kernels.cpu.simd.dtypes import element_bytes
 from heedful._kernels.cpu.simd.language import helper
-from heedful._kernels.cpu.simd.lookahead import wish_for_rows
+from heedful._kernels.cpu.simd.lookahead import prefetch_rows
 from heedful._kernels.cpu.simd.vectors import smaller
 
 TileStep = Callable[[AttentionJob, Workspace, Tile], None]
 
 
 @helper
-def _wish_for_queries(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand, count: int, shift: int) -> None:
+def _prefetch_queries(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand, count: int, shift: int) -> None:
     if operand.given:
         address, size = (
             rows_address(job, work, operand) + shift * operand.row_stride,
             count * element_bytes(operand.dtype),
         )
         for lane in range(tile.count):
-            wish_for_rows(work.ahead, address + row_offset(operand, tile, lane), 1, 0, size)
+            prefetch_rows(work.ahead, address + row_offset(operand, tile, lane), 1, 0, size)
 
 
 @helper
-def _wish_for_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Operand, start: int, shift: int) -> None:
+def _prefetch_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Operand, start: int, shift: int) -> None:
     """Prefetch the halo's block at `start`, moved on by `shift` tokens."""
     box, step = box_of(work), axis_at(job, job.axis_count - 1).dilation
     key_rows, value_rows = keys_address(job, work, keys), keys_address(job, work, values)
@@ -42,8 +42,8 @@ def _wish_for_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Op
     while start < end:
         x, y, z, run = halo_run(job, box, start, end)
         token = shift + token_offset(job, box, 0, x) + token_offset(job, box, 1, y) + token_offset(job, box, 2, z)
-        wish_for_rows(work.ahead, value_rows + token * values.row_stride, run, step * values.row_stride, value_size)
-        wish_for_rows(work.ahead, key_rows + token * keys.row_stride, run, step * keys.row_stride, key_size)
+        prefetch_rows(work.ahead, value_rows + token * values.row_stride, run, step * values.row_stride, value_size)
+        prefetch_rows(work.ahead, key_rows + token * keys.row_stride, run, step * keys.row_stride, key_size)
         start += run
 
 
@@ -56,23 +56,23 @@ def _tiles_before(work: Workspace, index: int, end: int) -> int:
 
 
 @helper
-def _wish_for_next(job: AttentionJob, work: Workspace, start: int, started: int, finished: int) -> None:
+def _prefetch_next(job: AttentionJob, work: Workspace, start: int, started: int, finished: int) -> None:
     """Prefetch what the end of the block at `start` writes, and what the next block reads."""
     box, end, shift, backward = box_of(work), start + BLOCK_KEYS, 0, job.d_out.given
     work.ahead.count = 0
     if end >= halo_size(box):
         end, started, shift = 0, 0, box.next_box
     for index in range(started, _tiles_before(work, started, end + BLOCK_KEYS)):
-        _wish_for_queries(job, work, tile_at(work, index), job.q, job.dim, shift)
+        _prefetch_queries(job, work, tile_at(work, index), job.q, job.dim, shift)
         if backward:
-            _wish_for_queries(job, work, tile_at(work, index), job.out, job.value_dim, shift)
-            _wish_for_queries(job, work, tile_at(work, index), job.d_out, job.value_dim, shift)
-    _wish_for_keys(job, work, job.k, job.v, end, shift)
+            _prefetch_queries(job, work, tile_at(work, index), job.out, job.value_dim, shift)
+            _prefetch_queries(job, work, tile_at(work, index), job.d_out, job.value_dim, shift)
+    _prefetch_keys(job, work, job.k, job.v, end, shift)
     if backward:
-        _wish_for_keys(job, work, job.d_k, job.d_v, start, 0)
+        _prefetch_keys(job, work, job.d_k, job.d_v, start, 0)
     results, count = (job.d_q, job.dim) if backward else (job.out, job.value_dim)
     while finished < work.tile_count and reach_at(work, finished).end <= start + BLOCK_KEYS:
-        _wish_for_queries(job, work, tile_at(work, finished), results, count, 0)
+        _prefetch_queries(job, work, tile_at(work, finished), results, count, 0)
         finished += 1
 
 
@@ -100,7 +100,7 @@ def walking_kernel(
             for index in range(started, _tiles_before(work, started, start + BLOCK_KEYS)):
                 start_tile(job, work, tile_at(work, index))
                 started += 1
-            _wish_for_next(job, work, start, started, finished)
+            _prefetch_next(job, work, start, started, finished)
             for index in range(finished, started):
                 if select_range(work, reach_at(work, index).first, reach_at(work, index).end):
                     run_tile(job, work, index, False)

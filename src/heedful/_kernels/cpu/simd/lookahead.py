@@ -19,7 +19,7 @@ _CAPACITY = 4096
 
 @record
 class Lookahead(Record):
-    """A stack of the addresses of pieces. The latest wish is the most urgent. Its owner starts `count` at 0."""
+    """A stack of the addresses of pieces. The latest request is the most urgent. Its owner starts `count` at 0."""
 
     count: int
     idle: Annotated[Longs, 1]
@@ -27,7 +27,7 @@ class Lookahead(Record):
 
 
 @inline
-def wish_for_rows(ahead: Lookahead, address: int, rows: int, stride: int, size: int) -> None:
+def prefetch_rows(ahead: Lookahead, address: int, rows: int, stride: int, size: int) -> None:
     """Ask for rows of `size` bytes, if there is room. It is only a hint: the addresses need not exist."""
     top, addresses = ahead.count, ahead.addresses
     for offset in range(0, size, PIECE_BYTES):
@@ -39,13 +39,13 @@ def wish_for_rows(ahead: Lookahead, address: int, rows: int, stride: int, size: 
 
 
 @helper
-def wish_for(ahead: Lookahead, operand: Operand, address: int, rows: int, columns: int) -> None:
+def prefetch_operand(ahead: Lookahead, operand: Operand, address: int, rows: int, columns: int) -> None:
     """Ask for `rows` rows of an operand from `address` on."""
     stride, size = operand.row_stride, columns * element_bytes(operand.dtype)
     if stride == size:
         rows, stride, size = (rows * size + PIECE_BYTES - 1) // PIECE_BYTES, PIECE_BYTES, PIECE_BYTES
     if rows > 0 and stride != 0:
-        wish_for_rows(ahead, address, rows, stride, size)
+        prefetch_rows(ahead, address, rows, stride, size)
 
 
 @inline

@@ -29,7 +29,9 @@ def _deltas(job: AttentionJob, problem: Problem, rows: Lanes, queries: Queries) 
     if job.d_sinks is not None:
         sink = per_head(job.sinks, problem, rows)
         weight = tl.where(
-            queries.inverse == 0, tl.where(sink == -INFINITY, 0.0, 1.0), tl.exp(sink - queries.peak) * queries.inverse
+            queries.inverse == 0,
+            tl.where(sink == -INFINITY, 0.0, 1.0),
+            tl.exp(sink - queries.row_max) * queries.inverse,
         )
         store_lanes(job.d_sinks, problem.sample, rows, 0, -weight * delta)
     store_lanes(job.deltas, problem.sample, rows, 0, delta)

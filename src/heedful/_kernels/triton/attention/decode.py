@@ -15,8 +15,8 @@ from heedful._kernels.triton.operands import Lanes, in_copy, load_lanes, load_ti
 def save_split(job: AttentionJob, problem: Problem, rows: Lanes, state: Softmax) -> None:
     lanes = in_copy(rows, problem.split, job.splits)
     store_tile(job.partial_sums, problem.sample, lanes, job.value_dim, problem.part, state.sums)
-    store_lanes(job.partial_stats, problem.sample, lanes, 0, state.peak)
-    store_lanes(job.partial_stats, problem.sample, lanes, 1, state.total)
+    store_lanes(job.partial_stats, problem.sample, lanes, 0, state.row_max)
+    store_lanes(job.partial_stats, problem.sample, lanes, 1, state.row_sum)
 
 
 @kernel
@@ -26,10 +26,12 @@ def attention_merge(job: AttentionJob, first: tl.int64) -> None:
     rows, state = ranges.own_lanes(job, problem, False)[0], empty_softmax(job)
     for split in tl.range(job.splits):
         lanes = in_copy(rows, split, job.splits)
-        own_peak = load_lanes(job.partial_stats, problem.sample, lanes, 0)
-        own_total = load_lanes(job.partial_stats, problem.sample, lanes, 1)
+        own_max = load_lanes(job.partial_stats, problem.sample, lanes, 0)
+        own_sum = load_lanes(job.partial_stats, problem.sample, lanes, 1)
         own_sums = load_tile(job.partial_sums, problem.sample, lanes, job.value_dim, problem.part).data
-        peak = tl.maximum(state.peak, own_peak)
-        old, new = weight_of(job, state.peak - peak), weight_of(job, own_peak - peak)
-        state = Softmax(peak, state.total * old + own_total * new, state.sums * old[:, None] + own_sums * new[:, None])
+        row_max = tl.maximum(state.row_max, own_max)
+        old, new = weight_of(job, state.row_max - row_max), weight_of(job, own_max - row_max)
+        state = Softmax(
+            row_max, state.row_sum * old + own_sum * new, state.sums * old[:, None] + own_sums * new[:, None]
+        )
     finish(job, problem, rows, state)

@@ -20,12 +20,12 @@ def _absorb(
 ) -> Softmax:
     k, v = walking.keys_and_values(job, problem, block.lanes, phase)
     scores = final_scores(job, problem, rows, block, products(q, k, job.dim, job.precision), phase, False)[0]
-    peak = tl.maximum(state.peak, tl.max(scores, 1))
-    weights, kept = weight_of(job, scores - peak[:, None]), weight_of(job, state.peak - peak)
-    total = state.total * kept + tl.sum(weights, 1)
+    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+    weights, kept = weight_of(job, scores - row_max[:, None]), weight_of(job, state.row_max - row_max)
+    row_sum = state.row_sum * kept + tl.sum(weights, 1)
     if job.seeds is not None:
         weights = tl.where(is_kept(job, problem, rows, block.lanes, False), weights, 0.0)
-    return Softmax(peak, total, dot(weights, v.data, state.sums * kept[:, None], job.precision))
+    return Softmax(row_max, row_sum, dot(weights, v.data, state.sums * kept[:, None], job.precision))
 
 
 @kernel

@@ -17,17 +17,17 @@ RPB_COPIES = tl.constexpr(32)  # of its gradient, so that few programs add to on
 class Queries(NamedTuple):
     q: Tile
     d_out: Tile
-    peak: tl.tensor
+    row_max: tl.tensor
     inverse: tl.tensor
 
 
 @triton.jit
 def load_queries(job: AttentionJob, problem: Problem, rows: Lanes, may_be_empty: tl.constexpr) -> Queries:
-    peak, inverse = load_lanes(job.stats, problem.sample, rows, 0), load_lanes(job.stats, problem.sample, rows, 1)
+    row_max, inverse = load_lanes(job.stats, problem.sample, rows, 0), load_lanes(job.stats, problem.sample, rows, 1)
     if may_be_empty:  # not even a NaN in a row that saw no key may reach one
         rows = only(rows, inverse != 0)
     q = load_tile(job.q, problem.sample, rows, job.dim, problem.part)
-    return Queries(q, load_tile(job.d_out, problem.sample, rows, job.value_dim, problem.part), peak, inverse)
+    return Queries(q, load_tile(job.d_out, problem.sample, rows, job.value_dim, problem.part), row_max, inverse)
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def differentiate(
         scores = products(queries.q, k, job.dim, job.precision)
         d_weights = products(queries.d_out, v, job.value_dim, job.precision)
     scores, visible, slopes = final_scores(job, problem, own, block, scores, phase, owns_keys)
-    weights = weight_of(job, scores - by_query(queries.peak, owns_keys)) * by_query(queries.inverse, owns_keys)
+    weights = weight_of(job, scores - by_query(queries.row_max, owns_keys)) * by_query(queries.inverse, owns_keys)
     kept_weights = weights
     if job.seeds is not None:
         kept = is_kept(job, problem, block.lanes if owns_keys else own, own if owns_keys else block.lanes, owns_keys)

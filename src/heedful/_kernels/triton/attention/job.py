@@ -111,6 +111,6 @@ class Block(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    peak: tl.tensor
-    total: tl.tensor
+    row_max: tl.tensor
+    row_sum: tl.tensor
     sums: tl.tensor

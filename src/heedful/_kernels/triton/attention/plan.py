@@ -39,8 +39,8 @@ def _scales_late(call: AttentionCall) -> bool:
 
 def converted(call: AttentionCall, stats: Tensor, to_own: bool) -> Tensor:
     """Between these kernels' `stats` and the CPU's, which are each row's largest score and its sum of weights."""
-    (peak, total), unit = stats.split(1, -1), call.scalar_scale if _scales_late(call) else 1.0
-    return torch.cat([peak / unit if to_own else peak * unit, torch.where(total == 0, 0.0, 1 / total)], -1)
+    (row_max, row_sum), unit = stats.split(1, -1), call.scalar_scale if _scales_late(call) else 1.0
+    return torch.cat([row_max / unit if to_own else row_max * unit, torch.where(row_sum == 0, 0.0, 1 / row_sum)], -1)
 
 
 def job_for(call: AttentionCall, has_rpb: bool = False) -> AttentionJob:

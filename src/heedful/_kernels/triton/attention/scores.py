@@ -34,7 +34,7 @@ def per_head(array: Operand, problem: Problem, rows: Lanes) -> tl.tensor:
 
 @triton.jit
 def weight_of(job: AttentionJob, below_peak: tl.tensor) -> tl.tensor:
-    """The peak is subtracted before any scaling, which could overflow, or round the two differently."""
+    """The maximum is subtracted before any scaling, which could overflow, or round the two differently."""
     return tl.exp2(below_peak * (job.score_unit * LOG2_E))
 
 

@@ -17,18 +17,18 @@ def empty_softmax(job: AttentionJob) -> Softmax:
 
 @triton.jit
 def finish(job: AttentionJob, problem: Problem, rows: Lanes, state: Softmax) -> None:
-    peak, total, factor, saw_keys = state.peak, state.total, job.keep_scale, state.total != 0
+    row_max, row_sum, factor, saw_keys = state.row_max, state.row_sum, job.keep_scale, state.row_sum != 0
     if job.sinks is not None:
         sink = per_head(job.sinks, problem, rows)
-        peak = tl.maximum(peak, sink)
-        kept = tl.exp(state.peak - peak)
-        total, factor = total * kept + tl.exp(sink - peak), factor * kept
-    inverse = tl.where(saw_keys, 1 / total, 0.0)
+        row_max = tl.maximum(row_max, sink)
+        kept = tl.exp(state.row_max - row_max)
+        row_sum, factor = row_sum * kept + tl.exp(sink - row_max), factor * kept
+    inverse = tl.where(saw_keys, 1 / row_sum, 0.0)
     out = tl.where(saw_keys[:, None], state.sums * (inverse * factor)[:, None], 0.0)
     store_tile(job.out, problem.sample, rows, job.value_dim, problem.part, out)
     if job.lse is not None:
-        lse = tl.where(total == 0, -INFINITY, peak * job.score_unit + tl.log(total))
+        lse = tl.where(row_sum == 0, -INFINITY, row_max * job.score_unit + tl.log(row_sum))
         store_lanes(job.lse, problem.sample, rows, 0, lse)
     if job.stats is not None:
-        store_lanes(job.stats, problem.sample, rows, 0, peak)
+        store_lanes(job.stats, problem.sample, rows, 0, row_max)
         store_lanes(job.stats, problem.sample, rows, 1, inverse)
