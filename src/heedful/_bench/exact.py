@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from heedful._bench import peers
-from heedful._bench.case import Contender, Workload, normal_tensors, with_gradients
+from heedful._bench.case import Case, Contender, Workload, normal_tensors, with_gradients
 from heedful._diagnose.checks import TOLERANCES
 from heedful._ops.attention import attention
 
@@ -100,8 +100,35 @@ class ExactCase:
         return Workload(contenders, products * 2 * dim * heads * pairs, TOLERANCES[self.dtype], streamed)
 
 
+@dataclass(frozen=True)
+class GrowingCacheCase:
+    """Generation, whose every call has a length that no earlier one had."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    lengths: range
+
+    @property
+    def description(self) -> str:
+        keys = f"{self.lengths[0]} to {self.lengths[-1]} keys"
+        return f"(1,{self.heads},1,{self.dim}) {self.kv_heads} key heads, one call for each of {keys}"
+
+    def prepare(self, quick: bool) -> Workload:
+        normal = normal_tensors("float32", trained=False)
+        q, cache = normal(1, self.heads, 1, self.dim), normal(2, 1, self.kv_heads, self.lengths[-1], self.dim)
+        # Each length is a tensor of its own, with other strides, as after Transformers' concatenation.
+        steps = [cache[..., :length, :].contiguous().unbind() for length in self.lengths]
+
+        def generating(attend: Callable[..., Tensor]) -> Callable[[], Contender]:
+            return lambda: Contender(lambda: [attend(q, k, v) for k, v in steps])
+
+        contenders = {"heedful": generating(attention), "sdpa": generating(functools.partial(sdpa, enable_gqa=True))}
+        return Workload(contenders, 4 * self.dim * self.heads * sum(self.lengths), TOLERANCES["float32"])
+
+
 _VISION, _ENCODER, _LONG, _LONGER = (8, 16, 257, 64), (32, 12, 128, 64), (1, 8, 4096, 64), (1, 8, 16384, 64)
-CASES = {
+CASES: dict[str, Case] = {
     "vision": ExactCase(_VISION),
     "encoder": ExactCase(_ENCODER),
     "long": ExactCase(_LONG),
@@ -116,6 +143,7 @@ CASES = {
     "bfloat16-train": ExactCase((1, 8, 1024, 64), train=True, dtype="bfloat16"),
     "window": ExactCase(_LONG, causal=True, window=256),
     "decode": ExactCase((1, 32, 1, 128), keys=8192, kv_heads=8),
+    "growing-cache": GrowingCacheCase(heads=9, kv_heads=3, dim=64, lengths=range(100, 401)),
     "16k-train": ExactCase(_LONGER, train=True),
     "tiny": ExactCase((1, 2, 8, 16)),
 }
