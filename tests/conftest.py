@@ -12,12 +12,13 @@ from hypothesis import HealthCheck, settings
 from jax_bridge import in_jax, through_jax
 
 import heedful
-from heedful._diagnose import timing
+from heedful._core import fallback
+from heedful._cpu.runtime import launch, verdicts
 from heedful._frameworks.torch import memory
-from heedful._kernels.cpu import verdicts
-from heedful._kernels.xla import tiles
+from heedful._frameworks.torch.binding import forget_bindings
 from heedful._ops import dispatch
-from heedful._spec import fallback
+from heedful._ops.attention.xla import tiles
+from heedful._tools.diagnose import timing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -92,6 +93,8 @@ def frozen_heap():
 def clean_state():
     torch.manual_seed(0)
     fallback._given.clear()
+    forget_bindings()  # tests replace parts of the dispatch and of the plans
+    launch._image.cache_clear()
     preference = list(dispatch.BACKENDS)
     yield
     heedful.set_num_threads(None)
@@ -110,6 +113,16 @@ def other_backends(request, monkeypatch):
             for module in {heedful, request.module}:
                 if hasattr(module, name):
                     monkeypatch.setattr(module, name, through(getattr(module, name)))
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The names of the kernels that have run, once for each program."""
+    ran, run = [], launch.run
+    monkeypatch.setattr(
+        launch, "run", lambda image, *rest: (ran.extend(each.name for each in image.kernels), run(image, *rest))
+    )
+    return ran
 
 
 @pytest.fixture

@@ -44,9 +44,9 @@ def _hasten():
     """Its time goes to Python, for each operation on a tile of any size."""
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
-    from heedful._kernels.triton.attention import tilings
-    from heedful._kernels.triton.launch import Tiling
-    from heedful._kernels.triton.linear import plan
+    from heedful._gpu.launch import Tiling
+    from heedful._ops.attention.triton import tilings
+    from heedful._ops.linear.triton import plan
 
     tilings.tiling_for = lambda *key: Tiling(*[(128, 64), (64, 128), (64, 64), (16, 128)][key[-1]], 4, 1)
     plan._tiling = lambda call, is_backward: Tiling(32, 64, 4, 1)

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 import heedful
 from heedful._frameworks.torch import arrays, storage
-from heedful._kernels.triton import devices, launch
+from heedful._gpu import devices, launch
 
 TARGETS = {  # with the shared memory that one program may have
     "sm_80": (GPUTarget("cuda", 80, 32), devices.AMPERE, 163 * 1024),

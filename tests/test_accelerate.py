@@ -11,19 +11,14 @@ from tiny_models import ENCODERS, GENERATORS, build, inputs_for
 from torch import nn
 
 import heedful
-from heedful._kernels.cpu.kernel import Kernel
 from heedful._models import encoder, patches
 from heedful.compat.bettertransformer import BetterTransformer
 
 
 @pytest.fixture(autouse=True)
-def kernels(monkeypatch):
-    """The names of the kernels that have run."""
-    ran, load = [], Kernel.load
+def our_kernels_win(monkeypatch):
     monkeypatch.setattr(encoder, "kernels_are_faster", lambda *sizes: True)
-    monkeypatch.setattr(Kernel, "load", lambda kernel: ran.append(kernel.name) or load(kernel))
     heedful.set_num_threads(2)
-    return ran
 
 
 def pair(make):
@@ -254,7 +249,8 @@ def test_nothing_to_change_and_no_model():
 def test_pytorchs_transformer(options, mask, training, kernels):
     original = build(lambda: nn.Transformer(32, 4, 2, 1, 50, 0.0, **options))
     fast = copy.deepcopy(original)
-    heedful.accelerate(nn.ModuleList(fast.children()))  # apart, so that the encoder may skip its padding
+    for half in fast.children():  # apart, so that the encoder may skip its padding
+        heedful.accelerate(half)
     source, target, padding = (
         torch.randn(8, 40, 32),
         torch.randn(8, 9, 32),

@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import Expected, assert_accurate, qkv
 
-from heedful._diagnose import checks
+from heedful._tools.diagnose import checks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 

@@ -10,7 +10,8 @@ import pytest
 from processes import python
 
 import heedful
-from heedful._kernels.cpu import cache, target
+from heedful._cpu import target
+from heedful._cpu.runtime import cache
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="uses POSIX's permissions and limits")
 # The smallest kernel that a user can reach, since each of these tests compiles it.
@@ -96,11 +97,11 @@ def test_the_key_follows_the_kernels_sources_and_the_tile_shape(tmp_path):
     shutil.copytree(Path(heedful.__file__).parent, tmp_path / "heedful")
 
     def key(isa="avx2"):
-        code = "from heedful._kernels.cpu import cache; print(cache.build_key())"
+        code = "from heedful._cpu.runtime import cache; print(cache.build_key())"
         return python(code, PYTHONPATH=tmp_path, HEEDFUL_ISA=isa).stdout
 
     before = key()
     assert key() == before != key("neon")
-    with (tmp_path / "heedful/_kernels/cpu/simd/functions.py").open("a") as helpers:
+    with (tmp_path / "heedful/_cpu/simd/functions.py").open("a") as helpers:
         helpers.write("\n")
     assert key() != before

@@ -7,13 +7,12 @@ import pytest
 from processes import run
 from typer.testing import CliRunner
 
-from heedful._bench import catalog, exact, in_jax, models, peers
-from heedful._cli import app
-from heedful._kernels.cpu import cache
-from heedful._kernels.cpu.catalog import KERNELS
-from heedful._kernels.cpu.kernel import Kernel
-from heedful._kernels.cpu.linear import plan as linear_plan
-from heedful._kernels.cpu.neighborhood import plan as neighborhood_plan
+from heedful._cpu.runtime import cache
+from heedful._ops.linear.cpu import plan as linear_plan
+from heedful._ops.neighborhood.cpu import plan as neighborhood_plan
+from heedful._tools.bench import catalog, exact, in_jax, models, peers
+from heedful._tools.cli import app
+from heedful._tools.kernels import all_kernels
 
 
 def invoke(*arguments):
@@ -34,7 +33,7 @@ def test_info():
 
 
 def test_commands_without_pytorch():
-    hide_torch = "import sys; sys.modules['torch'] = None; from heedful._cli import main; main()"
+    hide_torch = "import sys; sys.modules['torch'] = None; from heedful._tools.cli import main; main()"
     assert "needs PyTorch" in run("-c", hide_torch, "info").stdout
     finished = run("-c", hide_torch, "bench")
     assert finished.returncode == 1
@@ -56,11 +55,13 @@ def test_a_shape_of_ones_own_beside_every_peer(options):
 
 @pytest.mark.parametrize("name", [name for name in catalog.CASES if name not in models.CASES | in_jax.CASES])
 def test_each_case_agrees_with_its_peers_at_a_small_size(name):
-    from heedful._bench.runner import _agreeing
+    from heedful._tools.bench.runner import _agreeing
 
     case = catalog.CASES[name]
-    batch, *middle, dim = case.shape
-    if name.startswith("na"):
+    batch, *middle, dim = getattr(case, "shape", (1, 1))
+    if name == "growing-cache":
+        changes = {"lengths": range(7, 40)}
+    elif name.startswith("na"):
         changes = {"shape": (1, *(min(length, 13) for length in middle[:-1]), 2, dim), "kernel": 3}
     else:
         changes = {"shape": (min(batch, 3), middle[0], min(middle[1], 300), dim)}
@@ -72,7 +73,7 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
 
 @pytest.mark.parametrize("name", ["jax-vision", "jax-causal-train", "jax-linear-train"])
 def test_jax_cases_agree_with_their_peers_at_a_small_size(name):
-    from heedful._bench.runner import _agreeing
+    from heedful._tools.bench.runner import _agreeing
 
     _, entries = _agreeing(dataclasses.replace(in_jax.CASES[name], shape=(2, 2, 50, 64)).prepare(quick=True))
     assert [entry["status"] for entry in entries.values()] == ["ok"] * (2 if "linear" in name else 4)
@@ -81,7 +82,7 @@ def test_jax_cases_agree_with_their_peers_at_a_small_size(name):
 @pytest.mark.parametrize("name", [name for name in models.CASES if not name.endswith("4k") and name != "bert"])
 @pytest.mark.filterwarnings("ignore")
 def test_each_model_case_agrees_with_its_peers_at_a_small_size(name):
-    from heedful._bench.runner import _agreeing
+    from heedful._tools.bench.runner import _agreeing
 
     case = models.CASES[name]
     small = dataclasses.replace(case, batch=min(case.batch, 4), length=min(case.length, 24), layers=1)
@@ -158,20 +159,19 @@ def test_a_shape_too_large_for_memory_fails_without_a_traceback():
     assert "Traceback" not in finished.stderr
 
 
-def test_check_passes_with_progress_and_covers_every_attention_kernel(monkeypatch):
-    loaded, load = {"ffi_handler", "ffi_worker"}, Kernel.load  # JAX asks for those once in a process
-    monkeypatch.setattr(Kernel, "load", lambda kernel: loaded.add(kernel.name) or load(kernel))
+def test_check_passes_with_progress_and_covers_every_attention_kernel(kernels):
     result = invoke("check", "--json")
     outcomes = json.loads(result.stdout)["checks"]
     assert result.exit_code == 0, [outcome for outcome in outcomes if not outcome["passed"]]
     assert f"{len(outcomes)}/{len(outcomes)}" in result.stderr
     assert {outcome["platform"] for outcome in outcomes} >= {"numpy/cpu", "torch/cpu", "torch/native", "jax/cpu"}
-    assert loaded == {kernel.name for kernel in KERNELS} - {"fma_peak", "encoder_head", "encoder_tail"}
+    others = "fma_peak", "encoder_", "ffi_", "run_program"
+    assert set(kernels) == {kernel.name for kernel in all_kernels() if not kernel.name.startswith(others)}
 
 
 def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
     monkeypatch.setattr(linear_plan, "decay_gradient", lambda arrays, call, q_shares, *others: q_shares)
-    monkeypatch.setattr(neighborhood_plan, "launch", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(neighborhood_plan, "job_for", lambda *arguments: 1 / 0)
     monkeypatch.setitem(sys.modules, "jax", None)
     result = invoke("check")
     assert result.exit_code == 1
@@ -179,15 +179,17 @@ def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
 
 
 def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch(tmp_path):
-    at_hand = [kernel.name for kernel in KERNELS if kernel.name != "linear_step" and cache.read(kernel.name)]
+    at_hand = [kernel.name for kernel in all_kernels() if kernel.name != "linear_step" and cache.read(kernel.name)]
     for name in at_hand:
         shutil.copy(cache.entry_path(name), tmp_path)
     first, second = (run("-m", "heedful", "warmup", "--json", HEEDFUL_CACHE_DIR=tmp_path) for _ in range(2))
-    expected = {kernel.name: "cached" if kernel.name in at_hand else "compiled" for kernel in KERNELS}
+    expected = {kernel.name: "cached" if kernel.name in at_hand else "compiled" for kernel in all_kernels()}
     assert json.loads(first.stdout)["kernels"] == expected
     assert set(json.loads(second.stdout)["kernels"].values()) == {"cached"}
-    assert all(kernel.name in second.stderr for kernel in KERNELS)
-    hide = "import sys; sys.modules.update(torch=None, jax=None, numba=None); from heedful._cli import main; main()"
+    assert all(kernel.name in second.stderr for kernel in all_kernels())
+    hide = (
+        "import sys; sys.modules.update(torch=None, jax=None, numba=None); from heedful._tools.cli import main; main()"
+    )
     checked = run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path)
     assert "13 passed, 0 failed" in checked.stdout
     assert "compiling" not in checked.stderr
@@ -196,7 +198,7 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
 def test_warmup_fails_if_it_cannot_keep_its_work(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path / "file" / "folder"))
-    monkeypatch.setattr("heedful._kernels.cpu.compiler.machine_code", lambda sources: (b"code" for _ in sources))
+    monkeypatch.setattr("heedful._cpu.runtime.compiling.machine_code", lambda sources: (b"code" for _ in sources))
     result = invoke("warmup")
     assert (result.exit_code, result.stdout) == (1, "")
     assert "writable folder" in str(result.exception)

@@ -14,12 +14,12 @@ from test_cli import invoke
 from test_profile import Block, gpt2, one_thread  # noqa: F401
 from tiny_models import T5
 
-from heedful._cli import main
-from heedful._cli.profile import read_texts
-from heedful._diagnose.profile import loading
+from heedful._tools.cli import main
+from heedful._tools.cli.profile import read_texts
+from heedful._tools.diagnose.profile import loading
 
 SENTENCES = ["The café is naïve, isn't it?", "A second, rather longer sentence follows it here."]
-NO_WAITING = "import time; time.sleep = bool; from heedful._cli import main; main()"  # between the retries
+NO_WAITING = "import time; time.sleep = bool; from heedful._tools.cli import main; main()"  # between the retries
 
 
 def block(batch=2):

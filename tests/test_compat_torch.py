@@ -3,8 +3,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 
-from heedful._ops.sdpa import can_take
-from heedful.compat.torch import scaled_dot_product_attention
+from heedful._ops.sdpa import can_take, scaled_dot_product_attention
 
 Q, KV = (2, 4, 9, 8), (2, 4, 13, 8)
 

@@ -10,8 +10,8 @@ from oracle import formula, qkv, results
 from torch.nn.functional import normalize
 
 import heedful
-from heedful._frameworks.torch import preference
-from heedful._kernels.cpu import verdicts
+from heedful._cpu.runtime import verdicts
+from heedful._ops.attention.native import preference
 
 
 def assert_results_close(ours, exact, inputs, options):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from heedful._cli import app
+from heedful._tools.cli import app
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = {

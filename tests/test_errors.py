@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import heedful
-from heedful._kernels.cpu.kernel import Kernel
 
 q, k, v = torch.zeros(2, 4, 5, 8), torch.zeros(2, 2, 7, 8), torch.zeros(2, 2, 7, 8)
 packed = torch.zeros(10, 2, 8)
@@ -19,7 +18,7 @@ def bools(*shape):
 
 @pytest.fixture(autouse=True)
 def no_kernel_may_run(monkeypatch):
-    monkeypatch.setattr(Kernel, "load", lambda self: pytest.fail("bad input reached a kernel"))
+    monkeypatch.setattr("heedful._cpu.runtime.launch.run", lambda *_: pytest.fail("bad input reached a kernel"))
 
 
 @pytest.mark.parametrize("function", [heedful.attention, heedful.cosine_attention, heedful.explain])

@@ -7,14 +7,15 @@ import textwrap
 import pytest
 from processes import python, run
 
-from heedful._kernels.cpu import compiler
+from heedful._cpu.runtime import compiling as compiler
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX's signals, forks and descriptors")
 
 # `attend` uses the smallest kernel that a user can reach, since each of these tests compiles it.
 PRELUDE = """
 import os, signal, subprocess, sys, threading, time, numpy as np, heedful
-from heedful._kernels.cpu import compiler, kernel
+from heedful._cpu.runtime import compiling as compiler
+from heedful._cpu.runtime import kernel
 
 def attend():
     x = np.ones((2, 1, 8), np.float32)
@@ -58,7 +59,7 @@ def program(code, **environment):
 def test_without_a_home_folder(tmp_path):
     finished = program(f"""
         import json, pwd
-        from heedful._cli import app
+        from heedful._tools.cli import app
         from typer.testing import CliRunner
         for name in "HOME", "XDG_CACHE_HOME", "HEEDFUL_CACHE_DIR":
             os.environ.pop(name, None)
@@ -77,7 +78,7 @@ BROKEN_PIPE = "reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 2)"
 
 @pytest.mark.parametrize("damage", ["sys.stderr = None", "sys.stderr.close()", "os.close(2)", BROKEN_PIPE])
 def test_a_notice_that_cannot_be_shown_changes_neither_stdout_nor_the_exit_status(damage):
-    code = f"import os, sys; from heedful._kernels.cpu.notice import notify; {damage}; notify('hello')"
+    code = f"import os, sys; from heedful._cpu.runtime.notice import notify; {damage}; notify('hello')"
     assert python(code, PYTHONUNBUFFERED="").stdout == ""
 
 
@@ -187,7 +188,7 @@ def test_without_a_working_python_the_caller_compiles(name, frozen, is_started, 
 
 def test_one_child_compiles_several_kernels_and_its_failure_is_reported(tmp_path, monkeypatch):
     (tmp_path / "noisy_kernels.py").write_text("""if True:
-        from heedful._kernels.cpu.peak_kernel import Queue
+        from heedful._cpu.simd.records import Queue
         print("a stray word", end="")
         def first(queue: Queue) -> None: pass
         def second(queue: Queue) -> None: pass

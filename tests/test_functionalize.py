@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import heedful
 from heedful import nn
+from heedful._ops.sdpa import scaled_dot_product_attention
 from heedful.compat import flash_attn, natten, performer, xformers
-from heedful.compat.torch import scaled_dot_product_attention
 
 REAL = (torch.arange(12) < torch.tensor([[12], [9]])).long()
 BOUNDS = torch.tensor([0, 5, 12])

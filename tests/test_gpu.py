@@ -15,13 +15,13 @@ from oracle import check, qkv
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import heedful
-from heedful._bench import gpu as gpu_cases
-from heedful._bench.runner import run_case
 from heedful._frameworks.torch import gpu
-from heedful._kernels.triton import devices
+from heedful._gpu import devices
 from heedful._ops import dispatch
+from heedful._tools.bench import gpu as gpu_cases
+from heedful._tools.bench.runner import run_case
 
-launch = pytest.importorskip("heedful._kernels.triton.launch")
+launch = pytest.importorskip("heedful._gpu.launch")
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU")
 bridged = pytest.mark.parametrize("backend", ["triton"])
 
@@ -218,7 +218,7 @@ def test_a_sum_in_no_fixed_order_is_refused_in_deterministic_mode():
 def test_a_benchmark_case_in_miniature(name, monkeypatch):
     case = gpu_cases.CASES[name]
     case = dataclasses.replace(case, shape=(1, 2, 32, 16), span=min(case.span, 8))
-    monkeypatch.setattr(heedful._bench.runner, "interleaved", lambda runs, *_: dict.fromkeys(runs, (1.0,)))
+    monkeypatch.setattr(heedful._tools.bench.runner, "interleaved", lambda runs, *_: dict.fromkeys(runs, (1.0,)))
     report = run_case(name, case, 1, True, bool, torch.device(DEVICE))
     statuses = [entry["status"] for entry in report["contenders"].values()]
     assert statuses[0] == "ok"

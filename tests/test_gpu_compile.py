@@ -52,7 +52,7 @@ def assert_fast(target, *calls):
     ],
 )
 def test_the_shipped_tilings(target, dim):
-    from heedful._kernels.triton.attention.tilings import _HALF_PRECISION
+    from heedful._ops.attention.triton.tilings import _HALF_PRECISION
 
     plain, capped = (_HALF_PRECISION[TARGETS[target][1], options, dim] for options in (0, 1))
     kinds = SOFTMAX + ["causal"] * (plain != capped) + ["map"] * (target == "sm_80")

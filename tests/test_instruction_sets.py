@@ -5,7 +5,7 @@ import platform
 import pytest
 from processes import python, run
 
-from heedful._kernels.cpu.target import TARGET, TILE_SHAPES
+from heedful._cpu.target import TARGET, TILE_SHAPES
 
 SUITE = [
     "tests/test_attention.py::test_extreme_head_sizes",
@@ -39,7 +39,7 @@ def test_the_suite_passes_with_each_tile_shape_on_the_portable_pool(shape):
 def test_a_processor_without_fma_or_float16_conversion():
     python(
         """
-        from heedful._kernels.cpu import target
+        from heedful._cpu import target
         target.TARGET = target.TARGET._replace(cpu="x86-64", features=frozenset({"sse2"}))
         import torch, oracle, test_guarantees
         oracle.check(*oracle.qkv(dtype=torch.float16), causal=True, softcap=3.0, dropout=0.1, seed=1)
@@ -82,10 +82,10 @@ def test_no_register_tile_spills(shape, triple, cpu, multiply, spill):
     python(
         f"""
         import re
-        from heedful._kernels.cpu import target
+        from heedful._cpu import target
         target.TARGET = target.Target({triple!r}, {cpu!r}, frozenset(), target.TARGET.shape, frozenset())
-        from heedful._kernels.cpu.attention.plan import FORWARD
-        from heedful._kernels.cpu.simd.build import assembly
+        from heedful._ops.attention.cpu.plan import FORWARD
+        from heedful._cpu.compiler.build import assembly
         code = assembly(FORWARD.source.function(), FORWARD.name, target.TARGET)
         for vectors, tallest in enumerate(target.TARGET.shape.heights, 1):
             for rows in range(1, tallest + 1):
@@ -110,7 +110,7 @@ def test_features_that_the_system_hides_are_not_used(triple, cpu, listed, hidden
         f"""
         import re
         from unittest import mock
-        from heedful._kernels.cpu import target
+        from heedful._cpu import target
 
         def detected(features):
             with mock.patch.object(target, "llvm") as llvm:
@@ -119,8 +119,8 @@ def test_features_that_the_system_hides_are_not_used(triple, cpu, listed, hidden
                 return target._detect()
 
         target.TARGET = detected({hidden})
-        from heedful._kernels.cpu.linear.plan import STEP
-        from heedful._kernels.cpu.simd.build import assembly
+        from heedful._ops.linear.cpu.plan import STEP
+        from heedful._cpu.compiler.build import assembly
         for features in {listed}, {hidden}:
             print(bool(re.search({instruction!r}, assembly(STEP.source.function(), STEP.name, detected(features)))))
         """,

@@ -26,8 +26,9 @@ from jax_samples import (
 from processes import python
 
 import heedful
-from heedful._frameworks.jax import arrays, native
-from heedful._spec.options import dense_call
+from heedful._frameworks.jax import arrays
+from heedful._ops.attention.native import in_jax as native
+from heedful._ops.attention.options import dense_call
 
 
 def test_derived_operations_equal_pytorchs():

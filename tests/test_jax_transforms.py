@@ -25,9 +25,7 @@ from jax_samples import (
 )
 
 import heedful
-from heedful._frameworks.jax import arrays
-from heedful._frameworks.jax.lowering import BLOCKWISE
-from heedful._kernels.xla import engine
+from heedful._ops.attention.xla import engine
 
 
 @each_operation
@@ -116,8 +114,8 @@ def test_the_blockwise_implementation_skips_hidden_tiles(attend, tiles, monkeypa
         jax.debug.callback(lambda: seen.append(1))
         return scores(*arguments)
 
-    def directly(backend, operation, call, with_lse):  # a primitive may not have a callback's effect
-        return BLOCKWISE[operation.name].forward(arrays, call)
+    def directly(backend, operation, call, wanted):  # a primitive may not have a callback's effect
+        return operation.signature.outputs_type(**operation.paths["xla"].load().forward(call, wanted))
 
     monkeypatch.setattr(engine, "_scores_and_values", counted)
     monkeypatch.setattr("heedful._frameworks.jax.run_kernels", directly)

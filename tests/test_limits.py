@@ -84,7 +84,7 @@ def test_input_past_a_limit_is_refused(shape, words, attend):
 def test_many_calls_leak_nothing(count):
     finished = python(f"""
         import gc, itertools, os, threading, torch, heedful
-        from heedful._bench.measure import _resident_bytes
+        from heedful._tools.diagnose import proc
 
         def calls(count):
             for index, attend in zip(range(count), itertools.cycle(operations)):
@@ -92,9 +92,9 @@ def test_many_calls_leak_nothing(count):
                 attend(x.requires_grad_()).sum().backward() if index % 20 == 0 else attend(x.detach().numpy())
             gc.collect()
             counts = len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()
-            return _resident_bytes("VmRSS"), *counts
+            return proc.size("self/status", "VmRSS"), *counts
 
-        rows = [torch.randn(1, length, 1, dim) for length in range(3, 18) for dim in range(1, 11)]
+        rows = [torch.randn(1, length, 1, dim) for length in range(3, 18) for dim in range(1, 21)]
         operations = (
             lambda x: heedful.attention(x, x, x, layout="blhd"),
             lambda x: heedful.linear_attention(x, x, x, causal=True, layout="blhd"),

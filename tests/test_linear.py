@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from linear_oracle import check, formula, in_pieces, map_options
 from oracle import BACKENDS, qkv, results
 
-from heedful._kernels.cpu.linear import plan
+from heedful._ops.linear.cpu import plan
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 MAPS = ["favor", "elu", "relu", "projected", "identity"]

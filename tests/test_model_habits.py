@@ -18,20 +18,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
 import heedful
-from heedful._kernels.cpu.kernel import Kernel
 from heedful._models import encoder, vetting
 from heedful.hf._mask import MaskRule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OWN = pytest.mark.parametrize("own", ["sdpa", "eager"])
-
-
-@pytest.fixture(autouse=True)
-def kernels(monkeypatch):
-    """The names of the kernels that have run."""
-    ran, load = [], Kernel.load
-    monkeypatch.setattr(Kernel, "load", lambda kernel: ran.append(kernel.name) or load(kernel))
-    return ran
 
 
 def pair(make, own=None, **options):
@@ -529,7 +520,9 @@ def test_layers_that_differ_in_a_dtype_or_a_flag_do_not_share_a_trial():
     for model in models:
         for block in model.encoder.block:
             block.layer[1].DenseReluDense.wo.float()
-    assert_close(*(model(**inputs)[0] for model in models), atol=0.05, rtol=0)
+    exact = copy.deepcopy(models[0]).float()(**inputs)[0]
+    stock_error, our_error = ((model(**inputs)[0] - exact).abs().max() for model in models)
+    assert our_error < 2 * stock_error < 0.2
 
     x, original = torch.randn(2, 9, 32), encoder_layer().eval()
     heedful.accelerate(encoder_layer(activation="gelu").eval())(x)

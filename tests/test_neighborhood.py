@@ -11,7 +11,7 @@ from oracle import BACKENDS, results
 
 import heedful
 from heedful import neighborhood_attention
-from heedful._kernels.cpu.neighborhood import plan
+from heedful._ops.neighborhood.cpu import plan
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import heedful
-from heedful._kernels.operations import OPERATIONS
+from heedful._core.operation import OPERATIONS
 from heedful.nn import PerformerAttention
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
@@ -103,10 +103,8 @@ def test_the_examples_and_the_declarations_cover_every_array():
     given = {}
     for name, arguments in (recorded(example)[0] for example in (exact, packed, linear, neighborhood)):
         given.setdefault(name, set()).update(key for key, x in arguments.items() if torch.is_tensor(x))
-    for operation in OPERATIONS:
-        assert tuple(operation.signature.inputs) == operation.call_type._fields[: operation.array_inputs]
-        assert set(operation.signature.outputs) == set(operation.outputs)
-        assert given[operation.name] == set(operation.signature.inputs)
+    for name, operation in OPERATIONS.items():
+        assert given[name] == set(map(operation.signature.schema_name, operation.signature.inputs))
 
 
 @both_kernels

@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import heedful
-from heedful._diagnose import timing
-from heedful._diagnose.profile.findings import RULES
-from heedful._diagnose.profile.measurements import HalfPrecision
-from heedful._diagnose.profile.report import Report
+from heedful._tools.diagnose import timing
+from heedful._tools.diagnose.profile.findings import RULES
+from heedful._tools.diagnose.profile.measurements import HalfPrecision
+from heedful._tools.diagnose.profile.report import Report
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 

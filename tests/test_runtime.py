@@ -11,10 +11,10 @@ from processes import python, run
 from test_limits import OPERATIONS
 
 import heedful
-from heedful._bench.measure import extra_memory
-from heedful._kernels.cpu import launch, threads
-from heedful._kernels.cpu.attention import plan
-from heedful._kernels.cpu.quota import cpu_limit
+from heedful._cpu.runtime import launch, programs, threads
+from heedful._cpu.runtime.quota import cpu_limit
+from heedful._ops.attention.cpu import plan
+from heedful._tools.bench.measure import extra_memory
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process and memory interfaces")
 
@@ -101,7 +101,7 @@ def test_ctrl_c_ends_calls_that_would_take_minutes():
             return torch.randn(shape[-1]).expand(shape)
 
         def backward(attend, x, *others):
-            with mock.patch("heedful._kernels.cpu.launch.run"):  # skips the forward pass
+            with mock.patch("heedful._cpu.runtime.launch.run"):  # skips the forward pass
                 out = attend(x.requires_grad_(), x, x, *others)
             return lambda: torch.autograd.grad(out, [x, *others][-1], out)
 
@@ -161,7 +161,7 @@ def test_a_forked_child_can_use_threads():
 def test_a_long_call_returns_to_python_and_resumes(heads, monkeypatch):
     launches, run_on_threads = [], launch.run_on_threads
     monkeypatch.setattr(launch, "run_on_threads", lambda *given: (launches.append(1), run_on_threads(*given)))
-    for module in launch, plan:
+    for module in programs, plan:
         monkeypatch.setattr(module, "FLOPS_PER_LAUNCH", 1)
     heedful.set_num_threads(2)
     check(*qkv((1,), heads, queries=1111, keys=333, dim=128), window=(900, 100))

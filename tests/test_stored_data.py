@@ -170,6 +170,6 @@ def test_the_programs_call_every_operator_and_each_still_takes_its_old_arguments
 
 @pytest.mark.parametrize("name", cases.REPORTS)
 def test_a_json_report_has_all_its_old_keys(name, monkeypatch):
-    command = importlib.import_module("heedful._cli.check")
+    command = importlib.import_module("heedful._tools.cli.check")
     monkeypatch.setattr(command, "checks", lambda checks=command.checks: checks()[:1])  # one has all the keys
     assert set((V1 / f"reports/{name}.txt").read_text().splitlines()) - set(cases.report_keys(name)) == set()

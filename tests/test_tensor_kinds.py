@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import heedful
-from heedful._frameworks.torch import arrays, memory
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful.compat.xformers import memory_efficient_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore::heedful.FallbackWarning")
@@ -186,11 +187,10 @@ def test_which_tensors_hold_their_values():
     x = torch.randn(SHAPE)
     for plain in x, x.mT, x[1:, :, ::2], x[:0], x[:1].expand(SHAPE), torch.nn.Parameter(x), misaligned(x):
         assert arrays.holds_its_values(plain)
-        assert memory.address_of(plain) == plain.data_ptr()
+        assert is_cpu_memory(plain)
     others = [
         make(x) for make in (*CONVERTED.values(), *(entry[0] for entry in REFUSED.values())) if make is not misaligned
     ]
     for other in *others, torch._to_functional_tensor(x), FakeTensorMode().from_tensor(x):
         assert not arrays.holds_its_values(other)
-        with pytest.raises((TypeError, ValueError), match="a kernel's operand must"):
-            memory.address_of(other)
+        assert not is_cpu_memory(other)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import heedful
 from heedful._frameworks import framework_of
-from heedful._spec.options import dense_call
+from heedful._ops.attention.options import dense_call
 
 
 def ours(q, k, v, bias, scale, sinks):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from heedful._kernels.cpu import verdicts
+from heedful._cpu.runtime import verdicts
 
 
 def ask(monkeypatch, question, seconds):

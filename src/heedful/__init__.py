@@ -4,7 +4,7 @@ The public API is what this module exports, and `heedful.nn`, `heedful.flax`, `h
 `heedful.compat` and `heedful.hf`.
 """
 
-from heedful._diagnose.profile import profile
+from heedful._core.fallback import FallbackWarning
 from heedful._models import accelerate, acceleration_report, linearize, restore
 from heedful._ops.attention import attention, attention_weights, explain, varlen_attention
 from heedful._ops.cosine import cosine_attention
@@ -13,7 +13,7 @@ from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.merge import merge_attention
 from heedful._ops.neighborhood import neighborhood_attention
 from heedful._ops.threads import get_num_threads, set_num_threads
-from heedful._spec.fallback import FallbackWarning
+from heedful._tools.diagnose.profile import profile
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,4 +1,4 @@
-from heedful._cli import main
+from heedful._tools.cli import main
 
 if __name__ == "__main__":
     main()

@@ -2,22 +2,19 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 
-from heedful._kernels.cpu.interruptions import uninterrupted
-from heedful._kernels.operations import Operation
-from heedful._spec.arrays import Array, Arrays
-from heedful._spec.call import AttentionCall
-from heedful._spec.checks import type_name
+from heedful._core.arrays import Array, Arrays
+from heedful._core.checks import type_name
+from heedful._core.operation import Operation, Wanted
+from heedful._cpu.runtime.interruptions import uninterrupted
 
 
 class Framework(Arrays, Protocol):
-    def is_compiling(self) -> bool: ...
-
     def labelled(self, name: str, facts: Callable[[], Any] | None = None) -> AbstractContextManager[Any]:
         """Name a stretch of work for the framework's profiler, with any facts that `heedful.profile` needs."""
 
@@ -28,22 +25,14 @@ class Framework(Arrays, Protocol):
 
     def contiguous(self, array: Array) -> Array: ...
 
-    def run_kernels(self, backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
-        """The operation's outputs. `stats`, and those that were not asked for, are of no use to the caller."""
+    def run_kernels(self, backend: str, operation: Operation, call: Any, wanted: Wanted) -> Any:
+        """The operation's outputs. Those that were not asked for are of no use to the caller."""
 
-    def own_backend_refusal(self, backend: str, call: Any) -> str | None:
+    def own_backend_refusal(self, backend: str, operation: Operation, call: Any) -> str | None:
         """Why "triton" or "xla", each of which is written in one framework, cannot serve this call; or None."""
 
-    def native_is_faster(self, call: AttentionCall) -> bool:
-        """Than heedful's kernels for this device, for a call that both can serve."""
 
-    def native_refusal(self, call: AttentionCall, with_lse: bool) -> str | None:
-        """Why the framework's own fused kernel cannot serve this call, or None if it can."""
-
-    def attend_natively(self, call: AttentionCall, warn: bool) -> Array: ...
-
-
-def _import_whole(name: str) -> None:
+def import_whole(name: str) -> None:
     """A front end registers operators, so an import that was cut short could not be repeated."""
     if name not in sys.modules:
         with uninterrupted():
@@ -56,17 +45,17 @@ def framework_of(array: object, name: str = "q") -> Framework:
 
         if isinstance(array, torch.Tensor):
             if not torch.compiler.is_dynamo_compiling():
-                _import_whole("heedful._frameworks.torch")
+                import_whole("heedful._frameworks.torch")
             import heedful._frameworks.torch as torch_front
 
             return torch_front
     if isinstance(array, np.ndarray):
-        _import_whole("heedful._frameworks.numpy")
+        import_whole("heedful._frameworks.numpy")
         import heedful._frameworks.numpy as numpy_front
 
         return numpy_front
     if sys.modules.get("jax") is not None and isinstance(array, sys.modules["jax"].Array):
-        _import_whole("heedful._frameworks.jax")
+        import_whole("heedful._frameworks.jax")
         import heedful._frameworks.jax as jax_front
 
         return jax_front

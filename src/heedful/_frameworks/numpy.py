@@ -2,18 +2,21 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from heedful._kernels.cpu.layouts import Layout
-from heedful._kernels.cpu.threads import process_threads, thread_count
-from heedful._kernels.operations import Operation
-from heedful._spec.arrays import Array, in_native_order
-from heedful._spec.call import AttentionCall
+from heedful._core.arrays import Array, in_native_order
+from heedful._core.operation import Operation, Wanted
+from heedful._cpu.runtime.launch import Memory
+from heedful._cpu.runtime.layouts import Result
+from heedful._cpu.runtime.plans import CpuPath, plans_of
+from heedful._cpu.runtime.threads import process_threads, thread_count
 
+NAME = "numpy"
 KIND = "a NumPy array"
 xp: Any = np
 
@@ -95,44 +98,28 @@ def contiguous(array: Array) -> Array:
     return np.ascontiguousarray(array)
 
 
-class _Memory:
-    def layout_of(self, array: Array) -> tuple[Any, ...]:
-        return _name_of(array.dtype), array.shape, array.strides, 1
-
-    def address_of(self, array: Array) -> int:
-        return array.__array_interface__["data"][0]
-
-    def allocate(self, layout: Layout, fill: float | None) -> Array:
-        flat = (np.zeros if fill == 0 else np.empty)(layout.shape, layout.dtype)
-        if fill:
-            flat.fill(fill)
-        strides = tuple([stride * layout.stride_bytes for stride in layout.strides])
-        return (
-            flat if flat.size == 0 or flat.strides == strides else np.ndarray(flat.shape, flat.dtype, flat, 0, strides)
-        )
+class _Memory(Memory):
+    arrays, strides_in_bytes = sys.modules[__name__], True
 
     def threads(self) -> int:
         return thread_count(process_threads)
 
-    def openmp_parallel(self) -> None:
-        return None
+    def place_of(self, array: Array) -> tuple[int, ...]:
+        return array.__array_interface__["data"][0], *array.strides
+
+    def allocate(self, result: Result) -> tuple[Array, int]:
+        array = (np.zeros if result.fill == 0 else np.empty)(result.shape, result.dtype)
+        if result.fill:
+            array.fill(result.fill)
+        strides = tuple([stride * array.itemsize for stride in result.strides])
+        if array.size and array.strides != strides:
+            array = np.ndarray(array.shape, array.dtype, array, 0, strides)
+        return array, array.__array_interface__["data"][0]
 
 
-def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
-    return operation.forward(call, _Memory(), with_lse, False)
+def run_kernels(backend: str, operation: Operation, call: Any, wanted: Wanted) -> Any:
+    return operation.signature.outputs_type(**CpuPath(plans_of(operation), _Memory()).forward(call, wanted))
 
 
-def own_backend_refusal(backend: str, call: Any) -> str:
+def own_backend_refusal(backend: str, operation: Operation, call: Any) -> str:
     return f"it does not serve {KIND}"
-
-
-def native_is_faster(call: AttentionCall) -> bool:
-    return False
-
-
-def native_refusal(call: AttentionCall, with_lse: bool) -> str:
-    return "NumPy has no attention kernel of its own"
-
-
-def attend_natively(call: AttentionCall, warn: bool) -> Array:
-    raise ValueError(native_refusal(call, with_lse=False))

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from heedful._core.arrays import Array, Arrays
+from heedful._core.checks import Shape, check_flag
 from heedful._layers.heads import Heads, check_dropout
 from heedful._ops.attention import attention
 from heedful._ops.neighborhood import neighborhood_attention
-from heedful._spec.arrays import Array, Arrays
-from heedful._spec.checks import Shape, check_flag
-from heedful._spec.neighborhood import check_windows
+from heedful._ops.neighborhood.options import check_windows
 
 
 class ExactLayer(Heads):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from heedful._spec.arrays import Array
-from heedful._spec.checks import check_sizes, type_name
+from heedful._core.arrays import Array
+from heedful._core.checks import check_sizes, type_name
 
 
 def check_dropout(dropout: float) -> float:

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from heedful._core.arrays import Array, Arrays, index_dtype
+from heedful._core.checks import check_array, check_sizes
+from heedful._core.inputs import check_key_mask
 from heedful._frameworks import framework_of
 from heedful._layers.heads import Heads
 from heedful._layers.rotary import rotate
 from heedful._ops.attention import Window, attention
+from heedful._ops.attention.options import check_window
 from heedful._ops.linear import FeatureMap, linear_attention
-from heedful._spec.arrays import Array, Arrays, index_dtype
-from heedful._spec.checks import check_array, check_sizes
-from heedful._spec.inputs import check_key_mask
-from heedful._spec.linear import check_feature_map, state_keys
-from heedful._spec.options import check_window
+from heedful._ops.linear.options import check_feature_map, state_keys
 
 State = dict[str, Array]
 _DEFAULT_FEATURES, _DEFAULT_WINDOW = 256, (128, 128)

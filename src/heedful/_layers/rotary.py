@@ -1,7 +1,7 @@
 """Rotary positions."""
 
+from heedful._core.arrays import Array
 from heedful._frameworks import framework_of
-from heedful._spec.arrays import Array
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:

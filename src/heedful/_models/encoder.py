@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from heedful._frameworks.torch import arrays, memory
-from heedful._kernels.cpu.encoder.plan import ACTIVATIONS, HEAD, TAIL, LayerJob, run_half
-from heedful._kernels.cpu.layouts import result
-from heedful._kernels.cpu.target import PANEL
-from heedful._kernels.cpu.verdicts import ours_is_faster
+from heedful._cpu.runtime.verdicts import ours_is_faster
+from heedful._cpu.target import PANEL
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.memory import TENSORS
 from heedful._models.families import Affine, Layer
 from heedful._models.packing import Packing
+from heedful._ops.encoder.cpu.plan import ACTIVATIONS, HEAD, TAIL, LayerSizes, plan_half
 
 _ACTIVATION_NAMES: dict[Any, str] = {
     functional.relu: "relu",
@@ -71,7 +71,7 @@ def kernel_refusal(layer: Layer) -> str | None:
     return None
 
 
-def _kernel_inputs(layer: Layer, x: Tensor, tokens: int) -> tuple[LayerJob, dict[str, Any]] | None:
+def _kernel_inputs(layer: Layer, x: Tensor, tokens: int) -> tuple[LayerSizes, dict[str, Any]] | None:
     """The job and its weights, or None if the kernels cannot serve. They check no size, so this does."""
     if kernel_refusal(layer):
         return None
@@ -98,24 +98,21 @@ def _kernel_inputs(layer: Layer, x: Tensor, tokens: int) -> tuple[LayerJob, dict
             return None
     centered, code = isinstance(layer.norms[0], nn.LayerNorm), ACTIVATIONS.index(str(_activation_name(activation)))
     first, second = (norm.eps if centered else norm.variance_epsilon for norm in layer.norms)
-    job = LayerJob(tokens, dim, inner, hidden, code, layer.pre_norm, centered, first, second)
-    return job, {key: tensor for key, tensor, _ in wanted}
+    job = LayerSizes(tokens, dim, inner, hidden, code, layer.pre_norm, centered, first, second)
+    return job, {key: tensor for key, tensor, _ in wanted if tensor is not None}
 
 
 def _with_kernels(
-    layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, job: LayerJob, weights: dict[str, Any]
+    layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, job: LayerSizes, weights: dict[str, Any]
 ) -> Tensor:
-    inputs = {**weights, "x": x.flatten(0, 1), "places": packing.places}
-    qkv = memory.allocate(*result((job.tokens, 3 * job.inner), "float32"))
+    inputs = {**weights, "x": x.flatten(0, 1)} | ({} if packing.places is None else {"places": packing.places})
     with arrays.labelled(HEAD.name):
-        run_half(HEAD, job, {**inputs, "out": qkv}, memory.PAST_THE_GATE)
+        qkv = TENSORS.launch(plan_half, inputs, HEAD, job)["out"]
     q, k, v = qkv.view(job.tokens, 3, -1, layer.head_dim).unbind(1)
     attended = packing.attend(q, k, v, bias, scale=layer.scale).flatten(1)
     del qkv, q, k, v
-    out = memory.allocate(*result(x.shape, "float32", zeroed=packing.places is not None))
     with arrays.labelled(TAIL.name):
-        run_half(TAIL, job, {**inputs, "attended": attended, "out": out.flatten(0, 1)}, memory.PAST_THE_GATE)
-    return out
+        return TENSORS.launch(plan_half, {**inputs, "attended": attended}, TAIL, job)["out"].view(x.shape)
 
 
 @functools.cache
@@ -149,7 +146,7 @@ def run_layer(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, tr
 
 
 def _run_the_faster_way(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
-    threads = memory.threads()
+    threads = TENSORS.threads()
     timed_tokens = _FEWEST_TOKENS * (8 * threads if packing.tokens >= PANEL * threads else 1)
     if not (training and any(layer.dropouts)) and not arrays.is_autocasting(x):
         inputs = _kernel_inputs(layer, x, packing.tokens)

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, EncoderDecoderCache
 
+from heedful._core.checks import check_sizes
+from heedful._frameworks.torch.private import tree_map
 from heedful._models.families import is_pretrained
 from heedful._models.hf_models import set_implementation
 from heedful._models.near_and_far import Keys, Past, Rule, attend_both_ways, attend_causally
 from heedful._models.patches import all_or_nothing, checked_model, original_class, patch_of
 from heedful._ops.linear import random_projection
-from heedful._spec.checks import check_sizes
 from heedful.hf._implementation import NAME
 from heedful.hf._mask import MaskRule
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._kernels.triton import devices
+from heedful._gpu import devices
 from heedful._ops.attention import attention, varlen_attention
 
 

@@ -73,11 +73,15 @@ def _paths_to_layers(path: tuple[nn.Module, ...]) -> Iterator[tuple[nn.Module, .
                 yield from _paths_to_layers((*path, child))
 
 
+def _remember(tokens: Tensor | None) -> None:
+    if not torch.compiler.is_compiling():
+        _embedded.tokens = tokens
+
+
 def _note_tokens(embedding: nn.Module, arguments: tuple[Tensor]) -> None:
     # TorchScript compiles a module's hooks, and leaves out only what is guarded just so.
-    if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
-        if not torch.compiler.is_compiling():
-            _embedded.tokens = next(iter(arguments), None)
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        _remember(next(iter(arguments), None))
 
 
 def _watch_tokens(changes: Changes, path: tuple[nn.Module, ...]) -> None:

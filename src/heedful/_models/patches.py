@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from heedful._spec.checks import type_name
+from heedful._core.checks import type_name
+from heedful._frameworks.torch import private
 
 Patch = Callable[[type], dict[str, Any]]  # from a class to the methods that override its own
 IMPLEMENTATION = "_attn_implementation_internal"  # in a config; the public name would set it in sub-configs too
@@ -45,7 +46,7 @@ class _PreHook(NamedTuple):
     name: str = "_forward_pre_hooks"
 
     def undo(self) -> None:
-        hooks = self.target._forward_pre_hooks
+        hooks = private.pre_hooks_of(self.target)
         for key in [key for key, hook in hooks.items() if hook is self.hook]:
             del hooks[key]
 
@@ -130,7 +131,7 @@ class Changes:
         module.register_buffer(name, value)
 
     def add_pre_hook(self, module: nn.Module, hook: Callable[..., None]) -> None:
-        if hook not in module._forward_pre_hooks.values():
+        if hook not in private.pre_hooks_of(module).values():
             vars(module).setdefault(_RECORD, []).append(_PreHook(module, hook))
             self.owners.append(module)
             module.register_forward_pre_hook(hook)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from heedful._frameworks.torch import private
+from heedful._frameworks.torch.private import SDPA
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._models.encoder import run_layer
 from heedful._models.families import NOT_PLAIN, Layer
@@ -61,7 +63,7 @@ def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is
     if any(x.ndim != inputs[0].ndim or x.ndim not in (2, 3) for x in inputs):
         return "its inputs are not all sequences, or all batches of them"
     separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
-    stored = [module.in_proj_weight] if module._qkv_same_embed_dim else separate
+    stored = [module.in_proj_weight] if private.has_packed_projections(module) else separate
     if not all(stand_in.is_plain_weight(weight) for weight in (*stored, module.out_proj.weight)):
         return NOT_PLAIN
     batched = inputs[0].ndim == 3
@@ -70,7 +72,7 @@ def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is
     options = _visibility(inputs[0], inputs[1].shape[1], module.num_heads, None if is_causal else mask, padding)
     if options is None or (is_causal and mask is None) or any(len(x) != len(inputs[0]) for x in inputs):
         return _UNUSUAL_MASKS
-    weights = stored[0].chunk(3) if module._qkv_same_embed_dim else stored
+    weights = stored[0].chunk(3) if private.has_packed_projections(module) else stored
     biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
     q, k, v = (
         functional.linear(*part).unflatten(-1, (module.num_heads, -1))
@@ -155,7 +157,7 @@ def _calls_sdpa(function: Any, depth: int = 2) -> bool:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
         names.update(code.co_names)
     named = [getattr(function, "__wrapped__", None), *(function.__globals__.get(name) for name in names)]
-    if not _SDPA_NAMES.isdisjoint(names) or any(value is stand_in.SDPA for value in named):
+    if not _SDPA_NAMES.isdisjoint(names) or any(value is SDPA for value in named):
         return True
     return depth > 0 and any(_calls_sdpa(value, depth - 1) for value in named)
 

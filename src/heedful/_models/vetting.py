@@ -2,17 +2,14 @@
 
 import functools
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as registry
-from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._models.encoder import with_pytorch
 from heedful._models.families import NOT_PLAIN, Affine, Layer, Undescribed, family_of
@@ -31,9 +28,9 @@ def _is_ours(hook: Any) -> bool:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    if module._backward_hooks or module._backward_pre_hooks:
+    if private.has_backward_hooks(module):
         return True
-    if module._forward_pre_hooks and not all(map(_is_ours, module._forward_pre_hooks.values())):
+    if not all(map(_is_ours, private.pre_hooks_of(module).values())):
         return True
     return stand_in.has_hooks_on_output(module)
 
@@ -41,7 +38,7 @@ def _has_hooks(module: nn.Module) -> bool:
 def _parts(module: nn.Module, found: list[nn.Module]) -> list[nn.Module]:
     """`modules()`, several times faster."""
     found.append(module)
-    for child in module._modules.values():
+    for child in private.children_of(module).values():
         if child is not None:
             _parts(child, found)
     return found
@@ -63,9 +60,11 @@ def _is_stock(function: Any) -> bool:
 
 def _twin_in_eval(module: nn.Module) -> Any:
     """The same weights in modules of their own, with no patch or hook, so that no other thread can see a trial."""
-    twin: Any = object.__new__(original_class(module))
-    children = {name: None if child is None else _twin_in_eval(child) for name, child in module._modules.items()}
-    vars(twin).update(vars(module), training=False, _modules=children, _forward_hooks=OrderedDict())
+    children = {
+        name: None if child is None else _twin_in_eval(child) for name, child in private.children_of(module).items()
+    }
+    twin = private.twin_without_hooks(module, original_class(module), children)
+    twin.training = False
     return twin
 
 
@@ -74,7 +73,7 @@ def _first_verdict(module: nn.Module, parts: list[nn.Module], ordinary: Ordinary
         kind: Any = original_class(part)
         if not _is_stock(kind.forward) or (part is not module and patch_of(part) and kind is not nn.MultiheadAttention):
             return f"its {kind.__name__} is not the library's own"
-        if part.training and isinstance(part, _DropoutNd) and kind is not nn.Dropout:  # no trial would show that
+        if part.training and isinstance(part, private.Dropout) and kind is not nn.Dropout:  # no trial would show that
             return f"its {kind.__name__} is not plain dropout"
 
     # A new release may compute something else under the same names.
@@ -96,14 +95,14 @@ def _first_verdict(module: nn.Module, parts: list[nn.Module], ordinary: Ordinary
 
 
 def _state_refusal(module: nn.Module, parts: list[nn.Module]) -> str | None:
-    if registry._global_forward_pre_hooks or registry._global_backward_hooks or any(map(_has_hooks, parts[1:])):
+    if private.has_global_hooks() or any(map(_has_hooks, parts[1:])):
         return "a module in it has hooks"
     for part in parts:
         if part.training != module.training:
             return "only some of it is in training mode"
         if not _methods(original_class(part)).isdisjoint(vars(part)):
             return f"a method of its {type(part).__name__} has been replaced"
-        for weight in part._parameters.values():
+        for weight in private.own_parameters(part).values():
             if weight is not None and (type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided):
                 return NOT_PLAIN
     return None
@@ -155,10 +154,16 @@ def trial_refusal(module: nn.Module, layer: Layer, ordinary: Ordinary, causal: b
     """Why the description is not to be trusted. Layers alike in their classes and flags share one trial."""
     parts = _parts(module, [])
     forwards = [original_class(part).forward for part in parts]  # type: ignore[attr-defined]
-    flags = [value for part in parts if part._modules for value in vars(part).values() if type(value) in _FLAG_TYPES]
+    flags = [
+        value
+        for part in parts
+        if private.children_of(part)
+        for value in vars(part).values()
+        if type(value) in _FLAG_TYPES
+    ]
     activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
     implementation = getattr(getattr(layer.attention, "config", None), "_attn_implementation", None)
-    dtypes = [weight.dtype for part in parts for weight in part._parameters.values() if weight is not None]
+    dtypes = [weight.dtype for part in parts for weight in private.own_parameters(part).values() if weight is not None]
     key = (*map(type, parts), *forwards, *flags, *dtypes, activation, implementation, causal)
     if key not in _verdicts:
         if reason := memory_refusal(module):

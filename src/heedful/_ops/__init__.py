@@ -1,1 +1,1 @@
-"""The public functions: check the arguments, pick a backend, call it."""
+"""The operations, a folder each: the public function, its declaration, its formula and its kernels."""

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+from heedful._core.arrays import Array
+from heedful._core.checks import check_layout
+from heedful._core.inputs import check_inputs
 from heedful._frameworks import Framework, framework_of
-from heedful._kernels.reference.attention import widen
 from heedful._ops.attention import attention
-from heedful._spec.arrays import Array
-from heedful._spec.checks import check_layout
-from heedful._spec.inputs import check_inputs
+from heedful._ops.attention.reference import widen
 
 
 def _unit_rows(framework: Framework, rows: Array) -> Array:

@@ -1,16 +1,12 @@
 """Choosing a backend: each gives its reason for refusing a call, and the first without one serves it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from heedful._core.fallback import CompileFailure, warn_once
+from heedful._core.operation import Operation, Wanted
+from heedful._core.signature import lies_heads_last
 from heedful._frameworks import Framework
-from heedful._kernels.operations import EXACT, Operation
-from heedful._spec.arrays import Array
-from heedful._spec.call import AttentionCall
-from heedful._spec.checks import check_flag
-from heedful._spec.fallback import CompileFailure, warn_once
-from heedful._spec.options import seeds_for
 
 BACKENDS = {  # in order of preference
     "cpu": "heedful's fused CPU kernels",
@@ -21,80 +17,85 @@ BACKENDS = {  # in order of preference
 }
 
 
-def _refusal(backend: str, framework: Framework, call: Any, with_lse: bool) -> str | None:
-    if backend == "cpu":
-        if framework.device_type(call.q) != "cpu":
-            return f"the inputs are on {framework.device_type(call.q)}, not the CPU"
-        return "the CPU kernels do not compute in float64" if framework.dtype_name(call.q) == "float64" else None
+def _refusal(backend: str, framework: Framework, operation: Operation, call: Any, wanted: Wanted) -> str | None:
+    if backend == "reference":
+        return None
     if backend == "native":
-        exact = isinstance(call, AttentionCall)
-        return framework.native_refusal(call, with_lse) if exact else "frameworks fuse exact attention only"
-    return None if backend == "reference" else framework.own_backend_refusal(backend, call)
+        native = operation.native(framework)
+        return f"there is no such kernel for {framework.KIND}" if native is None else native.refusal(call, wanted)
+    if backend not in operation.paths:
+        return f"it has no {operation.name}"
+    if untaken := operation.paths[backend].takes.untaken(call):
+        return f"it does not take {' or '.join(untaken)}"
+    if backend != "cpu":
+        return framework.own_backend_refusal(backend, operation, call)
+    if framework.device_type(call[0]) != "cpu":
+        return f"the inputs are on {framework.device_type(call[0])}, not the CPU"
+    return "the CPU kernels do not compute in float64" if framework.dtype_name(call[0]) == "float64" else None
 
 
-def _yields_to_native(backend: str, framework: Framework, call: Any, with_lse: bool) -> bool:
-    is_ours = backend in ("cpu", "triton") and isinstance(call, AttentionCall)
-    return is_ours and framework.native_is_faster(call) and framework.native_refusal(call, with_lse) is None
+def _native_is_faster(framework: Framework, operation: Operation, call: Any, wanted: Wanted) -> bool:
+    native = operation.native(framework)
+    return native is not None and native.is_faster(call) and native.refusal(call, wanted) is None
 
 
-def choose(framework: Framework, call: Any, with_lse: bool, forced: Any) -> str:
+def choose(framework: Framework, operation: Operation, call: Any, wanted: Wanted, forced: Any) -> str:
     if forced is None:
         for backend in BACKENDS:
-            if _refusal(backend, framework, call, with_lse) is None:
-                return "native" if _yields_to_native(backend, framework, call, with_lse) else backend
+            if _refusal(backend, framework, operation, call, wanted) is None:
+                yields = backend in ("cpu", "triton") and _native_is_faster(framework, operation, call, wanted)
+                return "native" if yields else backend
     if not isinstance(forced, str) or forced not in BACKENDS:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, got {forced!r}")
-    reason = _refusal(forced, framework, call, with_lse)
+    reason = _refusal(forced, framework, operation, call, wanted)
     if reason is not None:
         raise ValueError(f"backend={forced!r} cannot serve this call: {reason}; pass backend=None to have one picked")
     return forced
 
 
-def with_seeds(framework: Framework, call: AttentionCall) -> AttentionCall:
-    """Draw a seed if dropout needs one and the caller gave none."""
-    if call.dropout and call.seeds is None:
-        return call._replace(seeds=seeds_for(framework, framework.random_seed(call.q), call))
-    return call
+def always_runs_on_cpu(framework: Framework, operation: Operation, call: Any, forced: Any) -> bool:
+    """The CPU kernels serve this call, and would with other strides and another number of keys."""
+    native = operation.native(framework)
+    has_rival = forced is None and native is not None and native.may_be_faster(call)
+    return not has_rival and choose(framework, operation, call, (), forced) == "cpu"
 
 
-def _by_reference(
-    framework: Framework, operation: Operation, call: Any, with_lse: bool, forced: bool
-) -> Sequence[Array]:
+def _by_reference(framework: Framework, operation: Operation, call: Any, wanted: Wanted, forced: bool) -> Any:
     if framework.is_compiling():
         return operation.reference(framework, call)
     reason = "it was asked for"
     if not forced:
-        ours = "cpu" if framework.device_type(call.q) == "cpu" else "triton"
-        reason = ", and ".join(str(_refusal(name, framework, call, with_lse)) for name in (ours, "native"))
+        ours = "cpu" if framework.device_type(call[0]) == "cpu" else "triton"
+        reason = ", and ".join(str(_refusal(name, framework, operation, call, wanted)) for name in (ours, "native"))
         if operation.quadratic_reference:
             warn_once("the reference", reason)
-    facts = call.q.shape, call.k.shape[-2], framework.dtype_name(call.q), reason
-    with framework.labelled(f"{operation.name}_reference", lambda: facts):
+    with framework.labelled(f"{operation.name}_reference", lambda: _facts(framework, operation, call, reason)):
         return operation.reference(framework, call)
 
 
-def compute(framework: Framework, operation: Operation, call: Any, with_lse: bool, forced: Any) -> Sequence[Array]:
-    """The operation's outputs, with the first in the caller's layout."""
-    backend = choose(framework, call, with_lse, forced)
+def _facts(framework: Framework, operation: Operation, call: Any, reason: str) -> tuple[Any, ...]:
+    """What the profiler reads from a label: the first main operand's shape, and the last one's rows."""
+    last = getattr(call, operation.signature.main[-1])
+    return call[0].shape, last.shape[-2], framework.dtype_name(call[0]), reason
+
+
+def compute(framework: Framework, operation: Operation, call: Any, wanted: Wanted, forced: Any) -> Any:
+    """The operation's outputs, with the first in the caller's layout. Those not `wanted` may hold anything."""
+    backend = choose(framework, operation, call, wanted, forced)
     if backend == "native":
-        outputs: Sequence[Array] = [framework.attend_natively(call, forced is None and not framework.is_compiling())]
+        native = operation.native(framework)
+        assert native is not None
+        outputs = operation.signature.outputs_type(native.run(call, forced is None and not framework.is_compiling()))
+    elif backend == "reference":
+        outputs = _by_reference(framework, operation, operation.with_draws(framework, call), wanted, forced is not None)
     else:
-        seeded = with_seeds(framework, call) if isinstance(call, AttentionCall) else call
-        if backend == "reference":
-            outputs = _by_reference(framework, operation, seeded, with_lse, forced is not None)
-        else:
-            try:
-                outputs = framework.run_kernels(backend, operation, seeded, with_lse)
-            except CompileFailure:  # from now on, the backend refuses such calls
-                return compute(framework, operation, call, with_lse, forced)
-    return [framework.contiguous(outputs[0].swapaxes(-2, -3)), *outputs[1:]] if call.heads_last else outputs
-
-
-def run(framework: Framework, call: AttentionCall, return_lse: Any, forced: Any) -> Array | tuple[Array, Array]:
-    """Exact attention, with the results that its caller asked for."""
-    with_lse = check_flag("return_lse", return_lse)
-    outputs = compute(framework, EXACT, call, with_lse, forced)
-    return (outputs[0], outputs[1][..., 0]) if with_lse else outputs[0]
+        try:
+            outputs = framework.run_kernels(backend, operation, operation.with_draws(framework, call), wanted)
+        except CompileFailure:  # from now on, the backend refuses such calls
+            return compute(framework, operation, call, wanted, forced)
+    if lies_heads_last(call):
+        return operation.signature.outputs_type(framework.contiguous(outputs[0].swapaxes(-2, -3)), *outputs[1:])
+    return outputs
 
 
 @dataclass(frozen=True)
@@ -110,12 +111,11 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain_call(framework: Framework, call: AttentionCall, return_lse: Any, forced: Any) -> Explanation:
-    with_lse = check_flag("return_lse", return_lse)
-    winner = choose(framework, call, with_lse, forced)
+def explain_call(framework: Framework, operation: Operation, call: Any, wanted: Wanted, forced: Any) -> Explanation:
+    winner = choose(framework, operation, call, wanted, forced)
     passed_over = f"it could serve, but {winner!r} {'is preferred' if forced is None else 'was asked for'}"
-    reasons = {name: _refusal(name, framework, call, with_lse) or passed_over for name in BACKENDS}
-    inputs = f"{framework.dtype_name(call.q)} on {framework.device_type(call.q)}"
+    reasons = {name: _refusal(name, framework, operation, call, wanted) or passed_over for name in BACKENDS}
+    inputs = f"{framework.dtype_name(call[0])} on {framework.device_type(call[0])}"
     reasons[winner] = (
         f"the first choice that serves these options in {inputs}" if forced is None else "it was asked for"
     )

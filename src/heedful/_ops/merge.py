@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from heedful._core.arrays import Array, Arrays
+from heedful._core.checks import FLOATS, LAYOUTS, check_array, check_dtype, check_layout
 from heedful._frameworks import framework_of
-from heedful._kernels.reference.attention import softmax, widen
-from heedful._spec.arrays import Array, Arrays
-from heedful._spec.checks import FLOATS, LAYOUTS, check_array, check_dtype, check_layout
+from heedful._ops.attention.reference import softmax, widen
 
 
 def _float_arrays(arrays: Arrays, name: str, parts: list[Array], first: Array) -> list[Array]:

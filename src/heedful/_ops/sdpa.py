@@ -5,15 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from heedful._frameworks.torch import arrays
-from heedful._frameworks.torch.native import pytorch_sdpa
+from heedful._core.checks import broadcasts_to, common_shape, with_rank
+from heedful._core.qkv import LARGEST_HEAD, LONGEST_SEQUENCE
+from heedful._frameworks.torch import arrays, private
+from heedful._frameworks.torch.private import SDPA
 from heedful._frameworks.torch.storage import PLAIN_TYPES, check_allocated, is_causal_bias
 from heedful._ops.attention import attention
-from heedful._spec.call import LARGEST_HEAD, LONGEST_SEQUENCE
-from heedful._spec.checks import broadcasts_to, common_shape, with_rank
 
 _PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 _KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -103,14 +101,14 @@ def _is_top_left(bias: Any, is_causal: bool) -> bool:
 
 def _bottom_right_option(bias: Any, q: Tensor, k: Tensor) -> dict[str, Any]:
     fits = (bias.seq_len_q, bias.seq_len_kv) == (q.shape[-2], k.shape[-2])
-    return {"causal": True} if fits else {"mask": bias._materialize(q.device)}
+    return {"causal": True} if fits else {"mask": private.materialized(bias, q.device)}
 
 
 def _is_special(x: Any) -> bool:
     """A nested tensor, or a subclass, such as DTensor, that may have its own way to attend."""
     if type(x) in PLAIN_TYPES:
         return x.is_nested
-    return isinstance(x, Tensor) and not isinstance(x, (FakeTensor, FunctionalTensor)) and not is_causal_bias(x)
+    return isinstance(x, Tensor) and not isinstance(x, private.TRACING_TENSORS) and not is_causal_bias(x)
 
 
 def _is_left_to_pytorch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any) -> bool:
@@ -122,7 +120,7 @@ def _is_left_to_pytorch(query: Tensor, key: Tensor, value: Tensor, attn_mask: An
 
 def _by_pytorch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, is_causal: bool, **options: Any) -> Tensor:
     if is_causal_bias(attn_mask):
-        attn_mask = attn_mask._materialize(query.device)
+        attn_mask = private.materialized(attn_mask, query.device)
     if is_causal and attn_mask is not None:  # only some of its kernels take both
         seen = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
         attn_mask, is_causal = (
@@ -132,7 +130,7 @@ def _by_pytorch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, is_ca
     for name, x in ("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask):
         if isinstance(x, Tensor):
             check_allocated(name, x)
-    return pytorch_sdpa(query, key, value, attn_mask, is_causal=is_causal, **options)
+    return SDPA(query, key, value, attn_mask, is_causal=is_causal, **options)
 
 
 def _number(value: Any) -> Any:

@@ -5,16 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as registry
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
+from torch.overrides import TorchFunctionMode
 
-from heedful._frameworks.torch import arrays
+from heedful._core.qkv import LARGEST_HEAD
+from heedful._frameworks.torch import arrays, private
+from heedful._frameworks.torch.private import SDPA
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._ops import sdpa
-from heedful._spec.call import LARGEST_HEAD
 
-SDPA = torch._C._nn.scaled_dot_product_attention
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _last_refusals: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
 
@@ -37,7 +35,7 @@ def _checkpoint_state() -> Any:
     """Either kind of activation checkpoint changes this on entry."""
     if arrays.is_compiling():
         return None
-    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.is_grad_enabled(), private.saved_tensor_hooks()
 
 
 class RedirectSdpa(TorchFunctionMode):
@@ -69,8 +67,8 @@ def observer_refusal() -> str | None:
         return "it was being exported" if torch.compiler.is_exporting() else None
     if arrays.is_traced() or arrays.under_forward_mode():
         return "it was being traced or transformed"
-    if torch._C._len_torch_function_stack() and not all(
-        isinstance(mode, (DeviceContext, RedirectSdpa)) for mode in _get_current_function_mode_stack()
+    if private.function_mode_count() and not all(
+        isinstance(mode, (private.DefaultDevice, RedirectSdpa)) for mode in private.function_modes()
     ):
         return "a TorchFunctionMode was watching it"
     return None if nn.functional.scaled_dot_product_attention is SDPA else "PyTorch's SDPA has been replaced"
@@ -78,10 +76,7 @@ def observer_refusal() -> str | None:
 
 def has_hooks_on_output(module: nn.Module) -> bool:
     """Transformers leaves its own on for good: the caller knows whether they are collecting anything."""
-    hooks = module._forward_hooks.values()
-    return bool(registry._global_forward_hooks) or any(
-        getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks
-    )
+    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in private.hooks_of(module))
 
 
 def tensor_refusal(*tensors: Any) -> str | None:

@@ -3,8 +3,8 @@
 import numbers
 import sys
 
-from heedful._kernels.cpu.threads import choose_thread_count, process_threads, thread_count
-from heedful._spec.checks import type_name
+from heedful._core.checks import type_name
+from heedful._cpu.runtime.threads import choose_thread_count, process_threads, thread_count
 
 
 def set_num_threads(n: int | None) -> None:

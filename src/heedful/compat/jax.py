@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from heedful._core.arrays import Array
+from heedful._core.checks import with_rank
 from heedful._frameworks.jax.arrays import as_jax
 from heedful._ops.attention import attention
 from heedful._ops.cosine import cosine_attention
-from heedful._spec.arrays import Array
-from heedful._spec.checks import with_rank
 
 __all__ = ["causal_flash_attention", "cosine_sim_flash_attention", "dot_product_attention", "flash_attention"]
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from heedful._layers.rotary import rotate
 from heedful._ops.attention import attention
 from heedful._ops.linear import linear_attention
-from heedful._spec.linear import RELU_FLOOR
+from heedful._ops.linear.spec import RELU_FLOOR
 from heedful.nn._redraw import RedrawSchedule, draw
 
 __all__ = ["CrossAttention", "FastAttention", "SelfAttention", "causal_dot_product"]

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from heedful._core.checks import type_name
 from heedful._frameworks.torch import arrays
-from heedful._spec.checks import type_name
 from heedful.distributed._group import Ranks
 
 # The axis of each that has a rank's share of the sequence. All other tensors are the same on every rank.

@@ -5,16 +5,24 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from heedful._core.checks import check_flag
+from heedful._core.qkv import lse_if
+from heedful._core.signature import Takes
 from heedful._frameworks import framework_of
 from heedful._frameworks.torch import arrays
-from heedful._ops.attention import check_option_names
+from heedful._ops.attention.api import check_option_names
+from heedful._ops.attention.operation import EXACT
+from heedful._ops.attention.options import dense_call, pairwise_options, seeds_for
+from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.dispatch import choose
-from heedful._spec.call import AttentionCall
-from heedful._spec.checks import check_flag
-from heedful._spec.options import dense_call, pairwise_options, seeds_for
 from heedful.distributed._agreement import Proposal, agree, check_split, check_tensor, facts_of, proposed_seed
 from heedful.distributed._group import Ranks, from_all
 from heedful.distributed._spans import in_order
+
+_TAKES = Takes(
+    EXACT.signature,
+    "bias scales sinks mask key_mask offsets alibi seeds q_offset left right scale softcap dropout heads_last",
+)
 
 
 class SlicedCall(NamedTuple):
@@ -38,7 +46,10 @@ def sliced_call(
         check_option_names(function, options)
         call = dense_call(arrays, check_tensor("q", qkv[0]), *qkv[1:], **options)
         # A ring needs each row's sum of weights, as return_lse does.
-        choose(framework_of(call.q), call, check_flag("return_lse", with_lse) or function == "ring_attention", backend)
+        wanted = lse_if(check_flag("return_lse", with_lse) or function == "ring_attention")
+        choose(framework_of(call.q), EXACT, call, wanted, backend)
+        if untaken := _TAKES.untaken(call):
+            raise ValueError(f"{function} does not take {' or '.join(untaken)}")
         given = {name: x is not None for name, x in pairs.items()}
         facts = facts_of(call, split=check_split(split, splits), return_lse=with_lse, backend=backend, **given)
         return Proposal(call, facts, [call.q.shape[-2], call.k.shape[-2], proposed_seed(call)])

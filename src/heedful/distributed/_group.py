@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from heedful._spec.checks import type_name
+from heedful._core.checks import type_name
 
 Group = dist.ProcessGroup | DeviceMesh | None
 

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from heedful._core.qkv import lse_if
 from heedful._frameworks import framework_of
 from heedful._frameworks.torch import arrays
-from heedful._kernels.operations import EXACT, NEIGHBORHOOD
+from heedful._ops.attention.operation import EXACT
+from heedful._ops.attention.options import seeds_for
 from heedful._ops.dispatch import choose, compute
 from heedful._ops.merge import merge_attention
-from heedful._ops.neighborhood import PerAxis, neighborhood_results
-from heedful._spec.checks import check_flag
-from heedful._spec.neighborhood import NeighborhoodCall, Window, check_fit, key_range, neighborhood_call
-from heedful._spec.options import seeds_for
+from heedful._ops.neighborhood import PerAxis
+from heedful._ops.neighborhood.api import neighborhood_results
+from heedful._ops.neighborhood.operation import NEIGHBORHOOD
+from heedful._ops.neighborhood.options import check_fit, neighborhood_call
+from heedful._ops.neighborhood.spec import NeighborhoodCall, Window, key_range
 from heedful.distributed._agreement import Proposal, agree, check_split, check_tensor, facts_of, proposed_seed
 from heedful.distributed._group import Group, Ranks, exchange, ranks_of, resized
 from heedful.distributed._spans import Span, spans_of
@@ -63,11 +66,11 @@ def _attend(call: NeighborhoodCall, tokens: int, backend: Any) -> Sequence[Tenso
     """Heads-last out, and lse. For dropout the extra keys follow the whole map's, so they take a call of their own."""
     framework = framework_of(call.q)
     if not call.dropout or call.extra_keys is None:
-        return compute(framework, NEIGHBORHOOD, call, True, backend)[:2]
+        return compute(framework, NEIGHBORHOOD, call, ("lse",), backend)[:2]
     k, v = (x.expand(*call.k.shape[:-2], *x.shape[-2:]) for x in (call.extra_keys, call.extra_values))
-    near = compute(framework, NEIGHBORHOOD, call._replace(extra_keys=None, extra_values=None), True, backend)
-    far = compute(framework, EXACT, call.dense._replace(k=k, v=v, key_mask=None, first_key=tokens), True, backend)
-    out, lse = merge_attention([near[0], far[0]], [near[1][..., 0], far[1][..., 0]], layout="blhd")
+    near = compute(framework, NEIGHBORHOOD, call._replace(extra_keys=None, extra_values=None), ("lse",), backend)
+    far = compute(framework, EXACT, call.dense._replace(k=k, v=v, key_mask=None, first_key=tokens), ("lse",), backend)
+    out, lse = merge_attention([near.out, far.out], [near.lse[..., 0], far.lse[..., 0]], layout="blhd")
     return out, lse[..., None]
 
 
@@ -100,7 +103,7 @@ def neighborhood_attention(
     def propose() -> Proposal:
         windows, others = (kernel_size, dilation, stride, causal), (extra_keys, extra_values, scale, dropout, seed)
         call = neighborhood_call(arrays, check_tensor("q", q), k, v, windows, rpb, key_mask, *others)
-        choose(framework_of(q), call, check_flag("return_lse", return_lse), backend)
+        choose(framework_of(q), NEIGHBORHOOD, call, lse_if(return_lse), backend)
         facts = facts_of(
             call, lengths=call.lengths[1:], split=check_split(split), return_lse=return_lse, backend=backend
         )

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.merge import merge_attention
-from heedful._spec.call import AttentionCall
 from heedful.distributed._blocks import add_block, block_call, block_gradients, block_results, pairs_of
 from heedful.distributed._exact import as_asked, sliced_call
 from heedful.distributed._group import Group, Ranks, ranks_of, resized
@@ -87,6 +87,7 @@ class _Ring(torch.autograd.Function):
             _wide_zeros(x, x.shape) if needed else None for x, needed in zip(tensors, wanted, strict=True)
         ]
         d_q, d_k, d_v, d_bias, d_scales = sums
+        optional = tuple(name for name, target in (("bias", d_bias), ("scales", d_scales)) if target is not None)
 
         def take_home(spans: Sequence[Span], transfer: _Transfer) -> None:
             for span, gradients in zip(spans, transfer.wait(), strict=True):
@@ -100,11 +101,11 @@ class _Ring(torch.autograd.Function):
                 shares = [_wide_zeros(x, x.shape) for x in (k, v)]
                 for queries in schedule.readers(keys):
                     saved = [queries.of(x) for x in (out, stats, d_out, d_lse)]
-                    gradients = block_gradients(block_call(call, queries, keys, k, v), backend, saved, wanted[3:])
-                    totals = queries.of(d_q), *shares, pairs_of(d_bias, queries, keys), d_scales
-                    for total, gradient in zip(totals, gradients, strict=True):
-                        if total is not None:
-                            total.add_(gradient)
+                    gradients = block_gradients(block_call(call, queries, keys, k, v), backend, saved, optional)
+                    targets = queries.of(d_q), *shares, pairs_of(d_bias, queries, keys), d_scales
+                    for name, target in zip(call._fields, targets, strict=False):
+                        if target is not None:
+                            target.add_(gradients[name])
                 parcel += [share.to(k.dtype) for share in shares]
             take_home(*returning)
             returning = turn.outgoing, _start(ranks, call, parcel, turn.source, turn.outgoing, turn.target)

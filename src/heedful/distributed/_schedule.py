@@ -7,7 +7,7 @@ sent. A step is a few rounds, each with a part of every span: the buffers stay s
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from heedful._spec.call import FARTHEST, AttentionCall
+from heedful._ops.attention.spec import FARTHEST, AttentionCall
 from heedful.distributed._exact import SlicedCall
 from heedful.distributed._group import Ranks
 from heedful.distributed._spans import Span, spans_of

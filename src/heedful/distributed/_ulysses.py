@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._core.qkv import lse_if
 from heedful._frameworks import framework_of
-from heedful._kernels.operations import EXACT
+from heedful._ops.attention.operation import EXACT
 from heedful._ops.dispatch import compute
 from heedful.distributed._exact import as_asked, sliced_call
 from heedful.distributed._group import Group, exchange, from_all, ranks_of, resized
@@ -60,5 +61,5 @@ def ulysses_attention(
         elif x.shape[-3] > 1:
             whole[name] = x.narrow(-3, [0, *accumulate(shares)][ranks.own], shares[ranks.own])
     call = call._replace(**whole, heads_last=False)
-    outputs = compute(framework_of(call.q), EXACT, call, sliced.with_lse, sliced.backend)
-    return as_asked(sliced, own_queries(outputs[0]), own_queries(outputs[1]) if sliced.with_lse else None)
+    outputs = compute(framework_of(call.q), EXACT, call, lse_if(sliced.with_lse), sliced.backend)
+    return as_asked(sliced, own_queries(outputs.out), own_queries(outputs.lse) if sliced.with_lse else None)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from heedful._core.arrays import Array
+from heedful._core.checks import with_rank
 from heedful._frameworks.jax.arrays import as_jax
 from heedful._ops.attention import attention, attention_weights
-from heedful._spec.arrays import Array
-from heedful._spec.checks import with_rank
 
 _NEED_POSITIONS = "causal", "window", "alibi"
 

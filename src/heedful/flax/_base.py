@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from heedful._core.arrays import Array
 from heedful._frameworks.jax.arrays import as_jax
 from heedful._layers.heads import Heads
-from heedful._spec.arrays import Array
 
 
 class MultiHead(Heads, nnx.Module):

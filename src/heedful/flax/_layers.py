@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from heedful._core.arrays import Array
 from heedful._frameworks.jax import arrays
 from heedful._layers.attention import ExactLayer, NeighborhoodLayer
 from heedful._ops.attention import Window
 from heedful._ops.cosine import cosine_attention
 from heedful._ops.neighborhood import PerAxis
-from heedful._spec.arrays import Array
 from heedful.flax._base import MultiHead
 
 

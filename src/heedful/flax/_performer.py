@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from heedful._core.arrays import Array
 from heedful._frameworks.jax import arrays
 from heedful._layers.performer import PerformerLayer
 from heedful._ops.attention import Window
 from heedful._ops.linear import FeatureMap, random_projection
-from heedful._spec.arrays import Array
 from heedful.flax._base import MultiHead
 
 

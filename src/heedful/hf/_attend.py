@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._core.checks import with_rank
 from heedful._frameworks.torch.arrays import is_compiling, random_seed
+from heedful._frameworks.torch.private import SDPA
 from heedful._ops import stand_in
 from heedful._ops.attention import attention, attention_weights, varlen_attention
-from heedful._spec.checks import with_rank
 from heedful.hf import _packed as packed
 from heedful.hf._implementation import code_of, stood_in_for
 from heedful.hf._mask import MaskRule
@@ -120,7 +121,7 @@ def attend(
     if not (dropout or with_weights) and _is_short_step(*inputs, mask, keywords):
         grouped = query.shape[1] != key.shape[1]
         bias = None if bias is None else bias.to(query.dtype)
-        return stand_in.SDPA(*inputs, bias, scale=scaling, enable_gqa=grouped).transpose(1, 2), None
+        return SDPA(*inputs, bias, scale=scaling, enable_gqa=grouped).transpose(1, 2), None
 
     options = _visibility(own, module, mask, query.shape[2], keywords)
     scores = {"scale": scaling, "softcap": keywords.get("softcap"), "sinks": sinks_in(keywords), "dropout": dropout}

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from heedful._frameworks.torch.private import tree_map_only
 from heedful._ops.stand_in import observer_refusal
 from heedful.hf._implementation import stood_in_for
 

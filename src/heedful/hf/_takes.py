@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import output_capturing
 
+from heedful._core.checks import broadcasts_to
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._ops import stand_in
 from heedful._ops.attention import attention
-from heedful._spec.checks import broadcasts_to
 from heedful.hf._implementation import code_of
 from heedful.hf._mask import MaskRule
 

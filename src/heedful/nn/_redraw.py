@@ -6,11 +6,11 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from heedful._frameworks.torch import arrays
+from heedful._core.checks import check_sizes
+from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.draws import random_integer
 from heedful._frameworks.torch.operators import LIBRARY
 from heedful._ops.linear import random_projection
-from heedful._spec.checks import check_sizes
 
 _CALLS_REMEMBERED = 256
 _histories: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, Tensor]] = weakref.WeakKeyDictionary()
@@ -35,7 +35,7 @@ def _scheduled(projection: Tensor, calls: Tensor, ticket: Tensor, interval: int,
     call's random numbers, so each call draws a ticket, by which its repeat finds the projection that it had.
     """
     history = _histories.setdefault(calls.untyped_storage(), {})
-    if torch._C._current_graph_task_id() != -1:
+    if private.is_in_backward_pass():
         return history.get(int(ticket), projection).clone()
     if counts:
         if calls >= interval:

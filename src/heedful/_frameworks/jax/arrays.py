@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from heedful._spec.arrays import Array, in_native_order
-from heedful._spec.checks import type_name
-from heedful._spec.dropout import fold, mix
+from heedful._core.arrays import Array, in_native_order
+from heedful._core.checks import type_name
+from heedful._core.dropout import fold, mix
 
+NAME = "jax"
 KIND = "a JAX array"
 xp: Any = jnp
 

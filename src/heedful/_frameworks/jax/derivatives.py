@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from heedful._core.arrays import Array
+from heedful._core.fallback import warn_once
+from heedful._core.operation import Operation, Wanted
+from heedful._cpu.runtime.threads import process_threads, thread_count
 from heedful._frameworks.jax import lowering
-from heedful._frameworks.jax.lowering import Many, Setup
+from heedful._frameworks.jax.lowering import Named, Setup
 from heedful._frameworks.jax.primitives import TreePrimitive
 from heedful._frameworks.jax.sharding import on_each_shard, varying_alike
-from heedful._kernels.cpu.threads import process_threads, thread_count
-from heedful._kernels.operations import Operation
-from heedful._spec.arrays import Array
-from heedful._spec.fallback import warn_once
+
+Leaves = Sequence[Array]
 
 
 def _warn_of_reference(setup: Setup, derivative: str) -> None:
@@ -26,55 +28,38 @@ def _warn_of_reference(setup: Setup, derivative: str) -> None:
         warn_once('backend="reference"', f"the fused kernels have no {derivative}")
 
 
-def _or_none(tangent: Any) -> Array:
-    return None if isinstance(tangent, ad.Zero) else tangent
+def _nonzero(tangents: Named) -> Named:
+    return {name: x for name, x in tangents.items() if not isinstance(x, ad.Zero)}
 
 
 def _zero_tangent(primal: Array) -> Any:
     return ad.Zero(jax.typeof(primal).to_tangent_aval())
 
 
-def _of_some(function: Callable[[Many], Any], given: Many, chosen: Many) -> tuple[Callable[[Many], Any], list[Array]]:
-    """The function of only those of `given` for which `chosen` is not None, and those."""
-    some = [None if mark is None else x for x, mark in zip(given, chosen, strict=False)]
-
-    def partial(some: Many) -> Any:
-        return function([*(old if x is None else x for x, old in zip(some, given, strict=False)), *given[len(some) :]])
-
-    return partial, some
-
-
-def _reference_tangents(setup: Setup, given: Many, tangents: Many) -> list[Array]:
-    function, some = _of_some(lambda given: lowering.formula(setup, given), given, tangents)
-    return jax.jvp(function, [some], [list(tangents)])[1]
-
-
-def _reference_gradients(setup: Setup, given: Many, upstream: Many) -> list[Array]:
-    given = lowering.with_gradient_shapes(setup, given)
-    function, some = _of_some(lambda given: lowering.formula(setup, given), given, setup.gradient_shapes)
-    outputs, pull_back = jax.vjp(function, some)
-    pairs = zip(outputs, upstream, strict=True)
-    return pull_back([x if x is None else jnp.zeros_like(x) + (0 if d is None else d) for x, d in pairs])[0]
-
-
-def _tangent_types(setup: Setup, given: Many, saved: Many, tangents: Many) -> list[Any]:
-    outputs, batch = lowering.output_types(setup, given), lowering.batch_of(given, tangents)
-    kinds = outputs[: setup.operation.differentiable_outputs]
-    return [x if x is None else jax.ShapeDtypeStruct((*batch, *x.shape[-3:]), x.dtype) for x in kinds]
-
-
-def _broadcast_tangents(setup: Setup, given: Many, tangents: Many) -> list[Array]:
+def _reference_tangents(setup: Setup, given: Named, tangents: Named) -> Named:
     """Under vmap, either of an input and its tangent may be mapped without the other."""
-    given, tangents = list(given), list(tangents)
-    for index, tangent in enumerate(tangents):
-        if tangent is not None:
-            given[index], tangents[index] = jnp.broadcast_arrays(given[index], tangent)
-    return _reference_tangents(setup, given, tangents)
+    pairs = {name: jnp.broadcast_arrays(given[name], tangent) for name, tangent in tangents.items()}
+    primals, tangents = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+    return jax.jvp(lambda some: lowering.formula(setup, given | some), [primals], [tangents])[1]
 
 
-def _compute_tangents(setup: Setup, on_cpu: bool, given: Many, saved: Many, tangents: Many) -> list[Array]:
+def _reference_gradients(setup: Setup, given: Named, upstream: Named) -> Named:
+    primals = {name: jnp.broadcast_to(given[name], shape) for name, shape in setup.gradient_shapes}
+    outputs, pull_back = jax.vjp(lambda some: lowering.formula(setup, given | some), primals)
+    return pull_back({name: jnp.zeros_like(x) + upstream.get(name, 0) for name, x in outputs.items()})[0]
+
+
+def _tangent_types(setup: Setup, given: Named, saved: Named, tangents: Named) -> Named:
+    kinds, batch = (
+        lowering.differentiable(setup, lowering.output_types(setup, given)),
+        lowering.batch_of(given, tangents),
+    )
+    return {name: jax.ShapeDtypeStruct((*batch, *x.shape[-3:]), x.dtype) for name, x in kinds.items()}
+
+
+def _compute_tangents(setup: Setup, on_cpu: bool, given: Named, saved: Named, tangents: Named) -> Named:
     _warn_of_reference(setup, "forward-mode derivative")
-    return _broadcast_tangents(setup, given, tangents)
+    return _reference_tangents(setup, given, tangents)
 
 
 _forward = TreePrimitive("heedful_forward", lowering.output_types, lowering.forward)
@@ -82,59 +67,60 @@ _tangents = TreePrimitive("heedful_tangents", _tangent_types, _compute_tangents)
 _backward = TreePrimitive("heedful_backward", lowering.gradient_types, lowering.backward)
 
 
-def _differentiate_forward(leaves: Many, leaf_tangents: Many, *, setup: Setup, tree: Any) -> tuple[Any, Any]:
-    operation, (given,) = setup.operation, tree.unflatten(leaves)
-    tangents = tree.unflatten(map(_or_none, leaf_tangents))[0][: operation.differentiable_inputs]
-    outputs = _forward(setup._replace(with_stats=True), given)
-    found = _tangents(setup, given, [outputs[index] for index in operation.saved_outputs], tangents)
-    outputs = outputs if setup.with_stats else outputs[:-1]
-    found += [None if x is None else _zero_tangent(x) for x in outputs[len(found) :]]
-    return jax.tree.leaves(outputs), [x for x in found if x is not None]
+def _differentiate_forward(leaves: Leaves, leaf_tangents: Leaves, *, setup: Setup, tree: Any) -> tuple[Any, Any]:
+    signature, (given,), (tangents,) = setup.signature, tree.unflatten(leaves), tree.unflatten(leaf_tangents)
+    tangents = {name: x for name, x in _nonzero(tangents).items() if name in signature.differentiable}
+    outputs = _forward(setup._replace(wanted=tuple(dict.fromkeys(setup.wanted + signature.for_backward))), given)
+    found = _tangents(setup, given, {name: x for name, x in outputs.items() if name in signature.saved}, tangents)
+    names = sorted(lowering.output_types(setup, given))  # the order of a dict's leaves
+    return [outputs[name] for name in names], [
+        found[name] if name in found else _zero_tangent(outputs[name]) for name in names
+    ]
 
 
-def _transpose_tangents(cotangents: Many, *leaves: Any, setup: Setup, tree: Any) -> list[Array]:
+def _transpose_tangents(cotangents: Leaves, *leaves: Any, setup: Setup, tree: Any) -> list[Array]:
     marked = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x for x in leaves]
     given, saved, tangents = tree.unflatten(marked)
-    kinds: Any = jax.tree.structure(_tangent_types(setup, given, saved, tangents))
-    upstream = kinds.unflatten([ad.instantiate_zeros(cotangents[0]), *map(_or_none, cotangents[1:])])
-    shapes = tuple([x.shape if isinstance(x, jax.ShapeDtypeStruct) else None for x in tangents])
-    gradients = iter(jax.tree.leaves(_backward(setup._replace(gradient_shapes=shapes), given, saved, upstream)))
-    return [next(gradients) if ad.is_undefined_primal(leaf) else None for leaf in leaves]
+    upstream = dict(zip(sorted(_tangent_types(setup, given, saved, tangents)), cotangents, strict=True))
+    main = {name: ad.instantiate_zeros(x) for name, x in upstream.items() if setup.signature.outputs[name].main}
+    shapes = tuple([(name, x.shape) for name, x in tangents.items() if isinstance(x, jax.ShapeDtypeStruct)])
+    gradients = _backward(setup._replace(gradient_shapes=shapes), given, saved, _nonzero(upstream) | main)
+    in_order = iter(jax.tree.leaves(gradients))
+    return [next(in_order) if ad.is_undefined_primal(leaf) else None for leaf in leaves]
 
 
-def _differentiate_by_reference(primitive: TreePrimitive, formula: Callable[[Setup, Many, Many], Many]) -> None:
+def _differentiate_by_reference(primitive: TreePrimitive, formula: Callable[[Setup, Named, Named], Named]) -> None:
     """For a primitive of (inputs, saved outputs, others). The reference recomputes what was saved."""
 
-    def rule(leaves: Many, leaf_tangents: Many, *, setup: Setup, tree: Any) -> tuple[Any, Any]:
+    def rule(leaves: Leaves, leaf_tangents: Leaves, *, setup: Setup, tree: Any) -> tuple[Any, Any]:
         _warn_of_reference(setup, "second derivative")
+        tangents = {index: x for index, x in enumerate(leaf_tangents) if not isinstance(x, ad.Zero)}
 
-        def function(leaves: Many) -> list[Array]:
-            given, _, others = tree.unflatten(leaves)
+        def function(some: dict[int, Array]) -> list[Array]:
+            given, _, others = tree.unflatten([some.get(index, leaf) for index, leaf in enumerate(leaves)])
             return jax.tree.leaves(formula(setup, given, others))
 
-        tangents = [_or_none(tangent) for tangent in leaf_tangents]
-        partial, some = _of_some(function, leaves, tangents)
-        return jax.jvp(partial, [some], [tangents])
+        return jax.jvp(function, [{index: leaves[index] for index in tangents}], [tangents])
 
     ad.primitive_jvps[primitive.primitive] = rule
 
 
 ad.primitive_jvps[_forward.primitive] = _differentiate_forward
 ad.primitive_transposes[_tangents.primitive] = _transpose_tangents
-_differentiate_by_reference(_tangents, _broadcast_tangents)
+_differentiate_by_reference(_tangents, _reference_tangents)
 _differentiate_by_reference(_backward, _reference_gradients)
 
 
-def own_backend_refusal(backend: str, call: Any) -> str | None:
+def own_backend_refusal(backend: str, operation: Operation, call: Any) -> str | None:
     return None if backend == "xla" else "it does not serve a JAX array"
 
 
-def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Array]:
-    threads = thread_count(process_threads) if backend == "cpu" else 1
+def run_kernels(backend: str, operation: Operation, call: Any, wanted: Wanted) -> Any:
+    threads, signature = thread_count(process_threads) if backend == "cpu" else 1, operation.signature
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    setup = Setup(operation.name, call[operation.array_inputs :], backend, threads, precision, with_lse)
+    setup = Setup(operation.name, signature.scalar_values(call), backend, threads, precision, wanted)
 
-    def run(given: Many) -> list[Array]:
-        return setup.flipped(_forward(setup, varying_alike(setup.flipped(given, 3))), 1)
+    def run(given: Named) -> Named:
+        return setup.flipped(_forward(setup, varying_alike(setup.flipped(given))))
 
-    return on_each_shard(run, call.arrays)
+    return signature.outputs_type(**on_each_shard(run, signature.arrays(call), signature.main))

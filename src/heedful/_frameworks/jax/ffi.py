@@ -1,19 +1,23 @@
-"""Putting the CPU kernels' plans into an XLA program, as calls that read and write its buffers in place."""
+"""Putting the CPU kernels' programs into XLA's, as calls that read and write its buffers in place."""
 
 import ctypes
 import math
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from heedful._kernels.cpu.ffi.targets import load_target, script, target_name
-from heedful._kernels.cpu.kernel import Kernel
-from heedful._kernels.cpu.launch import Plan, Stager
-from heedful._kernels.cpu.layouts import ELEMENT_BYTES, Layout, dense_strides
-from heedful._spec.arrays import Array
+from heedful._core.arrays import Array
+from heedful._core.operands import ArrayType
+from heedful._core.strides import dense_strides
+from heedful._cpu.runtime.ffi.targets import load_target, script, target_name
+from heedful._cpu.runtime.kernel import Kernel
+from heedful._cpu.runtime.launch import Launcher
+from heedful._cpu.runtime.layouts import Result
+from heedful._cpu.runtime.programs import Image
+from heedful._frameworks.jax import arrays
 
 _registering = threading.Lock()
 _registered: set[str] = set()
@@ -27,11 +31,11 @@ class View(NamedTuple):
     heads_last: bool
 
 
-def _registered_target(kernel: Kernel) -> str:
-    name = target_name(kernel)
+def _registered_target(kernels: Sequence[Kernel]) -> str:
+    name = target_name(kernels)
     with _registering:
         if name not in _registered:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(load_target(kernel))), platform="cpu")
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(load_target(kernels))), platform="cpu")
             _registered.add(name)
     return name
 
@@ -47,21 +51,31 @@ def _as_read(buffer: Array) -> Array:
     return buffer
 
 
-def _lies_heads_last(layout: Layout) -> bool:
-    return layout.strides != dense_strides(layout.shape, heads_last=False)
+def _strides(array: Array) -> list[int]:
+    buffer, _, heads_last = _view(array)
+    strides = [math.prod(buffer.shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(buffer.shape)]
+    if heads_last:
+        strides[-3], strides[-2] = strides[-2], strides[-3]
+    return strides
 
 
-def _buffer_for(layout: Layout) -> jax.ShapeDtypeStruct:
-    shape = layout.shape
-    if layout.dtype == "int64":
+def _lies_heads_last(result: Result) -> bool:
+    return result.strides != dense_strides(result.shape, heads_last=False)
+
+
+def _buffer_for(result: Result) -> jax.ShapeDtypeStruct:
+    shape = result.shape
+    if result.dtype == "int64":
         return jax.ShapeDtypeStruct((*shape, 2), jnp.int32)
-    if _lies_heads_last(layout):
+    if _lies_heads_last(result):
         shape = *shape[:-3], shape[-2], shape[-3], shape[-1]
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(layout.dtype))
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(result.dtype))
 
 
-class Program(Stager):
+class XlaLauncher(Launcher):
     """Takes arrays and Views."""
+
+    arrays, runs_now = arrays, False
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -69,28 +83,23 @@ class Program(Stager):
     def threads(self) -> int:
         return self._threads
 
-    def layout_of(self, array: Array) -> tuple[Any, ...]:
-        buffer, shape, heads_last = _view(array)
-        dtype = "int64" if jnp.issubdtype(buffer.dtype, jnp.integer) else buffer.dtype.name
-        strides = [math.prod(buffer.shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(buffer.shape)]
-        if heads_last:
-            strides[-3], strides[-2] = strides[-2], strides[-3]
-        return dtype, shape, tuple(strides), ELEMENT_BYTES[dtype]
+    def type_of(self, array: Array) -> ArrayType:
+        buffer, shape, _ = _view(array)
+        return ArrayType("int64" if jnp.issubdtype(buffer.dtype, jnp.integer) else buffer.dtype.name, shape)
 
-    def stage(self, plan: Plan, inputs: Sequence[Array], later_inputs: Sequence[Array]) -> list[Array]:
-        """Each job is a call. It takes over the buffers of the one before it."""
-        before, after = ([_as_read(_view(x).buffer) for x in part if x is not None] for part in (inputs, later_inputs))
-        given, wanted = before + after, [result for result in plan.results if result is not None]
-        places = [*range(len(before)), *range(-1, -1 - len(wanted), -1), *range(len(before), len(given))]
-        buffers = [_buffer_for(result.layout) for result in wanted]
+    def run(self, image: Image, inputs: Iterable[Array], length: int) -> dict[str, Array]:
+        views, results = list(map(_view, inputs)), list(image.results.values())
+        given, buffers = [_as_read(view.buffer) for view in views], list(map(_buffer_for, results))
         filled = {
             index: jnp.full_like(given[0], result.fill or 0, buffer.dtype, buffer.shape)
-            for index, (result, buffer) in enumerate(zip(wanted, buffers, strict=True))
-            if result.fill is not None or not (plan.items and plan.jobs)
+            for index, (result, buffer) in enumerate(zip(results, buffers, strict=True))
+            if result.fill is not None or not image.kernels
         }
-        for job in plan.jobs if plan.items else ():
+        found: Iterable[Array] = filled.values()
+        if image.kernels:
+            frame = [length, *(word for view in views for word in (0, *_strides(view)))]
             aliases = {len(given) + place: index for place, index in enumerate(filled)}
-            run = jax.ffi.ffi_call(_registered_target(plan.kernel), buffers, input_output_aliases=aliases)
-            filled = dict(enumerate(run(*given, *filled.values(), script=script(plan, job, places))))
-        found = (x.swapaxes(-2, -3) if _lies_heads_last(wanted[i].layout) else x for i, x in filled.items())
-        return [result and next(found) for result in plan.results]
+            call = jax.ffi.ffi_call(_registered_target(image.kernels), buffers, input_output_aliases=aliases)
+            found = call(*given, *filled.values(), script=script(image, frame))
+        pairs = zip(image.results.items(), found, strict=True)
+        return {name: x.swapaxes(-2, -3) if _lies_heads_last(result) else x for (name, result), x in pairs}

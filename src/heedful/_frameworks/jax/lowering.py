@@ -1,25 +1,24 @@
 """What the primitives compute, on the CPU kernels or blockwise.
 
-Their arrays have one rank, and batch axes that broadcast. q, k, v, the output and the gradients of those four lie as
-the caller has them, so that XLA never transposes one.
+Their arrays go by name, have one rank, and have batch axes that broadcast. The main ones and their gradients lie as the
+caller has them, so that XLA never transposes one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from heedful._core.arrays import Array
+from heedful._core.checks import Shape
+from heedful._core.operation import OPERATIONS, Operation, Wanted
+from heedful._core.signature import Signature, lies_heads_last
+from heedful._cpu.runtime.plans import CpuPath, plans_of
 from heedful._frameworks.jax import arrays
-from heedful._frameworks.jax.ffi import Program, View
-from heedful._kernels.operations import EXACT, LINEAR, NEIGHBORHOOD, OPERATIONS, Operation
-from heedful._kernels.xla import attention, linear, neighborhood
-from heedful._spec.arrays import Array
-from heedful._spec.checks import Shape
+from heedful._frameworks.jax.ffi import View, XlaLauncher
 
-_BY_NAME = {operation.name: operation for operation in OPERATIONS}
-BLOCKWISE: dict[str, Any] = {EXACT.name: attention, LINEAR.name: linear, NEIGHBORHOOD.name: neighborhood}
-Many = Sequence[Array]  # with None for those that are absent
+Named = dict[str, Array]  # without those that are absent
 
 
 class Setup(NamedTuple):
@@ -30,84 +29,89 @@ class Setup(NamedTuple):
     backend: str
     threads: int
     precision: str | None  # JAX's setting for products when the call was traced
-    with_lse: bool
-    with_stats: bool = False
-    gradient_shapes: tuple[Shape | None, ...] = ()  # backward: of those that are wanted
+    wanted: Wanted
+    gradient_shapes: tuple[tuple[str, Shape], ...] = ()  # backward: of the inputs that need one
 
     @property
     def operation(self) -> Operation:
-        return _BY_NAME[self.name]
+        return OPERATIONS[self.name]
 
-    def call(self, given: Many) -> Any:
-        return self.operation.call_type._make((*given, *self.scalars))
+    @property
+    def signature(self) -> Signature:
+        return self.operation.signature
 
     @property
     def heads_last(self) -> bool:
-        return self.scalars[self.operation.call_type._fields.index("heads_last") - self.operation.array_inputs]
+        return lies_heads_last(self.signature.call_of({}, self.scalars))
 
-    def flipped(self, given: Many, count: int) -> list[Array]:
-        """With the first `count` arrays turned from heads first to the caller's layout, or back."""
-        turn = self.heads_last
-        return [x.swapaxes(-2, -3) if turn and i < count and x is not None else x for i, x in enumerate(given)]
+    def is_flipped(self, name: str) -> bool:
+        return self.heads_last and self.signature.operand(name).main
 
-    def heads_first(self, shape: Shape) -> Shape:
-        return (*shape[:-3], shape[-2], shape[-3], shape[-1]) if self.heads_last else shape
+    def flipped(self, named: Mapping[str, Array]) -> Named:
+        """With the main arrays turned from heads first to the caller's layout, or back."""
+        return {name: x.swapaxes(-2, -3) if self.is_flipped(name) else x for name, x in named.items()}
+
+    def flipped_shape(self, name: str, shape: Shape) -> Shape:
+        return (*shape[:-3], shape[-2], shape[-3], shape[-1]) if self.is_flipped(name) else shape
+
+    def path(self, on_cpu: bool) -> Any:
+        if on_cpu:
+            return CpuPath(plans_of(self.operation), XlaLauncher(self.threads))
+        return self.operation.paths["xla"].load()
 
 
-def batch_of(*groups: Many) -> Shape:
+def batch_of(*groups: Named) -> Shape:
     return jnp.broadcast_shapes(*(x.shape[:-3] for x in jax.tree.leaves(groups)))
 
 
-def _rows(setup: Setup, array: Array, batch: Shape, in_place: bool) -> Array:
-    """One of the arrays in the caller's layout, with heads first and the whole batch shape."""
-    shape = setup.heads_first((*batch, *array.shape[-3:]))
-    return View(array, shape, setup.heads_last) if in_place else jnp.broadcast_to(setup.flipped([array], 1)[0], shape)
+def _broadcast(setup: Setup, name: str, array: Array, shape: Shape, in_place: bool) -> Array:
+    """To this shape, and with heads first. The kernels read a large array in place."""
+    operand, shape = setup.signature.operand(name), setup.flipped_shape(name, shape)
+    if in_place and (operand.main or getattr(operand, "too_large_to_copy", False)):
+        return View(array, shape, setup.is_flipped(name))
+    return jnp.broadcast_to(setup.flipped({name: array})[name], shape)
 
 
-def _call(setup: Setup, given: Many, batch: Shape, in_place: bool) -> Any:
-    call = setup.call([*(_rows(setup, x, batch, in_place) for x in given[:3]), *given[3:]])
-    if setup.operation is LINEAR and call.values is not None and not in_place:
-        state = {name: getattr(call, name) for name in ("values", "totals", "peaks")}
-        call = call._replace(**jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape[-3:])), state))
-    return call
-
-
-def _asked_for(setup: Setup, outputs: Sequence[Any]) -> list[Any]:
-    out, lse, *others, stats = outputs
-    return [out, lse if setup.with_lse else None, *others, stats if setup.with_stats else None]
+def _call(setup: Setup, given: Named, batch: Shape, in_place: bool) -> Any:
+    """The main inputs get the whole batch shape, and any others that of their gradients."""
+    shapes = dict(setup.gradient_shapes) | {name: (*batch, *given[name].shape[-3:]) for name in setup.signature.main}
+    whole = {name: _broadcast(setup, name, given[name], shape, in_place) for name, shape in shapes.items()}
+    return setup.signature.call_of(given | whole, setup.scalars)
 
 
 def _sums_dtype(array: Array) -> Any:
     return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
 
 
-def output_types(setup: Setup, given: Many) -> list[Any]:
-    batch, (q, _, v) = batch_of(given), given[:3]
-    call, wide = _call(setup, given, batch, in_place=True), _sums_dtype(q)
-    later = [(*call.q.shape[:-1], 1), *setup.operation.later_shapes(call)]
-    out = jax.ShapeDtypeStruct((*batch, *q.shape[-3:-1], v.shape[-1]), q.dtype)
-    return _asked_for(setup, [out, *(shape and jax.ShapeDtypeStruct(shape, wide) for shape in later)])
+def output_types(setup: Setup, given: Named) -> Named:
+    signature, first = setup.signature, given[setup.signature.main[0]]
+    call = _call(setup._replace(gradient_shapes=()), given, batch_of(given), in_place=True)
+    return {
+        name: jax.ShapeDtypeStruct(
+            setup.flipped_shape(name, shape), first.dtype if signature.outputs[name].main else _sums_dtype(first)
+        )
+        for name, shape in signature.output_shapes(call, setup.wanted).items()
+    }
 
 
-def forward(setup: Setup, on_cpu: bool, given: Many) -> list[Array]:
-    call = _call(setup, given, batch_of(given), on_cpu)
-    if on_cpu:
-        outputs = setup.operation.forward(call, Program(setup.threads), setup.with_lse, setup.with_stats)
-    else:
-        outputs = BLOCKWISE[setup.name].forward(arrays, call)
-    return setup.flipped(_asked_for(setup, outputs), 1)
+def forward(setup: Setup, on_cpu: bool, given: Named) -> Named:
+    outputs = setup.path(on_cpu).forward(_call(setup, given, batch_of(given), on_cpu), setup.wanted)
+    return setup.flipped({name: outputs[name] for name in output_types(setup, given)})
 
 
-def formula(setup: Setup, given: Many) -> list[Array]:
+def differentiable(setup: Setup, outputs: Named) -> Named:
+    return {name: x for name, x in outputs.items() if setup.signature.outputs[name].differentiable}
+
+
+def formula(setup: Setup, given: Named) -> Named:
     """The outputs that take gradients, in operations that JAX can differentiate in every way."""
-    operation, call = setup.operation, _call(setup, given, batch_of(given), in_place=False)
-    outputs = (linear.attend if operation is LINEAR else operation.reference)(arrays, call)
-    return setup.flipped(_asked_for(setup, [*outputs, None]), 1)[: operation.differentiable_outputs]
+    outputs = setup.path(on_cpu=False).formula(arrays, _call(setup, given, batch_of(given), in_place=False))
+    return setup.flipped({name: getattr(outputs, name) for name in differentiable(setup, output_types(setup, given))})
 
 
-def gradient_types(setup: Setup, given: Many, saved: Many, upstream: Many) -> list[Any]:
-    pairs = zip(setup.gradient_shapes, given, strict=False)
-    return [shape and jax.ShapeDtypeStruct(shape, source.dtype) for shape, source in pairs]
+def gradient_types(setup: Setup, given: Named, saved: Named, upstream: Named) -> Named:
+    """Under vmap, each sample has its own gradient even for an input that all of them share."""
+    return {name: jax.ShapeDtypeStruct(shape, given[name].dtype) for name, shape in setup.gradient_shapes}
 
 
 def _summed_to(gradient: Array, wanted: Any) -> Array:
@@ -117,27 +121,11 @@ def _summed_to(gradient: Array, wanted: Any) -> Array:
     return gradient.astype(wanted.dtype)
 
 
-def with_gradient_shapes(setup: Setup, given: Many) -> list[Array]:
-    """Under vmap, each sample has its own gradient even for an input that all of them share."""
-    shapes = [*setup.gradient_shapes, *[None] * len(given)]
-    return [jnp.broadcast_to(x, shape) if shape else x for x, shape in zip(given, shapes, strict=False)]
-
-
-def backward(setup: Setup, on_cpu: bool, given: Many, saved: Many, upstream: Many) -> list[Array]:
+def backward(setup: Setup, on_cpu: bool, given: Named, saved: Named, upstream: Named) -> Named:
     batch, types = batch_of(given, saved, upstream), gradient_types(setup, given, saved, upstream)
-    call = _call(setup, [*given[:3], *with_gradient_shapes(setup, given)[3:]], batch, on_cpu)
-    if on_cpu and setup.operation is EXACT and types[3] is not None:  # too large to copy
-        call = call._replace(bias=View(given[3], types[3].shape, False))
-
-    def whole(group: Many) -> list[Array]:
-        others = jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape[-3:])), list(group[1:]))
-        return [_rows(setup, group[0], batch, on_cpu), *others]
-
-    known, wanted = [*whole(saved), *whole(upstream)], [kind is not None for kind in types[3:]]
-    if on_cpu:
-        found = setup.operation.backward(arrays, call, Program(setup.threads), known, wanted)
-    else:
-        found = BLOCKWISE[setup.name].backward(arrays, call, known, wanted)
-    return [
-        None if kind is None else _summed_to(x, kind) for x, kind in zip(setup.flipped(found, 3), types, strict=True)
-    ]
+    known = saved | {f"d_{name}": x for name, x in upstream.items()}
+    known = {name: _broadcast(setup, name, x, (*batch, *x.shape[-3:]), on_cpu) for name, x in known.items()}
+    wanted = tuple(name for name in setup.signature.optional_gradients if name in types)
+    found = setup.path(on_cpu).backward(_call(setup, given, batch, on_cpu), known, wanted)
+    gradients = setup.flipped({name: found[name] for name in types})
+    return {name: _summed_to(gradients[name], kind) for name, kind in types.items()}

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from heedful._core.arrays import Array
 from heedful._frameworks.jax.arrays import usual_promotion
 from heedful._frameworks.jax.lowering import Setup
-from heedful._spec.arrays import Array
 
 
 class TreePrimitive:
@@ -39,8 +39,9 @@ class TreePrimitive:
             return self._jitted(*leaves, setup=setup, tree=tree)
 
     def _abstract_results(self, *leaves: Any, setup: Setup, tree: Any) -> list[Any]:
-        kinds = jax.tree.leaves(self._types(setup, *tree.unflatten(leaves)))
-        return [leaves[0].update(shape=kind.shape, dtype=kind.dtype, weak_type=False) for kind in kinds]
+        trees = tree.unflatten(leaves)
+        kinds, first = jax.tree.leaves(self._types(setup, *trees)), trees[0][setup.signature.main[0]]
+        return [first.update(shape=kind.shape, dtype=kind.dtype, weak_type=False) for kind in kinds]
 
     def _lowered(self, is_cpu: bool, *leaves: Array, setup: Setup, tree: Any) -> list[Array]:
         with jax.default_matmul_precision(setup.precision), usual_promotion():
@@ -50,6 +51,6 @@ class TreePrimitive:
         pairs = list(zip(leaves, axes, strict=True))
         size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
         leaves = [leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
-        setup = setup._replace(gradient_shapes=tuple([shape and (size, *shape) for shape in setup.gradient_shapes]))
+        setup = setup._replace(gradient_shapes=tuple([(name, (size, *shape)) for name, shape in setup.gradient_shapes]))
         results = self.primitive.bind(*leaves, setup=setup, tree=tree)
         return results, [0] * len(results)

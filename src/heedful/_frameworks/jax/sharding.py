@@ -7,14 +7,15 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from heedful._spec.arrays import Array
+from heedful._core.arrays import Array
+from heedful._frameworks.jax.lowering import Named
 
 
 def _varying_axes(array: Array) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def varying_alike(given: Sequence[Array]) -> list[Array]:
+def varying_alike(given: Named) -> Named:
     """Inside shard_map, have each array vary over every axis that any does. A shared one's gradient is then summed."""
     axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(given)))
 
@@ -22,21 +23,22 @@ def varying_alike(given: Sequence[Array]) -> list[Array]:
         missing = tuple(sorted(axes - _varying_axes(array)))
         return jax.lax.pcast(array, missing, to="varying") if missing else array
 
-    return jax.tree.map(vary, list(given))
+    return jax.tree.map(vary, given)
 
 
 def _mesh_axes(entry: Any) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def on_each_shard(function: Callable[[Sequence[Array]], Any], given: Sequence[Array]) -> Any:
-    """Apply it to a call's arrays. On a mesh of explicit axes, each device takes its part of q's batch and heads."""
-    shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(given)]
+def on_each_shard(function: Callable[[Named], Named], given: Named, main: Sequence[str]) -> Any:
+    """Apply it to a call's arrays. On a mesh of explicit axes, each device takes part of the batch and heads."""
+    shardings = [jax.typeof(array).sharding for array in given.values()]
     mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
     if mesh is None:
         return function(given)
     *batch, heads = tuple(shardings[0].spec)[:-2]
-    if given[1].shape[-3] % math.prod(mesh.shape[axis] for axis in _mesh_axes(heads)):
+    devices = math.prod(mesh.shape[axis] for axis in _mesh_axes(heads))
+    if any(given[name].shape[-3] % devices for name in main):
         heads = None  # a group of query heads stays with its key head
 
     def spec_of(array: Array) -> PartitionSpec:
@@ -44,6 +46,6 @@ def on_each_shard(function: Callable[[Sequence[Array]], Any], given: Sequence[Ar
             *(None if size == 1 else axes for size, axes in zip(array.shape, (*batch, heads), strict=False))
         )
 
-    specs = jax.tree.map(spec_of, list(given))
-    placed = jax.tree.map(lambda x, spec: jax.sharding.reshard(x, NamedSharding(mesh, spec)), list(given), specs)
-    return jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=specs[0])(placed)
+    specs = jax.tree.map(spec_of, given)
+    placed = jax.tree.map(lambda x, spec: jax.sharding.reshard(x, NamedSharding(mesh, spec)), given, specs)
+    return jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=specs[main[0]])(placed)

@@ -9,13 +9,13 @@ from typing import Any
 import array_api_compat.torch
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType
-from torch.autograd import forward_ad
 
+from heedful._frameworks.torch import private
 from heedful._frameworks.torch.draws import random_integer
 from heedful._frameworks.torch.storage import check_has_values
 from heedful._frameworks.torch.storage import holds_its_values as holds_its_values
 
+NAME = "torch"
 KIND = "a PyTorch tensor"
 xp: Any = array_api_compat.torch
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
@@ -76,29 +76,25 @@ def is_compiling() -> bool:
 
 def under_transform() -> bool:
     """Inside torch.func's vmap, grad or the like."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def _transforms() -> set[TransformType]:
-    return {layer.key() for layer in torch._C._functorch.get_interpreter_stack() or ()}
+    return private.are_transforms_active()
 
 
 def under_functionalize() -> bool:
     """torch.func.functionalize takes operators, but no autograd.Function."""
-    return not is_compiling() and TransformType.Functionalize in _transforms()
+    return not is_compiling() and private.FUNCTIONALIZE in private.active_transforms()
 
 
 def under_functionalize_and_grad() -> bool:
     """Then no kernel can run, since torch.func.grad takes only an autograd.Function."""
-    return under_functionalize() and TransformType.Grad in _transforms()
+    return under_functionalize() and private.GRAD in private.active_transforms()
 
 
 def under_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    return private.has_dual_level()
 
 
 def _is_intercepted() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+    return bool(private.dispatch_mode_count()) or private.is_jit_tracing()
 
 
 def is_traced() -> bool:
@@ -108,11 +104,17 @@ def is_traced() -> bool:
 
 def is_plain_eager() -> bool:
     """Nothing is tracing, transforming or watching operators."""
-    return not (is_traced() or torch._C._autograd._profiler_enabled())
+    return not (
+        torch.compiler.is_compiling()
+        or private.dispatch_mode_count()
+        or private.is_jit_tracing()
+        or private.are_transforms_active()
+        or private.is_profiling()
+    )
 
 
 def labelled(name: str, facts: Callable[[], Any] | None = None) -> contextlib.AbstractContextManager[Any]:
-    if is_compiling() or not torch._C._autograd._profiler_enabled():
+    if is_compiling() or not private.is_profiling():
         return contextlib.nullcontext()
     return torch.profiler.record_function(f"heedful::{name} {json.dumps(facts())}" if facts else f"heedful::{name}")
 
@@ -120,10 +122,9 @@ def labelled(name: str, facts: Callable[[], Any] | None = None) -> contextlib.Ab
 def has_values(array: Tensor) -> bool:
     if is_compiling() or type(array) is not Tensor or not array.is_cpu:
         return False
-    functorch = torch._C._functorch
-    while functorch.is_gradtrackingtensor(array):
-        array = functorch.get_unwrapped(array)
-    return not (functorch.is_functorch_wrapped_tensor(array) or _is_intercepted())
+    while private.is_grad_wrapper(array):
+        array = private.unwrapped(array)
+    return not (private.is_wrapper(array) or _is_intercepted())
 
 
 def requires_gradient(array: Tensor) -> bool:

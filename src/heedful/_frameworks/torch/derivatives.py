@@ -3,18 +3,19 @@
 First derivatives in reverse mode are fused. Forward mode and higher orders come from the reference.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch import arrays, memory
+from heedful._core.fallback import CompileFailure, warn_once
+from heedful._core.operation import Operation, Wanted
+from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.gpu import give_up
-from heedful._frameworks.torch.operators import LIBRARY, Operators, float_output, hashable
+from heedful._frameworks.torch.operators import LIBRARY, Operators, absent_output
 from heedful._frameworks.torch.storage import check_allocated
-from heedful._kernels.operations import Operation
-from heedful._spec.fallback import CompileFailure, warn_once
 
 
 def warn_of_reference(operation: Operation, derivative: str) -> None:
@@ -22,11 +23,11 @@ def warn_of_reference(operation: Operation, derivative: str) -> None:
         warn_once("the reference", f"the fused kernels have no {derivative}")
 
 
-def can_skip_dispatcher(*tensors: Tensor | None) -> bool:
+def can_skip_dispatcher(*tensors: Tensor) -> bool:
     """With this many arguments, going through an operator costs several times what a tiny call does."""
     if not arrays.is_plain_eager():
         return False
-    return all([arrays.holds_its_values(tensor) for tensor in tensors if tensor is not None])  # noqa: C419
+    return all([arrays.holds_its_values(tensor) for tensor in tensors])  # noqa: C419
 
 
 def _function(name: str, **members: Callable[..., Any]) -> Any:
@@ -37,10 +38,10 @@ def _function(name: str, **members: Callable[..., Any]) -> Any:
 class Differentiable(Operators):
     """An operator's own rule serves autograd and torch.compile; torch.func accepts only a Function."""
 
-    def __init__(self, operation: Operation) -> None:
-        super().__init__(operation)
-        title = operation.name.title().replace("_", "")
-        first: dict[str, Any] = {"setup_context": self._save_call, "backward": self._gradients}
+    def __init__(self, operation: Operation, backend: str) -> None:
+        super().__init__(operation, backend)
+        title = self.name.title().replace("_", "")
+        first: dict[str, Any] = {"setup_context": self._save_call, "backward": self._first_gradients}
         second: dict[str, Any] = {"setup_context": self._save_gradient_call, "backward": self._second_gradients}
         for operator, rule in (self.forward, first), (self.backward, second):
             torch.library.register_autograd(
@@ -51,91 +52,103 @@ class Differentiable(Operators):
             f"{title}Gradients", forward=lambda *arguments: self.backward(*arguments), **second
         )
         # The older form is far cheaper to apply, but takes no transform.
-        self.eager_function = _function(title, forward=self._run_and_save, backward=self._gradients)
+        self.eager_function = _function(title, forward=self._run_and_save, backward=self._first_gradients)
 
-    def _run_and_save(self, ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        """Its arguments are the differentiable fields, the whole call and `with_lse`. Unwanted outputs are None."""
-        *_, call, with_lse = arguments
-        output = tuple(self.operation.forward(call, memory.PAST_THE_GATE, with_lse, True))
-        self._save_call(ctx, call, output)
-        return output
+    def _run_and_save(self, ctx: Any, call: Any, wanted: Wanted, *differentiable: Any) -> tuple[Tensor, ...]:
+        """Outputs that are not wanted are None."""
+        outputs = self.signature.outputs_type(**self.path.forward(call, wanted + self.signature.for_backward))
+        self._save_outputs(ctx, ("call", "wanted", *self.signature.differentiable), call, outputs)
+        return tuple(outputs)
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], others: Sequence[Any]) -> None:
-        ctx.save_for_backward(*inputs[: self.operation.array_inputs], *others)
-        ctx.scalars = hashable(inputs[self.operation.array_inputs : self.fields])
+    def _save(self, ctx: Any, call: Any, others: Mapping[str, Any]) -> None:
+        ctx.save_for_backward(*[getattr(call, name) for name in self.signature.inputs], *others.values())
+        ctx.saved_names, ctx.scalars = (*self.signature.inputs, *others), self.signature.scalar_values(call)
+
+    def _save_outputs(self, ctx: Any, argument_names: Sequence[str], call: Any, outputs: Any) -> None:
+        self._save(ctx, call, {name: getattr(outputs, name) for name in self.signature.saved})
+        constants = [
+            x for x, output in zip(outputs, self.signature.outputs.values(), strict=True) if not output.differentiable
+        ]
+        ctx.mark_non_differentiable(*[x for x in constants if x is not None])
+        ctx.set_materialize_grads(False)
+        ctx.argument_names = argument_names
 
     def _save_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        self._save(ctx, inputs, [output[index] for index in self.operation.saved_outputs])
-        ctx.mark_non_differentiable(*[x for x in output[self.operation.differentiable_outputs :] if x is not None])
-        ctx.set_materialize_grads(False)
+        call = self.parse(self.forward_names, inputs)[0]
+        self._save_outputs(ctx, self.forward_names, call, self.signature.outputs_type(*output))
 
     def _save_gradient_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        self._save(ctx, inputs, inputs[self.first_upstream : self.first_flag])
-        ctx.wanted = (True, True, True, *inputs[self.first_flag :])
+        call, saved, ctx.wanted = self.parse_backward(inputs)
+        self._save(ctx, call, {name: saved[name] for name in self.signature.upstream if name in saved})
 
-    def _saved_call(self, ctx: Any) -> tuple[Any, Sequence[Any]]:
-        saved, count = ctx.saved_tensors, self.operation.array_inputs
+    def _saved_call(self, ctx: Any) -> tuple[Any, dict[str, Tensor]]:
+        tensors = {name: x for name, x in zip(ctx.saved_names, ctx.saved_tensors, strict=True) if x is not None}
         if arrays.under_forward_mode():  # a `vjp` that has returned leaves its wrappers on them
-            saved = [tensor if tensor is None else torch._C._functorch.unwrap_if_dead(tensor) for tensor in saved]
-        return self.operation.call_type._make((*saved[:count], *ctx.scalars)), saved[count:]
+            tensors = {name: private.unwrap_if_dead(x) for name, x in tensors.items()}
+        others = {name: x for name, x in tensors.items() if name not in self.signature.inputs}
+        return self.signature.call_of(tensors, ctx.scalars), others
 
-    def _reference_gradients(self, call: Any, upstream: Sequence[Any]) -> tuple[list[int], list[int], Any]:
-        """Which differentiable fields are given, which outputs have gradients, and the fields' gradients as a function
-        of (the fields, those gradients)."""
-        for name, tensor in zip(call._fields, call.arrays, strict=False):
-            if tensor is not None:
-                check_allocated(name, tensor)
-        given = [index for index in range(self.operation.differentiable_inputs) if call[index] is not None]
-        used = [index for index, gradient in enumerate(upstream) if gradient is not None]
+    def _differentiable_inputs(self, call: Any) -> dict[str, Tensor]:
+        given = self.signature.arrays(call)
+        for name, tensor in given.items():
+            check_allocated(name, tensor)
+        return {name: given[name] for name in self.signature.differentiable if name in given}
 
-        def outputs(*values: Tensor) -> list[Tensor]:
-            changed = call._replace(**{call._fields[i]: x for i, x in zip(given, values, strict=True)})
-            found = self.operation.reference(arrays, changed)
-            return [upstream[index].detach() if found[index] is None else found[index] for index in used]
+    def _reference_gradients(self, call: Any, inputs: dict[str, Tensor], upstream: dict[str, Tensor]) -> Any:
+        """Those of `inputs`, which stand in for the call's own."""
 
-        return given, used, lambda values, gradients: torch.func.vjp(outputs, *values)[1](gradients)
+        def outputs(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+            found = self.operation.reference(arrays, call._replace(**inputs))
+            own = {name: getattr(found, name.removeprefix("d_")) for name in upstream}
+            return {name: upstream[name].detach() if x is None else x for name, x in own.items()}
 
-    def fused_gradients(self, call: Any, saved: list[Any], upstream: Sequence[Any], wanted: Sequence[bool]) -> Any:
-        """Those that are not wanted are None or empty."""
-        if not torch.is_grad_enabled() and can_skip_dispatcher(*call.arrays, *saved, *upstream):
-            return self.gradients_of(call, [*saved, *upstream], wanted)
+        return torch.func.vjp(outputs, inputs)[1](upstream)[0]
+
+    def fused_gradients(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> dict[str, Tensor]:
+        signature = self.signature
+        if not torch.is_grad_enabled() and can_skip_dispatcher(*signature.arrays(call).values(), *saved.values()):
+            return self.gradients_of(call, saved, wanted)
         needs_function = arrays.under_transform() and not arrays.under_functionalize()
         run = self._gradient_function.apply if needs_function else self.backward
-        saved = [float_output(call.q, None) if x is None else x.detach() for x in saved]
-        return run(*call, *saved, *upstream, *wanted)
+        outputs = [saved[name].detach() if name in saved else absent_output(call[0]) for name in signature.saved]
+        flags = [name in wanted for name in signature.optional_gradients]
+        gradients = run(*call, *outputs, *map(saved.get, signature.upstream), *flags)
+        return dict(zip(signature.differentiable, gradients, strict=True))
 
-    def _gradients(self, ctx: Any, d_out: Tensor | None, *later: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, (out, *saved) = self._saved_call(ctx)
-        needed = ctx.needs_input_grad[: self.operation.differentiable_inputs]
-        needed += (False,) * (self.operation.differentiable_inputs - len(needed))  # the dispatcher drops trailing Nones
-        upstream = (
-            torch.zeros_like(out) if d_out is None else d_out,
-            *later[: self.operation.differentiable_outputs - 1],
-        )
-        found = None
+    def gradients(self, call: Any, saved: Mapping[str, Tensor], needed: Sequence[str]) -> dict[str, Tensor]:
+        """By the kernels if they can, and otherwise by the reference."""
         if arrays.under_forward_mode():
             warn_of_reference(self.operation, "forward-mode derivative")
         elif arrays.under_transform() and arrays.under_functionalize_and_grad():
             warn_of_reference(self.operation, "derivative under functionalize")
         else:
             try:
-                found = dict(enumerate(self.fused_gradients(call, [out, *saved], upstream, needed[3:])))
+                return self.fused_gradients(
+                    call, saved, tuple([x for x in self.signature.optional_gradients if x in needed])
+                )
             except CompileFailure as failure:
-                give_up(call, failure)
-        if found is None:
-            given, used, pull_back = self._reference_gradients(call, upstream)
-            found = dict(zip(given, pull_back([call[i] for i in given], [upstream[i] for i in used]), strict=True))
-        gradients = [found.get(index) if is_needed else None for index, is_needed in enumerate(needed)]
-        return *gradients, *[None] * (self.fields + 1 - len(gradients))
+                give_up(self.operation, call, failure)
+        upstream = {name: saved[name] for name in self.signature.upstream if name in saved}
+        return self._reference_gradients(call, self._differentiable_inputs(call), upstream)
+
+    def _first_gradients(self, ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        (call, saved), signature = self._saved_call(ctx), self.signature
+        for (name, output), gradient in zip(signature.outputs.items(), incoming, strict=True):
+            if output.differentiable and (gradient is not None or output.main):
+                saved[f"d_{name}"] = torch.zeros_like(saved[name]) if gradient is None else gradient
+        asked = zip(ctx.argument_names, ctx.needs_input_grad, strict=False)  # the dispatcher drops trailing Nones
+        needed = [name for name, is_needed in asked if is_needed and name in signature.differentiable]
+        found = self.gradients(call, saved, needed)
+        return tuple([found[name] if name in needed else None for name in ctx.argument_names])
 
     def _second_gradients(self, ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         warn_of_reference(self.operation, "second derivative")
         call, upstream = self._saved_call(ctx)
-        given, used, gradients = self._reference_gradients(call, upstream)
-        pull_back = torch.func.vjp(gradients, [call[i] for i in given], [upstream[i] for i in used])[1]
-        d_fields, d_upstream = pull_back(
-            tuple(incoming[i] if ctx.wanted[i] else torch.zeros_like(call[i]) for i in given)
+        inputs, formed = self._differentiable_inputs(call), (*self.signature.main, *ctx.wanted)
+        arrived = dict(zip(self.signature.differentiable, incoming, strict=True))
+        pull_back = torch.func.vjp(functools.partial(self._reference_gradients, call), inputs, upstream)[1]
+        d_inputs, d_upstream = pull_back(
+            {name: arrived[name] if name in formed else torch.zeros_like(x) for name, x in inputs.items()}
         )
         # The saved outputs get nothing: the reference has already followed the inputs through them.
-        found = dict(zip([*given, *(self.first_upstream + i for i in used)], [*d_fields, *d_upstream], strict=True))
-        return tuple(found.get(index) for index in range(self.first_flag + len(ctx.wanted) - 3))
+        return tuple(map((d_inputs | d_upstream).get, self.backward_names))

@@ -8,10 +8,11 @@ holds a draw in a graph with no backward pass. So the mark is made here, when th
 
 import torch
 from torch import Tensor
-from torch._functorch import config as partitioner
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
+
+from heedful._frameworks.torch import private
 
 _LIBRARY = torch.library.Library("heedful", "FRAGMENT")
 _RANDINT = torch.ops.aten.randint.generator  # Inductor replaces the other overloads by its own, and loses the mark
@@ -19,12 +20,7 @@ _RANDINT = torch.ops.aten.randint.generator  # Inductor replaces the other overl
 
 def _may_repeat_draws(graph: torch.fx.Graph) -> bool:
     has_backward_pass = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
-    return has_backward_pass and (
-        partitioner.activation_memory_budget < 1
-        or partitioner.aggressive_recomputation
-        or not partitioner.ban_recompute_not_in_allowlist
-        or "_region_activation_memory_budget" in traceback.get_current_meta().get("custom", {})
-    )
+    return has_backward_pass and private.partitioner_may_recompute(traceback.get_current_meta())
 
 
 def draw(like: Tensor, end: int) -> Tensor:
@@ -47,7 +43,7 @@ def random_integer(like: Tensor, end: int) -> Tensor:
     """An int64 scalar below `end`, from PyTorch's generator for the device of `like`."""
     if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         return torch.randint(end, (), dtype=torch.int64, device=like.device)
-    if torch._C._are_functorch_transforms_active():
+    if private.are_transforms_active():
         from heedful._frameworks.torch.traced import draw_in_transform
 
         return draw_in_transform(like, end)

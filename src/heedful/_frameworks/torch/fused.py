@@ -1,20 +1,18 @@
 """The cheapest way into the kernels that is right for what PyTorch is doing at the moment."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from heedful._frameworks.torch import arrays, memory
+from heedful._core.fallback import CompileFailure
+from heedful._core.operation import Operation, Wanted
+from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher, warn_of_reference
 from heedful._frameworks.torch.gpu import give_up
 from heedful._frameworks.torch.registry import operators_for
-from heedful._kernels.operations import Operation
-from heedful._spec.fallback import CompileFailure
 
 
-def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -> Sequence[Tensor]:
+def run_kernels(backend: str, operation: Operation, call: Any, wanted: Wanted) -> Any:
     if arrays.under_forward_mode():  # the operator would silently give tangents of zero
         warn_of_reference(operation, "forward-mode derivative")
         return operation.reference(arrays, call)
@@ -22,25 +20,27 @@ def run_kernels(backend: str, operation: Operation, call: Any, with_lse: bool) -
         warn_of_reference(operation, "derivative under functionalize")
         return operation.reference(arrays, call)
     try:
-        return _run(operators_for(backend, operation), call, with_lse)
+        return _run(operators_for(backend, operation), call, wanted)
     except CompileFailure as failure:
-        give_up(call, failure)
+        give_up(operation, call, failure)
         raise
 
 
-def _run(operators: Differentiable, call: Any, with_lse: bool) -> Sequence[Tensor]:
-    operation = operators.operation
+def _run(operators: Differentiable, call: Any, wanted: Wanted) -> Any:
+    signature = operators.signature
     if arrays.under_transform():
+        arguments = operators.forward_arguments(call, torch.is_grad_enabled())
         if arrays.is_compiling():
             from heedful._frameworks.torch.traced import apply_function
 
-            return apply_function(operation.name, *call, torch.is_grad_enabled())
+            return signature.outputs_type(*apply_function(operators.backend, operators.operation.name, *arguments))
         run = operators.forward if arrays.under_functionalize() else operators.function.apply
-        return run(*call, torch.is_grad_enabled())
-    needs_gradient = [x.requires_grad for x in call.arrays[: operation.differentiable_inputs] if x is not None]
-    with_stats = torch.is_grad_enabled() and any(needs_gradient)
-    if not can_skip_dispatcher(*call.arrays):
-        return operators.forward(*call, with_stats)
-    if with_stats:
-        return operators.eager_function.apply(*call[: operation.differentiable_inputs], call, with_lse)
-    return operation.forward(call, memory.PAST_THE_GATE, with_lse, with_stats)
+        return signature.outputs_type(*run(*arguments))
+    differentiable = [getattr(call, name) for name in signature.differentiable]
+    needs_gradient = [x.requires_grad for x in differentiable if x is not None]
+    trains = torch.is_grad_enabled() and any(needs_gradient)
+    if not can_skip_dispatcher(*signature.arrays(call).values()):
+        return operators.by_operator(call, trains)
+    if trains:
+        return signature.outputs_type(*operators.eager_function.apply(call, wanted, *differentiable))
+    return signature.outputs_type(**operators.path.forward(call, wanted))

@@ -5,42 +5,43 @@ from typing import Any
 
 import torch
 
+from heedful._core.fallback import CompileFailure, FallbackWarning
+from heedful._core.operation import Operation
 from heedful._frameworks.torch import arrays
-from heedful._kernels.triton import devices
-from heedful._spec.call import LONGEST_SEQUENCE
-from heedful._spec.fallback import CompileFailure, FallbackWarning
+from heedful._gpu import devices
 
 _failures: dict[tuple[Any, ...], str] = {}
 
 
-def _variant(call: Any) -> tuple[Any, ...]:
-    """Roughly, what is compiled into a kernel. Seeds may be drawn after dispatch, so dropout stands for them."""
-    sizes = call.q.shape[-1], call.v.shape[-1], getattr(call, "feature_map", None)
-    absent = [x is None for name, x in zip(call._fields, call, strict=True) if name != "seeds"]
-    return type(call), call.q.device, call.q.dtype, *sizes, bool(getattr(call, "dropout", 0)), *absent
+def _variant(operation: Operation, call: Any) -> tuple[Any, ...]:
+    """Roughly, what is compiled into a kernel: the head sizes, the named choices, and which options are given."""
+    signature, defaults = operation.signature, call._field_defaults
+    sizes = [getattr(call, name).shape[-1] for name in signature.main]
+    given = [name for name in signature.arrays(call) if not signature.inputs[name].drawn]
+    scalars = zip(signature.scalars, signature.scalar_values(call), strict=True)
+    options = [value if isinstance(value, str) else name for name, value in scalars if value != defaults[name]]
+    return operation.name, call[0].device, call[0].dtype, *sizes, *given, *options
 
 
-def give_up(call: Any, failure: CompileFailure) -> None:
+def give_up(operation: Operation, call: Any, failure: CompileFailure) -> None:
     lines = str(failure).splitlines()
-    _failures[_variant(call)] = reason = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1]}"
+    _failures[_variant(operation, call)] = reason = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1]}"
     warnings.warn(f"heedful is falling back from its Triton kernels, because {reason}", FallbackWarning, stacklevel=2)
 
 
-def triton_refusal(call: Any) -> str | None:
+def triton_refusal(operation: Operation, call: Any) -> str | None:
     """Why the call is beyond the kernels, whether or not they compile."""
-    q = call.q
-    if reason := devices.refusal(arrays.device_type(q), q.device.index):
+    first = call[0]
+    if reason := devices.refusal(arrays.device_type(first), first.device.index):
         return reason
-    if q.dtype == torch.float64:
+    if first.dtype == torch.float64:
         return "the Triton kernels do not compute in float64"
-    if not arrays.is_compiling() and q.shape[-3] // call.k.shape[-3] * q.shape[-2] > LONGEST_SEQUENCE:
-        return f"the Triton kernels take at most {LONGEST_SEQUENCE:,} queries for each key head, over all its heads"
-    return None
+    return None if arrays.is_compiling() else operation.paths["triton"].size_refusal(call)
 
 
-def own_backend_refusal(backend: str, call: Any) -> str | None:
+def own_backend_refusal(backend: str, operation: Operation, call: Any) -> str | None:
     if backend != "triton":
         return f"it does not serve {arrays.KIND}"
-    if reason := triton_refusal(call):
+    if reason := triton_refusal(operation, call):
         return reason
-    return None if arrays.is_compiling() or not _failures else _failures.get(_variant(call))
+    return None if arrays.is_compiling() or not _failures else _failures.get(_variant(operation, call))

@@ -6,21 +6,26 @@ gradients, and a flag for each optional gradient. An operator cannot return None
 Traced and exported programs call the operators directly, so they check all that they are given.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch import arrays, memory
+from heedful._core.operation import Operation, Wanted
+from heedful._core.signature import Signature, lies_heads_last
+from heedful._core.strides import dense_strides
+from heedful._cpu.runtime.plans import CpuPath, plans_of
 from heedful._frameworks.torch.admission import admit
-from heedful._kernels.cpu.layouts import dense_strides
-from heedful._kernels.operations import Operation
+from heedful._frameworks.torch.memory import TENSORS
 
 LIBRARY = torch.library.Library("heedful", "DEF")
+_WITH_STATS = "with_stats"
 _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
     str: "str",
+    int: "SymInt",
     float: "float",
     float | None: "float?",
     int | None: "SymInt?",
@@ -28,62 +33,67 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
-def _schemas(operation: Operation) -> tuple[str, str]:
-    kinds, outputs = operation.call_type.__annotations__, operation.outputs
-    names = list(kinds)
-    call = [f"Tensor{'?' if index >= 3 else ''} {name}" for index, name in enumerate(names[: operation.array_inputs])]
-    call += [f"{_SCHEMA_TYPES[kinds[name]]} {name}" for name in names[operation.array_inputs :]]
-    backward = [*call, *(f"Tensor {outputs[index]}" for index in operation.saved_outputs), "Tensor d_out"]
-    backward += [f"Tensor? d_{name}" for name in outputs[1 : operation.differentiable_outputs]]
-    backward += [f"bool for_{name}" for name in names[3 : operation.differentiable_inputs]]
-    return (
-        f"({', '.join(call)}, bool with_stats) -> ({', '.join(f'Tensor {name}' for name in outputs)})",
-        f"({', '.join(backward)}) -> ({', '.join(['Tensor'] * operation.differentiable_inputs)})",
-    )
+def _parameter(signature: Signature, name: str) -> str:
+    if name in signature.scalars:
+        return f"{_SCHEMA_TYPES[signature.scalars[name]]} {name}"
+    if name == _WITH_STATS:
+        return f"bool {name}"
+    if name.startswith("for_"):
+        return f"bool for_{signature.schema_name(name.removeprefix('for_'))}"
+    is_required = signature.operand(name).main or name in signature.saved
+    return f"Tensor{'' if is_required else '?'} {signature.schema_name(name)}"
+
+
+def _schema(signature: Signature, names: Sequence[str], with_defaults: Sequence[str], results: Sequence[str]) -> str:
+    defaults = {name: signature.call_type._field_defaults[name] for name in with_defaults}
+    endings = {name: f"={list(value) if isinstance(value, tuple) else value!r}" for name, value in defaults.items()}
+    parameters = [_parameter(signature, name) + endings.get(name, "") for name in names]
+    return f"({', '.join(parameters)}) -> ({', '.join(results)})"
 
 
 def _laid_out(like: Tensor, shape: Sequence[int], heads_last: bool) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, heads_last))
 
 
-def float_output(q: Tensor, shape: Sequence[int] | None) -> Tensor:
-    """Without a shape, it is empty, but keeps the batch axes for vmap."""
-    return q.new_empty((*q.shape[:-1], 0) if shape is None else shape, dtype=torch.float32)
+def absent_output(first: Tensor) -> Tensor:
+    """It is empty, but keeps the batch axes for vmap."""
+    return first.new_empty((*first.shape[:-1], 0), dtype=torch.float32)
 
 
-def hashable(fields: Sequence[Any]) -> list[Any]:
-    """The dispatcher turns tuples into lists, which plans cannot be keyed by."""
-    return [x if x is None or not isinstance(x, list) else tuple(x) for x in fields]
-
-
-def _batch_first(size: int, axes: Sequence[int | None], arguments: Sequence[Any], expanded: int) -> list[Any]:
-    """Make the mapped axis the first batch axis. The first `expanded` arguments get its whole length."""
+def _batch_first(size: int, axes: Sequence[Any], arguments: Mapping[str, Any], whole: Sequence[str]) -> list[Any]:
+    """Make the mapped axis the first batch axis. The arguments named in `whole` get its whole length."""
     result = []
-    for index, (value, axis) in enumerate(zip(arguments, axes, strict=True)):
+    for (name, value), axis in zip(arguments.items(), axes, strict=True):
         if isinstance(value, Tensor):
             value = value.unsqueeze(0) if axis is None else value.movedim(axis, 0)
-            if index < expanded:
+            if name in whole:
                 value = value.expand(size, *value.shape[1:])
         result.append(value)
     return result
 
 
 class Operators:
-    def __init__(self, operation: Operation) -> None:
-        self.operation = operation
-        self.fields = len(operation.call_type._fields)
-        self.first_upstream = self.fields + len(operation.saved_outputs)
-        self.first_flag = self.first_upstream + operation.differentiable_outputs
-        self._result_names = [operation.outputs[index] for index in operation.saved_outputs]
-        self._result_names += [f"d_{name}" for name in operation.outputs[: operation.differentiable_outputs]]
-        forward_schema, backward_schema = _schemas(operation)
-        self.forward = self._define("", forward_schema, self.run_forward, self._forward_shapes, self._forward_vmap)
+    """Those of one operation on one backend."""
+
+    def __init__(self, operation: Operation, backend: str) -> None:
+        self.operation, self.backend, self.signature = operation, backend, operation.signature
+        self.name = operation.name if backend == "cpu" else f"{backend}_{operation.name}"
+        signature, fields = operation.signature, operation.signature.call_type._fields
+        self._released = 1 + fields.index(operation.last_released_field or fields[-1])
+        self.forward_names = *fields[: self._released], _WITH_STATS, *fields[self._released :]
+        flags = [f"for_{name}" for name in signature.optional_gradients]
+        self.backward_names = *fields, *signature.saved, *signature.upstream, *flags
+
+        outputs = [f"Tensor {signature.schema_name(name)}" for name in signature.outputs]
+        schema = _schema(signature, self.forward_names, fields[self._released :], outputs)
+        self.forward = self._define("", schema, self._run_forward, self._forward_shapes, self._forward_vmap)
+        schema = _schema(signature, self.backward_names, (), ["Tensor"] * len(signature.differentiable))
         self.backward = self._define(
-            "_backward", backward_schema, self.run_backward, self._backward_shapes, self._backward_vmap
+            "_backward", schema, self._run_backward, self._backward_shapes, self._backward_vmap
         )
 
     def _define(self, suffix: str, schema: str, run: Any, shapes: Any, vmap: Any) -> Any:
-        name = self.operation.name + suffix
+        name = self.name + suffix
         LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         for device in "CPU", "CUDA":
             LIBRARY.impl(name, run, device)
@@ -91,71 +101,107 @@ class Operators:
         torch.library.register_vmap(f"heedful::{name}", vmap, lib=LIBRARY)
         return getattr(torch.ops.heedful, name).default
 
-    def call_of(self, arguments: Sequence[Any]) -> Any:
-        return self.operation.call_type._make(hashable(arguments[: self.fields]))
+    @functools.cached_property
+    def path(self) -> Any:
+        """Its `forward` and `backward` launch the kernels, and check nothing."""
+        if self.backend == "cpu":
+            return CpuPath(plans_of(self.operation), TENSORS)
+        return self.operation.paths[self.backend].load()
 
-    def outputs_of(self, call: Any, with_lse: bool, with_stats: bool) -> Sequence[Any]:
-        """Those that are not wanted are None."""
-        call, _ = admit(self.operation, call, {})
-        return self.operation.forward(call, memory.PAST_THE_GATE, with_lse, with_stats)
+    def forward_arguments(self, call: Any, with_stats: bool) -> tuple[Any, ...]:
+        return *call[: self._released], with_stats, *call[self._released :]
 
-    def run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
-        outputs = self.outputs_of(self.call_of(arguments), True, arguments[-1])
-        return tuple([float_output(arguments[0], None) if output is None else output for output in outputs])
+    def by_operator(self, call: Any, with_stats: bool) -> Any:
+        return self.signature.outputs_type(*self.forward(*self.forward_arguments(call, with_stats)))
 
-    def _admit_backward(self, call: Any, given: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, list[Any]]:
+    def parse(self, names: Sequence[str], arguments: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        """The call, and the other arguments by name. The dispatcher drops defaults, and turns tuples into lists."""
+        named = {name: tuple(x) if isinstance(x, list) else x for name, x in zip(names, arguments, strict=False)}
+        fields = {name: named.pop(name) for name in self.signature.call_type._fields if name in named}
+        return self.signature.call_type(**fields), named
+
+    def parse_backward(self, arguments: Sequence[Any]) -> tuple[Any, dict[str, Tensor], Wanted]:
+        call, others = self.parse(self.backward_names, arguments)
+        wanted = tuple([name for name in self.signature.optional_gradients if others.pop(f"for_{name}")])
+        return call, {name: x for name, x in others.items() if x is not None}, wanted
+
+    def _parse_forward(self, arguments: Sequence[Any]) -> tuple[Any, Wanted]:
+        call, others = self.parse(self.forward_names, arguments)
+        return call, self.signature.for_caller + (self.signature.for_backward if others[_WITH_STATS] else ())
+
+    def _admit(self, call: Any, saved: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+        return admit(f"heedful::{self.name}", self.operation, self.backend, call, saved)
+
+    def _run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        call, wanted = self._parse_forward(arguments)
+        outputs = self.path.forward(self._admit(call, {})[0], wanted)
+        return tuple(
+            [absent_output(call[0]) if outputs.get(name) is None else outputs[name] for name in self.signature.outputs]
+        )
+
+    def _admit_backward(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> tuple[Any, dict[str, Tensor]]:
         """Even after a checked forward pass: since then, a saved tensor may have been offloaded or given other data."""
-        operation, results = self.operation, dict(zip(self._result_names, given, strict=True))
-        absent = operation.absent_outputs(call)
-        for name in absent:
-            results[name] = results[f"d_{name}"] = None
-        if results["stats"] is not None and results["stats"].shape[-1:] == (0,):  # traced without gradients
-            results["stats"] = None
-        call, results = admit(operation, call, results)
-        flags = zip(call._fields[3:], wanted, strict=False)
-        missing = [name for name, needed in flags if needed and getattr(call, name) is None]
-        read = *self._result_names[: self._result_names.index("stats")], "d_out"
-        if missing := missing + [name for name in read if name not in results and name not in absent]:
-            raise TypeError(f"heedful::{operation.name}_backward needs {' and '.join(missing)}, got None")
-        if "stats" not in results:
-            results["stats"] = operation.forward(call, memory.PAST_THE_GATE, False, True)[-1]
-        return call, [results.get(name) for name in self._result_names]
+        signature = self.signature
+        existing = [name for name, output in signature.outputs.items() if output.exists(call)]
+        # A program that was traced without gradients has none of these.
+        lacking = tuple(
+            [name for name in signature.for_backward if name not in saved or saved[name].shape[-1:] == (0,)]
+        )
+        call, saved = self._admit(
+            call, {name: x for name, x in saved.items() if name.removeprefix("d_") in existing and name not in lacking}
+        )
+        read = [name for name in signature.saved if name in existing and name not in lacking]
+        missing = [name for name in wanted if getattr(call, name) is None]
+        if missing := missing + [name for name in (*read, signature.upstream[0]) if name not in saved]:
+            names = " and ".join(map(signature.schema_name, missing))
+            raise TypeError(f"heedful::{self.name}_backward needs {names}, got None")
+        recomputed = self.path.forward(call, lacking) if lacking else {}
+        return call, saved | {name: recomputed[name] for name in lacking}
 
-    def gradients_of(self, call: Any, given: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-        """`given` are the saved outputs, then the outputs' gradients. Those that are not wanted are None."""
-        call, given = self._admit_backward(call, given, wanted)
-        gradients = self.operation.backward(arrays, call, memory.PAST_THE_GATE, given, wanted)
-        for index in range(len(gradients)):  # in place, to free each float32 copy at once
-            gradient, source = gradients[index], call[index]
-            if gradient is not None and (gradient.shape != source.shape or gradient.dtype != source.dtype):
-                gradients[index] = gradient.sum_to_size(source.shape).to(source.dtype)
+    def gradients_of(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> dict[str, Tensor]:
+        """Of the main inputs, and of those that are wanted."""
+        call, saved = self._admit_backward(call, saved, wanted)
+        found, gradients = self.path.backward(call, saved, wanted), {}
+        for name in *self.signature.main, *wanted:
+            gradient, source = found.pop(name), getattr(call, name)  # popped, to free each float32 copy at once
+            fits = gradient.shape == source.shape and gradient.dtype == source.dtype
+            gradients[name] = gradient if fits else gradient.sum_to_size(source.shape).to(source.dtype)
         return gradients
 
-    def run_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
-        given, wanted = list(arguments[self.fields : self.first_flag]), arguments[self.first_flag :]
-        gradients = self.gradients_of(self.call_of(arguments), given, wanted)
-        return tuple([arguments[0].new_empty(0) if gradient is None else gradient for gradient in gradients])
+    def _in_order(self, gradients: Mapping[str, Tensor], first: Tensor) -> tuple[Tensor, ...]:
+        return tuple(
+            [gradients[name] if name in gradients else first.new_empty(0) for name in self.signature.differentiable]
+        )
+
+    def _run_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        return self._in_order(self.gradients_of(*self.parse_backward(arguments)), arguments[0])
 
     def _forward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
-        call = self.call_of(arguments)
-        rows, (*others, stats) = call.q.shape[:-1], self.operation.later_shapes(call)
-        later = [float_output(call.q, shape) for shape in ((*rows, 1), *others, stats if arguments[-1] else None)]
-        return _laid_out(call.q, (*rows, call.v.shape[-1]), call.heads_last), *later
+        call, wanted = self._parse_forward(arguments)
+        shapes = self.signature.output_shapes(call, wanted)
+
+        def fake(name: str) -> Tensor:
+            if self.signature.outputs[name].main:
+                return _laid_out(call[0], shapes[name], lies_heads_last(call))
+            return call[0].new_empty(shapes[name], dtype=torch.float32) if name in shapes else absent_output(call[0])
+
+        return tuple(map(fake, self.signature.outputs))
 
     def _backward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
-        call = self.call_of(arguments)
-        options = zip(call[3 : self.operation.differentiable_inputs], arguments[self.first_flag :], strict=True)
-        return (
-            *(_laid_out(source, source.shape, call.heads_last) for source in call[:3]),
-            *(source.new_empty(source.shape) if needed else call.q.new_empty(0) for source, needed in options),
+        call, _, wanted = self.parse_backward(arguments)
+        sources, main = self.signature.arrays(call), self.signature.main
+        gradients = {name: _laid_out(sources[name], sources[name].shape, lies_heads_last(call)) for name in main}
+        return self._in_order(
+            gradients | {name: sources[name].new_empty(sources[name].shape) for name in wanted}, call[0]
         )
 
     def _forward_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-        outputs = self.forward(*_batch_first(info.batch_size, axes, arguments, expanded=3))
+        named = dict(zip(self.forward_names, arguments, strict=False))
+        outputs = self.forward(*_batch_first(info.batch_size, axes, named, self.signature.main))
         return outputs, (0,) * len(outputs)
 
     def _backward_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
         # Each mapped sample needs its own gradient, even for an input that all of them share.
-        batched = _batch_first(info.batch_size, axes, arguments, self.operation.differentiable_inputs)
-        wanted = (True, True, True, *arguments[self.first_flag :])
-        return self.backward(*batched), tuple(0 if needed else None for needed in wanted)
+        named, differentiable = dict(zip(self.backward_names, arguments, strict=True)), self.signature.differentiable
+        gradients = self.backward(*_batch_first(info.batch_size, axes, named, differentiable))
+        return gradients, tuple(0 if named.get(f"for_{name}", True) else None for name in differentiable)

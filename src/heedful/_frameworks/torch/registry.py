@@ -1,11 +1,13 @@
 """Importing this defines the operators of every operation, on each backend."""
 
+from heedful._core.operation import OPERATIONS, Operation
 from heedful._frameworks.torch.derivatives import Differentiable
-from heedful._kernels.operations import OPERATIONS, Operation
-from heedful._kernels.triton import operations as on_gpu
 
-OPERATORS = {operation.name: Differentiable(operation) for operation in (*OPERATIONS, *on_gpu.OPERATIONS)}
+OPERATORS = {
+    backend: {name: Differentiable(each, backend) for name, each in OPERATIONS.items() if backend in each.paths}
+    for backend in ("cpu", "triton")
+}
 
 
 def operators_for(backend: str, operation: Operation) -> Differentiable:
-    return OPERATORS[operation.name if backend == "cpu" else on_gpu.PREFIX + operation.name]
+    return OPERATORS[backend][operation.name]

@@ -4,26 +4,28 @@ import functools
 import operator
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from heedful._frameworks.torch import private
+
 PLAIN_TYPES = Tensor, torch.nn.Parameter
-_dispatch_keys = torch._C._dispatch_keys
 
 
 def _key_bits(*names: str) -> int:
-    keys = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names]
-    return functools.reduce(operator.or_, keys).raw_repr()
+    return functools.reduce(operator.or_, map(private.dispatch_key_bits, names))
 
 
 # Any other key changes what the memory means (ZeroTensor, Negative, Sparse) or says that there is none (Meta, Python).
-_PLAIN_KEYS = _key_bits("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
+_CPU_KEYS = _key_bits("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
+_PLAIN_KEYS = _CPU_KEYS | _key_bits("CUDA", "AutogradCUDA", "AutocastCUDA")
 _STORED_KEYS = _PLAIN_KEYS | _key_bits("Negative", "Conjugate")
 
 
 def _has_only(keys: int, array: Tensor) -> bool:
-    return _dispatch_keys(array).raw_repr() | keys == keys
+    return private.dispatch_keys(array).raw_repr() | keys == keys
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,6 +43,11 @@ def _is_allocated(array: Tensor) -> bool:
         size = _span(array.shape, array.stride()) * itemsize
     storage = array.untyped_storage()
     return array.storage_offset() * itemsize + size <= storage.nbytes() and storage.data_ptr() != 0
+
+
+def is_cpu_memory(array: Any) -> bool:
+    """`holds_its_values`, on the CPU. Only for eager code."""
+    return type(array) in PLAIN_TYPES and _has_only(_CPU_KEYS, array) and _is_allocated(array)
 
 
 def holds_its_values(array: Tensor) -> bool:
@@ -65,7 +72,7 @@ def is_causal_bias(value: object) -> bool:
 
 def check_allocated(name: str, array: Tensor) -> None:
     """PyTorch's own operations, a cast or a copy among them, would crash on what this refuses."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():  # there, sizes are not numbers
+    if torch.compiler.is_dynamo_compiling() or private.is_jit_tracing():  # there, sizes are not numbers
         return
     if _has_only(_STORED_KEYS, array) and not _is_allocated(array):
         raise ValueError(
@@ -93,12 +100,12 @@ def readable(name: str, array: Tensor) -> Tensor:
     if holds_its_values(array):
         return array
     check_has_values(name, array)
-    if array._is_zerotensor():
+    if private.is_zero_tensor(array):
         return torch.zeros((), dtype=array.dtype, device=array.device).expand(array.shape)
     if not _has_only(_STORED_KEYS, array):
         raise TypeError(
             f"{name} must be a dense tensor in a CPU's or GPU's memory, got a {type(array).__name__} with "
-            f"{_dispatch_keys(array)}; pass the plain tensor that it stands for"
+            f"{private.dispatch_keys(array)}; pass the plain tensor that it stands for"
         )
     plain = array.as_subclass(Tensor)
     return plain if holds_its_values(plain) else plain.clone()  # a negated view, or one on a GPU that is not aligned

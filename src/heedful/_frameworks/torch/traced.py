@@ -9,9 +9,9 @@ from heedful._frameworks.torch.registry import OPERATORS
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def apply_function(name: str, *arguments: Any) -> Any:
+def apply_function(backend: str, name: str, *arguments: Any) -> Any:
     """Dynamo's own tracing of a Function cannot be transformed, so hide this one from it."""
-    return OPERATORS[name].function.apply(*arguments)
+    return OPERATORS[backend][name].function.apply(*arguments)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

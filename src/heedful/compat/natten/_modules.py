@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from heedful._core.checks import check_sizes
 from heedful._frameworks.torch import arrays
 from heedful._ops.neighborhood import PerAxis, neighborhood_attention
-from heedful._spec.checks import check_sizes
-from heedful._spec.neighborhood import check_windows
+from heedful._ops.neighborhood.options import check_windows
 
 
 class _NeighborhoodAttention(nn.Module):

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._core.checks import check_array
 from heedful._frameworks.torch import arrays
-from heedful._spec.checks import check_array
-from heedful._spec.neighborhood import Window, check_fit, check_rpb, check_windows, key_range
+from heedful._ops.neighborhood.options import check_fit, check_rpb, check_windows
+from heedful._ops.neighborhood.spec import Window, key_range
 
 Windows = tuple[Window, Window]
 _QUERIES, _KEYS, _PAIRS = range(3)

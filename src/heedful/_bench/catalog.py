@@ -1,7 +1,0 @@
-"""Every named case."""
-
-from heedful._bench import exact, in_jax, linear, models, neighborhood
-from heedful._bench.case import Case
-
-CASES: dict[str, Case] = {**exact.CASES, **linear.CASES, **neighborhood.CASES, **in_jax.CASES, **models.CASES}
-QUICK = "vision", "encoder", "vision-train", "padded", "bfloat16-train", "window", "decode", "linear-4k", "na2d"

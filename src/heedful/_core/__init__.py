@@ -1,0 +1,1 @@
+"""How operations are declared, and the checks that they share. No framework is imported here."""

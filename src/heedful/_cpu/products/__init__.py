@@ -1,0 +1,1 @@
+"""Matrix products, one for each instruction that multiplies."""

@@ -1,0 +1,43 @@
+"""Matrices as a product sees them. They are passed by value, and strides count 32-bit words."""
+
+from typing import NamedTuple
+
+from heedful._cpu.compiler.language import inline
+from heedful._cpu.simd.memory import Floats
+from heedful._cpu.target import PANEL
+
+
+class Matrix(NamedTuple):
+    """Its elements are broadcast one by one, so it may have any strides."""
+
+    start: Floats
+    row_stride: int
+    column_stride: int
+
+
+class Rows(NamedTuple):
+    """A matrix whose rows are whole vectors."""
+
+    start: Floats
+    stride: int
+
+
+class Sizes(NamedTuple):
+    rows: int
+    columns: int  # a multiple of LANES
+    steps: int  # along the shared axis
+
+
+@inline
+def row_major(start: Floats, stride: int) -> Matrix:
+    return Matrix(start, stride, 1)
+
+
+@inline
+def transposed(matrix: Matrix) -> Matrix:
+    return Matrix(matrix.start, matrix.column_stride, matrix.row_stride)
+
+
+@inline
+def panel_rows(start: Floats) -> Rows:
+    return Rows(start, PANEL)

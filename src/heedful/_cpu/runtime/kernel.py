@@ -1,0 +1,103 @@
+"""A CPU kernel as Python sees it: compiled or loaded from the cache on first use."""
+
+import array
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from heedful._cpu.runtime import cache, compiling
+from heedful._cpu.runtime.interruptions import uninterrupted
+from heedful._cpu.runtime.notice import notify
+from heedful._cpu.target import TARGET
+from heedful._cpu.variant import PLAIN, Variant
+
+_loading = threading.Lock()
+
+
+def _forget_lock() -> None:
+    global _loading
+    _loading = threading.Lock()  # the thread that may have held it does not exist in a forked child
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_lock)
+
+
+@functools.cache
+def _engine() -> Any:
+    """Use it under `uninterrupted()`, or llvmlite may be left locked, or holding a half-linked function."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(TARGET.triple).create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+def load_ir(source: str, name: str) -> int:
+    """The address of a function that is given as a few lines of LLVM IR."""
+    with uninterrupted():
+        _engine().add_module(llvm.parse_assembly(source))
+        _engine().finalize_object()
+        return _engine().get_function_address(name)
+
+
+def _load_object(code: bytes, name: str) -> int:
+    with uninterrupted():
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _engine().finalize_object()
+        return _engine().get_function_address(name)
+
+
+class Kernel:
+    """The function `name(queue, job, arena)` in `module`. Every thread runs it, taking items until none is left."""
+
+    def __init__(self, module: str, name: str, variant: Variant = PLAIN) -> None:
+        self.source = compiling.Source(module, name, variant.product)
+        self.name = self.source.symbol
+        self.address = 0  # until it is loaded
+        self.function: Any = None
+        KERNELS[self.name] = self
+
+
+KERNELS: dict[str, Kernel] = {}  # each enters itself
+_tables: dict[tuple[Kernel, ...], "array.array[int]"] = {}
+
+
+def _compiled(kernels: Sequence[Kernel]) -> dict[Kernel, bytes]:
+    """Their machine code, which also goes into the cache."""
+    notify(f"compiling {' and '.join(kernel.name for kernel in kernels)} for this CPU ...")
+    start, codes, are_kept = time.perf_counter(), {}, True
+    with contextlib.closing(compiling.machine_code([kernel.source for kernel in kernels])) as finished:
+        for kernel, code in zip(kernels, finished, strict=True):
+            codes[kernel] = code
+            are_kept &= cache.write(kernel.name, code)
+    outcome = f"later runs load it from {cache.cache_dir()}"
+    if not are_kept:
+        outcome = f"{cache.why_unwritable()}, so set HEEDFUL_CACHE_DIR to keep it for later runs"
+    notify(f"compiled in {time.perf_counter() - start:.1f} s; {outcome}")
+    return codes
+
+
+def _load(kernels: Sequence[Kernel]) -> None:
+    codes = {kernel: cache.read(kernel.name) for kernel in kernels if not kernel.address}
+    missing = [kernel for kernel, code in codes.items() if code is None]
+    compiled = _compiled(missing) if missing else {}
+    for kernel, code in codes.items():
+        address = _load_object(code or compiled[kernel], kernel.name)
+        kernel.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        kernel.address = address
+
+
+def load_together(kernels: tuple[Kernel, ...]) -> int:
+    """The address of a lasting table of their addresses. Those that the cache lacks are compiled in one go."""
+    if kernels not in _tables:
+        with _loading:
+            _load(kernels)
+            _tables.setdefault(kernels, array.array("q", [kernel.address for kernel in kernels]))
+    return _tables[kernels].buffer_info()[0]

@@ -1,0 +1,101 @@
+"""Launching a program, and what that needs from a front end."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from heedful._core.arrays import Array
+from heedful._core.operands import ArrayType
+from heedful._cpu.runtime.jobs import Header, word_of
+from heedful._cpu.runtime.kernel import Kernel, load_together
+from heedful._cpu.runtime.layouts import Result
+from heedful._cpu.runtime.programs import Image, Program, source_of
+from heedful._cpu.runtime.threads import run_on_threads
+
+PROGRAMS_KEPT = 256
+RUNNER = Kernel("heedful._cpu.runtime.runner", "run_program")
+_FIRST_STAGE, _END_STAGE, _KERNELS, _OUT_OF_MEMORY = (
+    word_of(Header, name) for name in ("first_stage", "end_stage", "kernels", "out_of_memory")
+)
+
+
+def run(image: Image, frame: Sequence[int], openmp_parallel: Any) -> None:
+    if not image.launch_ends:
+        return
+    words = image.words[:]
+    image.frame.pack_into(words, 8 * image.frame_start, *frame)
+    if not words[_KERNELS]:
+        image.words[_KERNELS] = words[_KERNELS] = load_together((*image.kernels, RUNNER))
+    address, runner = words.buffer_info()[0], RUNNER.function
+    for end in image.launch_ends:
+        words[_END_STAGE] = end
+        run_on_threads(runner, address, image.threads, openmp_parallel)
+        if words[_OUT_OF_MEMORY]:
+            names = " or ".join(kernel.name for kernel in image.kernels)
+            raise MemoryError(f"{names} could not allocate its scratch memory")
+        words[_FIRST_STAGE] = end
+
+
+class Launcher:
+    """A front end's arrays and threads."""
+
+    arrays: Any  # its `Arrays`
+    strides_in_bytes = False  # or else in elements
+    runs_now = True  # or else its arrays will exist only when a compiled program runs
+
+    def type_of(self, array: Array) -> ArrayType:
+        return ArrayType(self.arrays.dtype_name(array), array.shape)
+
+    def threads(self) -> int:
+        raise NotImplementedError
+
+    def run(self, image: Image, inputs: Iterable[Array], length: int) -> dict[str, Array]:
+        """The program's results."""
+        raise NotImplementedError
+
+    def launch(self, plan: Callable[..., Program], inputs: Mapping[str, Array], *arguments: Any) -> dict[str, Array]:
+        """The results of the program `plan(the inputs' types, threads, *arguments)`, which is memoised."""
+        types = {name: self.type_of(array) for name, array in inputs.items()}
+        return self.run(self.image(plan, types, *arguments), list(inputs.values()), 0)
+
+    def image(self, plan: Callable[..., Program], types: Mapping[str, ArrayType], *arguments: Any) -> Image:
+        return _image(plan, tuple(types.items()), self.threads(), arguments, self.strides_in_bytes, self.runs_now)
+
+
+@functools.lru_cache(PROGRAMS_KEPT)
+def _image(
+    plan: Callable[..., Program],
+    types: tuple[tuple[str, ArrayType], ...],
+    threads: int,
+    arguments: tuple[Any, ...],
+    in_bytes: bool,
+    interruptible: bool,
+) -> Image:
+    sources = {name: source_of(given, in_bytes) for name, given in types}
+    return Image(plan(dict(types), threads, *arguments), sources, interruptible)
+
+
+class Memory(Launcher):
+    """A front end whose arrays exist now."""
+
+    def place_of(self, array: Array) -> tuple[int, ...]:
+        """Its address, then its strides."""
+        raise NotImplementedError
+
+    def allocate(self, result: Result) -> tuple[Array, int]:
+        """The array and its address."""
+        raise NotImplementedError
+
+    def openmp_parallel(self) -> Any:
+        """`GOMP_parallel` of the OpenMP runtime that the framework has loaded, or None."""
+        return None
+
+    def run(self, image: Image, inputs: Iterable[Array], length: int) -> dict[str, Array]:
+        frame, results = [length], {}
+        for given in inputs:
+            frame += self.place_of(given)
+        for name, result in image.results.items():
+            results[name], address = self.allocate(result)
+            frame.append(address)
+        run(image, frame, self.openmp_parallel() if image.threads > 1 else None)
+        return results

@@ -1,0 +1,101 @@
+"""An operation on the CPU kernels. Its *plans* turn a call, with ArrayTypes for arrays, into programs."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from heedful._core.arrays import Array, Arrays
+from heedful._core.operands import LIKE_FIRST, ArrayType
+from heedful._core.operation import Operation, Wanted
+from heedful._core.signature import Signature, gradients_in, lies_heads_last
+from heedful._cpu.runtime.launch import Launcher
+from heedful._cpu.runtime.layouts import Result, result
+from heedful._cpu.runtime.programs import Program
+
+LENGTH_STEP = 512
+
+
+def length_class(length: int) -> int:
+    """A plan sees a growing length rounded down to this: to three leading bits, and by less than LENGTH_STEP."""
+    step = 1 << length.bit_length() >> 3
+    return length if step == 0 else length - length % (step if step < LENGTH_STEP else LENGTH_STEP)
+
+
+@dataclass(frozen=True, eq=False)
+class Plans:
+    """A program's results have the names of the outputs, or `d_x` for the gradient of x. Any others are scratch."""
+
+    signature: Signature
+    forward: Callable[[Any, Wanted, int, Any], Program]  # (call, wanted, threads, facts)
+    backward: Callable[[Any, Collection[str], Wanted, int, Any], Program]  # the names in `saved` come second
+    facts: Callable[[Any, Launcher], Any] = lambda call, launcher: None  # what plans need of the arrays' values
+    finish_gradients: Callable[[Arrays, Any, dict[str, Array], Wanted], dict[str, Array]] | None = None
+    # Forward, this axis's length is a run-time value. One program then serves a cache for many steps.
+    growing_axis: str | None = None
+
+    @cached_property
+    def growing(self) -> dict[str, int]:
+        """The inputs that have that axis, and where they have it."""
+        inputs, axis = self.signature.inputs, self.growing_axis
+        return {name: operand.axes.index(axis) - 3 for name, operand in inputs.items() if axis in operand.axes}
+
+    def with_length_class(self, types: Mapping[str, ArrayType]) -> tuple[dict[str, ArrayType], int]:
+        """The types as the forward plan sees them, and the true length."""
+        axes = {name: axis for name, axis in self.growing.items() if name in types}
+        length = next((types[name].shape[axis] for name, axis in axes.items()), 0)
+        rounded = dict(types)
+        for name, axis in axes.items():
+            shape = list(types[name].shape)
+            if shape[axis] == length:
+                shape[axis] = length_class(length)
+                rounded[name] = ArrayType(types[name].dtype, tuple(shape))
+        return rounded, length
+
+    def forward_program(
+        self, types: Mapping[str, ArrayType], threads: int, scalars: tuple[Any, ...], wanted: Wanted, facts: Any
+    ) -> Program:
+        return self.forward(self.signature.call_of(types, scalars), wanted, threads, facts)
+
+    def backward_program(
+        self, types: Mapping[str, ArrayType], threads: int, scalars: tuple[Any, ...], wanted: Wanted, facts: Any
+    ) -> Program:
+        saved = [name for name in types if name not in self.signature.inputs]
+        return self.backward(self.signature.call_of(types, scalars), saved, wanted, threads, facts)
+
+
+def output_results(signature: Signature, call: Any, wanted: Wanted, zeroed: bool = False) -> dict[str, Result]:
+    """For a forward plan."""
+    results = {}
+    for name, shape in signature.output_shapes(call, wanted).items():
+        output = signature.outputs[name]
+        dtype = call[0].dtype if output.dtypes == LIKE_FIRST else output.dtypes[0]
+        results[name] = result(shape, dtype, output.main and lies_heads_last(call), zeroed)
+    return results
+
+
+def plans_of(operation: Operation) -> Plans:
+    return operation.paths["cpu"].load().PLANS
+
+
+class CpuPath(NamedTuple):
+    """The two functions that the other backends' modules have."""
+
+    plans: Plans
+    launcher: Launcher
+
+    def forward(self, call: Any, wanted: Wanted) -> dict[str, Array]:
+        (plans, launcher), signature = self, self.plans.signature
+        inputs = signature.arrays(call)
+        types, length = plans.with_length_class({name: launcher.type_of(array) for name, array in inputs.items()})
+        arguments = signature.scalar_values(call), wanted, plans.facts(call, launcher)
+        results = launcher.run(launcher.image(plans.forward_program, types, *arguments), list(inputs.values()), length)
+        return {name: array for name, array in results.items() if name in signature.outputs}
+
+    def backward(self, call: Any, saved: Mapping[str, Array], wanted: Wanted) -> dict[str, Array]:
+        (plans, launcher), signature = self, self.plans.signature
+        arguments = signature.scalar_values(call), wanted, plans.facts(call, launcher)
+        results = launcher.launch(plans.backward_program, {**signature.arrays(call), **saved}, *arguments)
+        if plans.finish_gradients is None:
+            return gradients_in(results)
+        return plans.finish_gradients(launcher.arrays, call, results, wanted)

@@ -1,0 +1,168 @@
+"""Programs: stages that run in order in one launch, and their *image*, the words that the threads read.
+
+An image holds no address, no stride of an input, and not the run-time length. Each launch writes those into its
+*frame*, side by side, and stage zero copies them to where the jobs expect them, as the image's *links* say.
+"""
+
+import array
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from heedful._core.operands import ArrayType
+from heedful._core.strides import ceil_div
+from heedful._cpu.runtime.jobs import (
+    DTYPE_CODES,
+    NO_EXTENSION,
+    QUEUE_WORDS,
+    RUN_TIME_LENGTH,
+    Extension,
+    Header,
+    Job,
+    Numbers,
+    Operand,
+    Queue,
+    word_of,
+)
+from heedful._cpu.runtime.kernel import Kernel
+from heedful._cpu.runtime.layouts import ELEMENT_BYTES, Result
+
+FLOPS_PER_LAUNCH = 1e10  # per thread, about 0.2 s: then the launch ends, so that Python can act on Ctrl-C
+_FLOPS_WORTH_A_THREAD = 5e5
+_ADDRESS, _LAST_STRIDE = word_of(Operand, "address"), word_of(Operand, "column_stride")
+
+
+class Stage(NamedTuple):
+    """It starts when all the items of the stages before it are complete."""
+
+    kernel: Kernel
+    job: Job
+    items: int
+    item_flops: float
+
+
+class Program(NamedTuple):
+    stages: Sequence[Stage]
+    results: Mapping[str, Result]  # outputs, and scratch that its threads share
+    threads: int
+
+
+class Source(NamedTuple):
+    """How an input's strides, as the frame gets them, are its operand's."""
+
+    dtype: str
+    rank: int  # the operand's
+    axes: tuple[int | None, ...]  # for each stride, the operand's axis; None where the input has length one
+    unit: int  # of the strides, in bytes
+
+
+def source_of(given: ArrayType, in_bytes: bool) -> Source:
+    """For an input that has its operand's own axes."""
+    axes = tuple(axis if size > 1 else None for axis, size in enumerate(given.shape))
+    return Source(given.dtype, len(axes), axes, 1 if in_bytes else ELEMENT_BYTES[given.dtype])
+
+
+class _Piece(NamedTuple):
+    """Some or all of a stage's items."""
+
+    stage: int
+    first: int
+    end: int
+    flops: float  # for each thread
+
+
+def _pieces(stages: Sequence[Stage], threads: int, interruptible: bool) -> Iterator[_Piece]:
+    for index, (_, _, items, item_flops) in enumerate(stages):
+        size = threads * (1 + int(FLOPS_PER_LAUNCH / (item_flops + 1))) if interruptible else items
+        for first in range(0, items, size):
+            end = min(first + size, items)
+            yield _Piece(index, first, end, ceil_div(end - first, threads) * item_flops)
+
+
+def _launch_ends(pieces: Sequence[_Piece]) -> Iterator[int]:
+    flops = 0.0
+    for count, piece in enumerate(pieces, 1):
+        flops += piece.flops
+        if flops >= FLOPS_PER_LAUNCH or count == len(pieces):
+            yield 1 + count  # with stage zero
+            flops = 0.0
+
+
+class Image:
+    """Its frame is the run-time length; each input's address and strides; and each result's address."""
+
+    def __init__(self, program: Program, inputs: Mapping[str, Source], interruptible: bool = True) -> None:
+        stages = [stage for stage in program.stages if stage.items]
+        is_shared = any(stage.items > 1 and stage.items * stage.item_flops > _FLOPS_WORTH_A_THREAD for stage in stages)
+        self.threads, self.results = program.threads if is_shared else 1, program.results
+        self.kernels = tuple(dict.fromkeys(stage.kernel for stage in stages))
+        pieces = list(_pieces(stages, self.threads, interruptible))
+        self.launch_ends = tuple(_launch_ends(pieces))
+
+        self.words = array.array("q", bytes(8 * QUEUE_WORDS * (2 + len(pieces))))
+        self._links: list[tuple[int, int, int]] = []  # words[first] = words[second] * third
+        self.frame_start = len(self.words)
+        self.address_words: dict[str, int] = {}  # in the frame
+        frame_words = 1 + sum(1 + len(source.axes) for source in inputs.values()) + len(program.results)
+        self.frame = struct.Struct(f"{frame_words}q")
+        self._append([0] * frame_words)
+        self._absent = self._append([0] * len(Operand.__annotations__))
+        self._operands = self._add_operands(inputs)
+        self._unbound = set(self._operands)
+        jobs = [self._add_job(stage.job) for stage in stages]
+        if stages and self._unbound:
+            raise TypeError(f"no job of the program has an operand for {', '.join(sorted(self._unbound))}")
+
+        links = self._append([word for link in self._links for word in link])
+        self._set(Header, 0, end_stage=1 + len(pieces), threads=self.threads, links=links, link_count=len(self._links))
+        self._set(Queue, QUEUE_WORDS, end_item=1)
+        for index, (stage, first, end, _) in enumerate(pieces, 2):
+            fields = {"threads": self.threads, "kernel": self.kernels.index(stages[stage].kernel), "job": jobs[stage]}
+            self._set(Queue, index * QUEUE_WORDS, next_item=first, end_item=end, **fields)
+
+    def _append(self, words: Sequence[int]) -> int:
+        self.words.extend(words)
+        return len(self.words) - len(words)
+
+    def _set(self, record: type, start: int, **fields: int) -> None:
+        for name, value in fields.items():
+            self.words[start + word_of(record, name)] = value
+
+    def _add_operand(self, dtype: str, strides: Sequence[int], address_word: int) -> int:
+        start = self._append([True, DTYPE_CODES[dtype], 0, *reversed(strides), *[0] * (3 - len(strides))])
+        self._links.append((start + _ADDRESS, address_word, 1))
+        return start
+
+    def _add_operands(self, inputs: Mapping[str, Source]) -> dict[str, int]:
+        starts, word = {}, self.frame_start + 1
+        for name, (dtype, rank, axes, unit) in inputs.items():
+            self.address_words[name], starts[name] = word, self._add_operand(dtype, [0] * rank, word)
+            for stride_word, axis in enumerate(axes, word + 1):
+                if axis is not None:
+                    self._links.append((starts[name] + _LAST_STRIDE + rank - 1 - axis, stride_word, unit))
+            word += 1 + len(axes)
+        for name, (dtype, shape, strides, _) in self.results.items():
+            in_bytes = [stride * ELEMENT_BYTES[dtype] * (size > 1) for size, stride in zip(shape, strides, strict=True)]
+            self.address_words[name], starts[name] = word, self._add_operand(dtype, in_bytes, word)
+            word += 1
+        return starts
+
+    def _add_job(self, job: Job) -> int:
+        start = self._append([0] * len(job.fields))
+        for word, (name, kind) in enumerate(job.fields.items(), start):
+            if job.contents[name] is RUN_TIME_LENGTH:
+                self._links.append((word, self.frame_start, 1))
+            else:
+                self.words[word] = self._field(kind, job.contents[name], start)
+        return start
+
+    def _field(self, kind: Any, value: Any, job_start: int) -> int:
+        """What does not fit in a word lies elsewhere, and the word holds its distance from the job."""
+        if kind is Operand:
+            self._unbound.discard(value)
+            return self._operands.get(value, self._absent) - job_start
+        if kind is Numbers:
+            return self._append(value) - job_start
+        if kind is Extension:
+            return 0 if value is NO_EXTENSION else self._add_job(value) - job_start
+        return struct.unpack("q", struct.pack("d", value))[0] if kind is float else value

@@ -1,0 +1,46 @@
+"""The entry of a public function: a call like an earlier one skips its checks, its dispatch and its planning."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from heedful._core.operation import Operation
+from heedful._frameworks import import_whole
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def bound(operation: Operation, call_to_bind: Callable[..., Any], takes: str) -> Callable[[Function], Function]:
+    """For a function whose positional arguments are the operation's main inputs.
+
+    `takes` lists the keywords that a bound call may have. `call_to_bind(framework, *arguments, **keywords)` checks them
+    as the function does. It gives the call if that asks for the first output alone, on the CPU kernels, or else None.
+    """
+    keywords, main_count = frozenset(takes.split()), len(operation.signature.main)
+
+    def decorate(ordinary: Function) -> Function:
+        @functools.cache
+        def cache() -> Any:
+            import_whole("heedful._frameworks.torch")
+            from heedful._frameworks.torch.binding import BindCache
+
+            return BindCache(operation, call_to_bind, keywords)
+
+        @functools.wraps(ordinary)
+        def entry(*arguments: Any, **options: Any) -> Any:
+            torch = sys.modules.get("torch")
+            if (
+                torch is not None
+                and not torch.compiler.is_dynamo_compiling()
+                and len(arguments) == main_count
+                and type(arguments[0]) is torch.Tensor
+            ):
+                out = cache().run(arguments, options)
+                if out is not None:
+                    return out
+            return ordinary(*arguments, **options)
+
+        return cast(Function, entry)
+
+    return decorate

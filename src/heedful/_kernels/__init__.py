@@ -1,1 +1,0 @@
-"""The computations, one folder per backend. Nothing here knows a framework."""

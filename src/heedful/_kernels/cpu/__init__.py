@@ -1,1 +1,0 @@
-"""Fused CPU kernels, and the runtime that compiles, caches and launches them."""

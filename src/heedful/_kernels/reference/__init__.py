@@ -1,1 +1,0 @@
-"""Dense formulas in the array API: slow, quadratic in memory, and differentiable to any order."""

@@ -1,0 +1,165 @@
+"""Blocks of keys: leaving out the padding, finding what a tile can see, and staging keys and values.
+
+Causality, windows, padding and packing all end here as one range of slots per tile. Keys outside the range are
+never multiplied, so they cost nothing and may hold NaN.
+"""
+
+from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.products.views import Matrix, row_major
+from heedful._cpu.runtime.jobs import FLOAT32, Operand
+from heedful._cpu.simd.lookahead import prefetch_operand
+from heedful._cpu.simd.memory import Bytes, Floats
+from heedful._cpu.simd.rows import copy_plain_row, is_plain, read_row, transpose
+from heedful._cpu.simd.vectors import (
+    lane_numbers,
+    larger,
+    load,
+    smaller,
+    splat,
+    splat_word,
+    store_sums,
+    store_words,
+    whole_vectors,
+)
+from heedful._cpu.target import LANES, PANEL
+from heedful._ops.attention.cpu.dropout import hash_keys
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob
+from heedful._ops.attention.cpu.tiles import read_rows
+from heedful._ops.attention.cpu.workspace import Tile, Workspace, sample_address
+
+
+@inline
+def finish_block(job: AttentionJob, work: Workspace, start: int, end: int, count: int) -> None:
+    work.block.slots_before[end - start] = count
+    work.block.start, work.block.span, work.block.slots, work.block.staged = start, end - start, count, False
+    if job.seeds.given:
+        hash_keys(job, work, 0)
+
+
+@helper
+def select_block(job: AttentionJob, work: Workspace, start: int, end: int) -> None:
+    """Give a slot to each key from `start` to `end` that is not padding."""
+    has_padding, stride = job.key_mask.given, job.key_mask.column_stride
+    key_mask = Bytes(sample_address(job, work, job.key_mask) if has_padding else 0)
+    slot_keys, slots_before, count = work.block.slot_keys, work.block.slots_before, 0
+    if has_padding:
+        for key in range(start, end):
+            slots_before[key - start], slot_keys[count] = count, key
+            count += 1 if key_mask[key * stride] else 0
+    else:
+        count = end - start
+        for slot in range(0, count, LANES):
+            store_words(slots_before, slot, lane_numbers() + splat_word(slot))
+            store_words(slot_keys, slot, lane_numbers() + splat_word(start + slot))
+    finish_block(job, work, start, end, count)
+
+
+@inline
+def keys_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
+    """Where the current problem starts in an operand that has a row for each key."""
+    return (
+        sample_address(job, work, operand)
+        + work.problem.kv_head * operand.head_stride
+        + work.problem.k_start * operand.row_stride
+    )
+
+
+@inline
+def has_holes(work: Workspace) -> bool:
+    return work.block.slot_keys[work.block.slots - 1] - work.block.slot_keys[0] >= work.block.slots
+
+
+@helper
+def copy_slots(job: AttentionJob, work: Workspace, target: Floats, operand: Operand, count: int) -> None:
+    """Copy the block's keys or values to float32 rows of whole vectors, one per slot."""
+    address, keys = keys_address(job, work, operand), work.block.slot_keys
+    if is_plain(operand, count):
+        for slot in range(work.block.slots):
+            copy_plain_row(target + slot * count, address + keys[slot] * operand.row_stride, count, 1.0)
+        return
+    for slot in range(work.block.slots):
+        read_row(target + slot * whole_vectors(count), operand, address + keys[slot] * operand.row_stride, count, 1.0)
+
+
+@helper
+def _dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int, spare: Floats) -> tuple[Floats, int]:
+    # Tiles read these rows many times over, and rows that lie far apart would evict each other from the cache.
+    dense = operand.dtype == FLOAT32 and operand.column_stride == 4 and operand.row_stride == 4 * count
+    if dense and not has_holes(work):
+        return Floats(keys_address(job, work, operand)) + work.block.slot_keys[0] * count, count
+    copy_slots(job, work, spare, operand, count)
+    return spare, whole_vectors(count)
+
+
+@inline
+def stage_block(job: AttentionJob, work: Workspace, keys: Operand, values: Operand) -> None:
+    """Have the keys and values as dense float32 rows, once some tile needs them."""
+    if not work.block.staged:
+        work.block.keys, work.block.key_stride = _dense_rows(job, work, keys, job.dim, work.block.spare)
+        work.block.values, work.block.value_stride = _dense_rows(
+            job, work, values, job.value_dim, work.block.spare + BLOCK_KEYS * work.dim
+        )
+        work.block.staged = True
+
+
+@inline
+def seen_keys(work: Workspace) -> Matrix:
+    return row_major(work.block.keys + work.seen.first * work.block.key_stride, work.block.key_stride)
+
+
+@inline
+def seen_values(work: Workspace) -> Matrix:
+    return row_major(work.block.values + work.seen.first * work.block.value_stride, work.block.value_stride)
+
+
+@helper
+def prefetch_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Operand, first: int, end: int) -> None:
+    """Prefetch these rows of k and v, or of their gradients."""
+    prefetch_operand(
+        work.ahead, values, keys_address(job, work, values) + first * values.row_stride, end - first, job.value_dim
+    )
+    prefetch_operand(work.ahead, keys, keys_address(job, work, keys) + first * keys.row_stride, end - first, job.dim)
+
+
+@inline
+def seen_span(work: Workspace) -> tuple[int, int]:
+    """The first key that the tile can see in this block, and the length of the range up to its last."""
+    first = work.block.slot_keys[work.seen.first]
+    return first, work.block.slot_keys[work.seen.first + work.seen.count - 1] + 1 - first
+
+
+@helper
+def _read_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
+    """Tell whether `mask` lets anything through. If it also hides something, leave it in `work.pairs`."""
+    first, span = seen_span(work)
+    read_rows(job, work, tile, work.rows, job.mask, first, span, work.ones)
+    rows, counts = work.rows, splat(0.0)
+    for index in range(0, tile.count * whole_vectors(span), LANES):
+        counts = counts + load(rows, index)
+    store_sums(work.lanes.sums, counts, counts, counts, counts)
+    allowed = work.lanes.sums[0]
+    work.seen.partly_masked = 0 < allowed < tile.count * span
+    if work.seen.partly_masked:
+        transpose(work.pairs, PANEL, rows, whole_vectors(span), tile.count, span)
+    return allowed > 0
+
+
+@inline
+def select_range(work: Workspace, first: int, end: int) -> bool:
+    """Find the block's slots among the keys from `first` to `end`, and tell whether there are any."""
+    work.seen.first = work.block.slots_before[smaller(larger(first - work.block.start, 0), work.block.span)]
+    work.seen.count = (
+        work.block.slots_before[smaller(larger(end - work.block.start, 0), work.block.span)] - work.seen.first
+    )
+    return work.seen.count > 0
+
+
+@helper
+def select_slots(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
+    """Find the block's slots that the tile can see, and tell whether there are any."""
+    work.seen.partly_masked = False
+    if not select_range(
+        work, tile.queries[0] + work.problem.lowest, tile.queries[tile.count - 1] + work.problem.highest + 1
+    ):
+        return False
+    return _read_mask(job, work, tile) if job.mask.given else True

@@ -1,0 +1,97 @@
+"""The tiled forward kernel. An item is a chunk of queries against all of its keys, or one split of them."""
+
+from heedful._cpu.compiler.language import helper
+from heedful._cpu.products.matmul import matmul
+from heedful._cpu.products.views import Sizes, panel_rows, transposed
+from heedful._cpu.simd.memory import Floats
+from heedful._cpu.simd.rows import transpose
+from heedful._cpu.simd.vectors import smaller
+from heedful._cpu.target import PANEL
+from heedful._ops.attention.cpu.blocks import (
+    prefetch_keys,
+    seen_keys,
+    seen_values,
+    select_block,
+    select_slots,
+    stage_block,
+)
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, ForwardJob
+from heedful._ops.attention.cpu.scores import finish_scores
+from heedful._ops.attention.cpu.softmax import finish_tile, select_item, softmax_step, start_item
+from heedful._ops.attention.cpu.tiles import prefetch_chunk, prefetch_pairs, read_rows
+from heedful._ops.attention.cpu.workspace import Tile, Workspace, kernel_over, tile_at
+
+
+@helper
+def load_queries(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    read_rows(job, work, tile, work.rows, job.q, 0, job.dim, tile.scales)
+    transpose(tile.q, PANEL, work.rows, work.dim, tile.count, job.dim)
+
+
+@helper
+def multiply_scores(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    """Fill `work.scores` with q . k. The backward pass calls it too, and so gets the same bits."""
+    sizes = Sizes(work.seen.count, tile.width, job.dim)
+    matmul(panel_rows(work.scores), Floats(0), seen_keys(work), panel_rows(tile.q), sizes, work.ahead)
+
+
+@helper
+def add_values(job: ForwardJob, work: Workspace, tile: Tile) -> None:
+    """Weigh the seen values by the softmax of the final scores."""
+    softmax_step(job, work, tile)
+    values, sizes = transposed(seen_values(work)), Sizes(job.value_dim, tile.width, work.seen.count)
+    matmul(panel_rows(tile.sums), work.lanes.rescale, values, panel_rows(work.scores), sizes, work.ahead)
+
+
+@helper
+def write_results(job: ForwardJob, work: Workspace, tile: Tile, item: int) -> None:
+    transpose(work.rows, work.value_dim, tile.sums, PANEL, job.value_dim, tile.count)
+    finish_tile(job, work, tile, work.rows, item)
+
+
+@helper
+def _attend_chunk(job: ForwardJob, work: Workspace, item: int, repeat: int) -> None:
+    start_item(job, work, item, repeat)
+    prefetch_chunk(job, work, job.out, job.value_dim)
+    for index in range(work.chunk.tiles):
+        load_queries(job, work, tile_at(work, index))
+    for start in range(work.chunk.first_key, work.chunk.end_key, BLOCK_KEYS):
+        end = smaller(start + BLOCK_KEYS, work.chunk.end_key)
+        select_block(job, work, start, end)
+        prefetch_keys(job, work, job.k, job.v, end, smaller(end + BLOCK_KEYS, work.chunk.end_key))
+        for index in range(work.chunk.tiles):
+            tile = tile_at(work, index)
+            if select_slots(job, work, tile):
+                if job.bias.given:
+                    prefetch_pairs(job, work, job.bias, index, end)
+                stage_block(job, work, job.k, job.v)
+                multiply_scores(job, work, tile)
+                finish_scores(job, work, tile)
+                add_values(job, work, tile)
+    for index in range(work.chunk.tiles):
+        write_results(job, work, tile_at(work, index), item)
+
+
+@helper
+def _attend(job: ForwardJob, work: Workspace, item: int) -> None:
+    if work.next_item >= 0:
+        select_item(job, work, work.next_item, 0)
+        prefetch_keys(
+            job,
+            work,
+            job.k,
+            job.v,
+            work.chunk.first_key,
+            smaller(work.chunk.first_key + BLOCK_KEYS, work.chunk.end_key),
+        )
+        prefetch_chunk(job, work, job.q, job.dim)
+    _attend_chunk(job, work, item, 0)
+    repeat = 1
+    while (
+        repeat * job.chunks * job.chunk_tiles * PANEL < work.problem.row_count
+    ):  # only if the plan could not know the length
+        _attend_chunk(job, work, item, repeat)
+        repeat += 1
+
+
+attention_forward = kernel_over(_attend)

@@ -1,0 +1,57 @@
+"""What the attention kernels are told.
+
+A *problem* is one sequence's key/value head with all the query heads that use it. Its *rows* are the
+(query, head) pairs, query first, so grouped heads share every read of the keys. PANEL rows make a *tile*,
+and `chunk_tiles` tiles make a *chunk*, which shares one pass over the keys, a *block* at a time.
+"""
+
+from heedful._cpu.runtime.jobs import NO_EXTENSION, Extension, Job, Numbers, Operand
+from heedful._ops.attention.spec import SIGNATURE
+
+BLOCK_KEYS = 96  # a multiple of every LANES; its scores and a tile's queries fit in the first-level cache
+
+
+class AttentionJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs)):
+    """What both passes share."""
+
+    batch_shape: Numbers  # innermost first
+    batch_axes: int
+    sequences: int
+    kv_heads: int
+    group: int  # query heads for each key/value head
+    q_length: int
+    k_length: int
+    dim: int
+    value_dim: int
+    align_ends: bool  # the offset is Lk - Lq, not `q_offset`
+    q_offset: int
+    left: int
+    right: int
+    scale: float
+    softcap: float  # 0: none
+    drop_below: int
+    keep_scale: float
+    first_query: int
+    first_key: int
+    chunk_tiles: int
+    chunks: int = 1
+    extension: Extension = NO_EXTENSION  # for an operation that walks the keys in its own way
+
+
+class ForwardJob(AttentionJob):
+    """With splits > 1, items share out a chunk's keys and leave partial results."""
+
+    splits: int = 1
+    partials: Operand  # (items, rows of a tile, padded value_dim + 2)
+    arrivals: Operand  # per tile, how many of its splits have finished
+
+
+class BackwardJob(AttentionJob, operands=SIGNATURE.gradients):
+    """`backward.py` explains the schedule. `d_scales` and `d_sinks` get one term for each row."""
+
+    problem_order: Numbers = Numbers()
+    bias_group_size: int = 1
+    parts: int = 1
+    rotation: int = 0
+    first_chunk: int = 0
+    end_chunk: int = 0

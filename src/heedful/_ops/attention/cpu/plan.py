@@ -1,0 +1,207 @@
+"""The host's side of attention: from a call's types to its results, work items and jobs."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from heedful._core import dropout
+from heedful._core.operation import Wanted
+from heedful._core.signature import Takes
+from heedful._core.strides import ceil_div
+from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH, Numbers
+from heedful._cpu.runtime.kernel import Kernel
+from heedful._cpu.runtime.launch import Launcher
+from heedful._cpu.runtime.layouts import Result, result
+from heedful._cpu.runtime.plans import LENGTH_STEP, Plans, output_results
+from heedful._cpu.runtime.programs import FLOPS_PER_LAUNCH, Program, Stage
+from heedful._cpu.target import PANEL, TARGET, padded
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob
+from heedful._ops.attention.spec import FARTHEST, SIGNATURE, AttentionCall
+
+FORWARD = Kernel("heedful._ops.attention.cpu.forward", "attention_forward")
+DECODE = Kernel("heedful._ops.attention.cpu.decode", "attention_decode")
+BACKWARD = Kernel("heedful._ops.attention.cpu.backward", "attention_backward")
+SINGLE_FORWARD = Kernel("heedful._ops.attention.cpu.single", "single_forward")
+SINGLE_BACKWARD = Kernel("heedful._ops.attention.cpu.single", "single_backward")
+
+_DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
+_LEAST_SPLIT_KEYS = LENGTH_STEP
+ITEMS_PER_THREAD = 4  # enough that the threads finish close together
+_UNBOUNDED = 2 * FARTHEST
+_SINGLE_TAKES = Takes(
+    SIGNATURE, "bias key_mask offsets seeds q_offset left right scale dropout first_query first_key heads_last"
+)
+AnyJob = TypeVar("AnyJob", bound=AttentionJob)
+
+
+class _Packing(NamedTuple):
+    """What planning needs to know about the values of `cu_seqlens`."""
+
+    queries: int  # in the longest sequence
+    keys: int
+    has_gaps: bool  # some rows may belong to no sequence, so that no kernel writes their results
+    is_known: bool = True  # if not, `queries` is a bound and `keys` a guess
+
+
+class _Work(NamedTuple):
+    problems: int
+    rows: int  # of the largest problem, as are the keys
+    keys: int
+    row_flops: int  # for one row's two forward products
+    has_gaps: bool
+
+
+def _packing(call: AttentionCall, launcher: Launcher) -> _Packing | None:
+    if call.q_bounds is None:
+        return None
+    if not launcher.runs_now:
+        return _Packing(call.q.shape[-2], ceil_div(call.k.shape[-2], max(call.sequences, 1)), True, is_known=False)
+    longest, has_gaps = [], False
+    for bounds, total in (call.q_bounds, call.q.shape[-2]), (call.k_bounds, call.k.shape[-2]):
+        values = np.clip(np.asarray(bounds), 0, total)  # unchecked when traced; the kernel clamps them as well
+        lengths = np.diff(values)
+        longest.append(int(lengths.max(initial=0)))
+        has_gaps |= bool(values[..., 0].any() or (lengths < 0).any() or (values[..., -1] < total).any())
+    return _Packing(longest[0], longest[1], has_gaps)
+
+
+def _measure(call: AttentionCall, packing: _Packing | None) -> _Work:
+    *batch, heads, queries, dim = call.q.shape
+    kv_heads, keys, value_dim = call.v.shape[-3:]
+    queries, keys, has_gaps = packing[:3] if packing else (queries, keys, False)
+    seen = keys if call.left is None or call.right is None else min(keys, call.left + call.right + PANEL)
+    problems = math.prod(batch) * call.sequences * kv_heads
+    return _Work(problems, queries * (heads // kv_heads), keys, 2 * (seen + 1) * (dim + value_dim), has_gaps)
+
+
+def _is_single(call: AttentionCall, work: _Work) -> bool:
+    return work.rows == 1 and not _SINGLE_TAKES.untaken(call)
+
+
+def job_for(kind: type[AnyJob], call: AttentionCall, **schedule: Any) -> AnyJob:
+    *batch, heads, q_length, dim = call.q.shape
+    kv_heads, k_length, value_dim = call.v.shape[-3:]
+    return kind(
+        batch_shape=Numbers(batch[::-1]),
+        batch_axes=len(batch),
+        sequences=call.sequences,
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        q_length=q_length,
+        k_length=k_length,
+        dim=dim,
+        value_dim=value_dim,
+        align_ends=call.q_offset is None,
+        q_offset=call.q_offset or 0,
+        left=_UNBOUNDED if call.left is None else call.left,
+        right=_UNBOUNDED if call.right is None else call.right,
+        scale=call.scalar_scale,
+        softcap=call.softcap or 0.0,
+        drop_below=dropout.threshold(call.dropout),
+        keep_scale=dropout.keep_scale(call.dropout),
+        first_query=call.first_query or 0,
+        first_key=call.first_key or 0,
+        **schedule,
+    )
+
+
+def _cut_rows(rows: int, row_floats: int, row_flops: float, least_chunks: int) -> tuple[int, int]:
+    """The tiles per chunk and the number of chunks: even in size, and as large as fits the cache and one launch."""
+    tiles = ceil_div(rows, PANEL)
+    if tiles <= 1:
+        return 1, 1
+    most_rows = min(TARGET.shape.cache_bytes // (4 * row_floats), int(FLOPS_PER_LAUNCH / row_flops))
+    chunks = max(ceil_div(tiles, max(most_rows // PANEL, 1)), least_chunks)
+    chunk_tiles = ceil_div(tiles, chunks)
+    return chunk_tiles, ceil_div(tiles, chunk_tiles)
+
+
+def _plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: _Packing | None) -> Program:
+    work, value_dim = _measure(call, packing), call.v.shape[-1]
+    wanted_items = ITEMS_PER_THREAD * threads if threads > 1 else 1
+    least_chunks = ceil_div(wanted_items, max(work.problems, 1))
+    chunk_tiles, chunks = _cut_rows(work.rows, call.q.shape[-1] + value_dim, work.row_flops, least_chunks)
+    items, splits = work.problems * chunks if work.rows else 0, 1
+    if threads > 1 and chunk_tiles == 1 and items:
+        splits = max(min(work.keys // _LEAST_SPLIT_KEYS, ceil_div(ITEMS_PER_THREAD * wanted_items, items)), 1)
+    if packing and not packing.is_known and splits == 1 and items:
+        # Items for the longest possible sequence would nearly all be empty. With fewer, each item repeats until
+        # its sequence ends.
+        chunks = min(chunks, ceil_div(wanted_items, work.problems // call.sequences))
+        items = work.problems * chunks
+    results = output_results(SIGNATURE, call, wanted, zeroed=work.has_gaps)
+    if work.has_gaps and "lse" in results:
+        results["lse"] = results["lse"]._replace(fill=-math.inf)
+    if splits > 1:
+        results["partials"] = result((items * splits, min(work.rows, PANEL), padded(value_dim) + 2))
+        results["arrivals"] = result((items,), "int64", zeroed=True)
+    job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
+    # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
+    kernel = DECODE if work.rows <= _DECODE_ROWS and "stats" not in wanted else FORWARD
+    kernel = SINGLE_FORWARD if _is_single(call, work) else kernel
+    item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
+    return Program([Stage(kernel, job.replace(k_length=RUN_TIME_LENGTH), items * splits, item_flops)], results, threads)
+
+
+def _bias_groups(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Numbers, int]:
+    """The problems, ordered so that those that add to the same bias gradient are neighbours; and how many do."""
+    shape = call.k.shape[:-2]
+    shared = [axis for axis, size in enumerate(shape) if bias_shape[axis] == 1 and size > 1]
+    separate = [axis for axis in range(len(shape)) if axis not in shared]
+    order = np.arange(math.prod(shape)).reshape(shape).transpose(separate + shared)
+    return Numbers(order.ravel().tolist()), math.prod(shape[axis] for axis in shared)
+
+
+def _count_parts(bias_groups: int, work: _Work, threads: int) -> int:
+    """The fewest parts that keep the threads nearly as busy as any number would."""
+    most = max(min(ceil_div(work.rows, PANEL), ceil_div(work.keys, BLOCK_KEYS), threads), 1)
+    busy = [bias_groups * parts / ceil_div(bias_groups * parts, threads) for parts in range(1, most + 1)]
+    return next(parts for parts, value in enumerate(busy, 1) if value >= 0.85 * max(busy))
+
+
+def _bias_gradient(call: AttentionCall) -> Result:
+    rows = call.q.shape[:-1]
+    # Items that differ in their keys would meet in a bias that is constant along the keys, unless its rows differ.
+    shape = (*rows, 1) if call.bias.shape[-1] == 1 else call.bias.shape
+    written_once = shape == (*rows, call.k.shape[-2])
+    return result(shape, call.bias.dtype if written_once else "float32", zeroed=True)
+
+
+def _plan_backward(
+    call: AttentionCall, saved: Collection[str], wanted: Wanted, threads: int, packing: _Packing | None
+) -> Program:
+    """A gradient that is added to more than once is float32."""
+    work, rows, dtype = _measure(call, packing), call.q.shape[:-1], call.q.dtype
+    d_bias = _bias_gradient(call) if "bias" in wanted else None
+    order, bias_group_size = _bias_groups(call, d_bias.shape) if d_bias else (Numbers(), 1)
+    bias_groups = work.problems // bias_group_size
+    parts = _count_parts(bias_groups, work, threads) if bias_groups else 1
+    row_floats = 3 * call.q.shape[-1] + 2 * call.v.shape[-1]
+    row_flops = 2.5 * max(bias_group_size, 1) * work.row_flops / parts
+    chunk_tiles, chunks = _cut_rows(work.rows, row_floats, row_flops, 1 if parts == 1 else ITEMS_PER_THREAD * parts)
+    results = {
+        "d_q": result(call.q.shape, dtype if parts == 1 else "float32", call.heads_last, work.has_gaps),
+        "d_k": result(call.k.shape, dtype if chunks == 1 else "float32", call.heads_last, work.has_gaps),
+        "d_v": result(call.v.shape, dtype if chunks == 1 else "float32", call.heads_last, work.has_gaps),
+    }
+    optional = {"bias": d_bias, "scales": result((*rows, parts), zeroed=True), "sinks": result((*rows, 1), zeroed=True)}
+    results |= {f"d_{name}": gradient for name, gradient in optional.items() if gradient and name in wanted}
+    job = job_for(BackwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
+    job = job.replace(problem_order=order, bias_group_size=bias_group_size)
+
+    chunk_flops = padded(min(work.rows, chunk_tiles * PANEL)) * row_flops + 1
+    item_chunks = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), ceil_div(chunks, parts))
+    jobs = [
+        job.replace(rotation=rotation, first_chunk=first, end_chunk=min(first + item_chunks * parts, chunks))
+        for rotation in range(parts)
+        for first in range(0, chunks, item_chunks * parts)
+    ]
+    kernel = SINGLE_BACKWARD if _is_single(call, work) else BACKWARD
+    return Program(
+        [Stage(kernel, job, bias_groups * parts, item_chunks * chunk_flops) for job in jobs], results, threads
+    )
+
+
+PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward, facts=_packing, growing_axis="keys")

@@ -1,0 +1,126 @@
+"""Products of a few rows with keys or values that are read once, in place, with the head dimension in the lanes."""
+
+from collections.abc import Callable
+
+from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.runtime.jobs import BFLOAT16, FLOAT16, FLOAT32, Operand
+from heedful._cpu.simd.dtypes import HAS_MASKS, element_bytes, read_at_most
+from heedful._cpu.simd.memory import Floats, address_of, prefetch
+from heedful._cpu.simd.rows import fill
+from heedful._cpu.simd.vectors import Vec, fma, larger, load, smaller, splat, store, store_sums, whole_vectors
+from heedful._cpu.target import LANES, PANEL
+from heedful._ops.attention.cpu.blocks import copy_slots, has_holes, keys_address
+from heedful._ops.attention.cpu.job import AttentionJob
+from heedful._ops.attention.cpu.workspace import Workspace
+
+_BYTES_AHEAD = 16384
+
+# (work, the rows' address, stride, length and dtype, the few rows or their sums, their number, scores or weights)
+Loop = Callable[[Workspace, int, int, int, int, Floats, int, Floats], None]
+Product = Callable[[AttentionJob, Workspace, Operand, int, Floats, int, Floats], None]
+
+
+@inline
+def _stream(address: int, dtype: int, left: int, ahead: int) -> Vec:
+    """Read a vector and ask for one some rows below. Spread so evenly, the requests keep memory always busy."""
+    prefetch(address + ahead)
+    return read_at_most(address, dtype, left)
+
+
+@inline
+def _ahead(stride: int, count: int, dtype: int) -> int:
+    return larger(_BYTES_AHEAD // (count * element_bytes(dtype)), 8) * stride
+
+
+@inline
+def _one_row_dots(
+    work: Workspace, keys: int, stride: int, count: int, dtype: int, row: Floats, _: int, scores: Floats
+) -> None:
+    size, last, ahead = element_bytes(dtype), work.seen.count - 1, _ahead(stride, count, dtype)
+    for slot in range(0, last + 1, 4):
+        first, second = keys + slot * stride, keys + smaller(slot + 1, last) * stride
+        third, fourth = keys + smaller(slot + 2, last) * stride, keys + smaller(slot + 3, last) * stride
+        a = b = c = d = splat(0.0)
+        for column in range(0, count, LANES):
+            x, offset, left = load(row, column), column * size, count - column
+            a = fma(_stream(first + offset, dtype, left, ahead), x, a)
+            b = fma(_stream(second + offset, dtype, left, ahead), x, b)
+            c = fma(_stream(third + offset, dtype, left, ahead), x, c)
+            d = fma(_stream(fourth + offset, dtype, left, ahead), x, d)
+        store_sums(scores + slot, a, b, c, d)
+
+
+@inline
+def _panel_dots(
+    work: Workspace, keys: int, stride: int, count: int, dtype: int, rows: Floats, lanes: int, scores: Floats
+) -> None:
+    width, size, ahead = whole_vectors(count), element_bytes(dtype), _ahead(stride, count, dtype)
+    for slot in range(work.seen.count):
+        for lane in range(0, lanes, 4):  # rows past the last give scores that are never read
+            queries = rows + lane * width
+            a = b = c = d = splat(0.0)
+            for column in range(0, count, LANES):
+                key = _stream(keys + slot * stride + column * size, dtype, count - column, ahead)
+                a, b = fma(key, load(queries, column), a), fma(key, load(queries + width, column), b)
+                c, d = fma(key, load(queries + 2 * width, column), c), fma(key, load(queries + 3 * width, column), d)
+            store_sums(scores + (slot * PANEL + lane), a, b, c, d)
+
+
+def _weighted_sums(step: int) -> Loop:
+    """For weights that lie `step` apart from key to key."""
+
+    @inline
+    def loop(
+        work: Workspace, values: int, stride: int, count: int, dtype: int, sums: Floats, lanes: int, weights: Floats
+    ) -> None:
+        width, size, last, ahead = (
+            whole_vectors(count),
+            element_bytes(dtype),
+            work.seen.count - 1,
+            _ahead(stride, count, dtype),
+        )
+        zeros = address_of(work.zeros)
+        if work.seen.count % 4:  # make up the last four with weights and values of zero
+            fill(weights + work.seen.count * step, -work.seen.count % 4 * step, 0.0)
+        for slot in range(0, last + 1, 4):
+            own, first = weights + slot * step, values + slot * stride
+            second = first + stride if slot + 1 <= last else zeros
+            third = first + 2 * stride if slot + 2 <= last else zeros
+            fourth = first + 3 * stride if slot + 3 <= last else zeros
+            for column in range(0, count, LANES):
+                offset, left = column * size, count - column
+                a, b = _stream(first + offset, dtype, left, ahead), _stream(second + offset, dtype, left, ahead)
+                c, d = _stream(third + offset, dtype, left, ahead), _stream(fourth + offset, dtype, left, ahead)
+                for lane in range(1 if step == 1 else lanes):
+                    total = fma(c, splat(own[2 * step + lane]), fma(b, splat(own[step + lane]), a * splat(own[lane])))
+                    total = fma(d, splat(own[3 * step + lane]), total)
+                    store(sums, lane * width + column, total + load(sums, lane * width + column))
+
+    return loop
+
+
+def _over_seen(loop: Loop) -> Product:
+    @helper
+    def product(
+        job: AttentionJob, work: Workspace, operand: Operand, count: int, rows: Floats, lanes: int, pairs: Floats
+    ) -> None:
+        dtype, stride = operand.dtype, operand.row_stride
+        if (HAS_MASKS or count % LANES == 0) and operand.column_stride == element_bytes(dtype) and not has_holes(work):
+            address = keys_address(job, work, operand) + work.block.slot_keys[work.seen.first] * stride
+        else:
+            copy_slots(job, work, work.block.spare, operand, count)
+            dtype, stride = FLOAT32, 4 * whole_vectors(count)
+            address = address_of(work.block.spare) + work.seen.first * stride
+        if dtype == FLOAT32:  # as constants, so that each dtype gets loops with no branch in them
+            loop(work, address, stride, count, FLOAT32, rows, lanes, pairs)
+        elif dtype == BFLOAT16:
+            loop(work, address, stride, count, BFLOAT16, rows, lanes, pairs)
+        else:
+            loop(work, address, stride, count, FLOAT16, rows, lanes, pairs)
+
+    return product
+
+
+# The first two have their pairs in a panel; the others, for one row, side by side.
+panel_dots, add_panel_sums = _over_seen(_panel_dots), _over_seen(_weighted_sums(PANEL))
+row_dots, add_row_sums = _over_seen(_one_row_dots), _over_seen(_weighted_sums(1))

@@ -1,0 +1,151 @@
+"""Tiles of queries: which rows they hold, and moving those rows in and out of operands."""
+
+from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.runtime.jobs import Operand
+from heedful._cpu.simd.lookahead import prefetch_operand
+from heedful._cpu.simd.memory import Floats, Longs
+from heedful._cpu.simd.rows import copy_plain_row, fill, is_plain, read_row, write_row
+from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
+from heedful._cpu.target import PANEL
+from heedful._ops.attention.cpu.dropout import hash_queries
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob
+from heedful._ops.attention.cpu.workspace import Tile, Workspace, sample_address, tile_at
+
+
+@inline
+def row_offset(operand: Operand, tile: Tile, lane: int) -> int:
+    return tile.heads[lane] * operand.head_stride + tile.queries[lane] * operand.row_stride
+
+
+@inline
+def rows_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
+    """Where the current sequence starts in an operand that has a row for each query."""
+    return sample_address(job, work, operand) + work.problem.q_start * operand.row_stride
+
+
+@helper
+def read_rows(
+    job: AttentionJob,
+    work: Workspace,
+    tile: Tile,
+    target: Floats,
+    operand: Operand,
+    first: int,
+    count: int,
+    factors: Floats,
+) -> None:
+    """Copy `count` columns of the tile's rows, each row times its factor and padded to whole vectors."""
+    address, stride = rows_address(job, work, operand) + first * operand.column_stride, whole_vectors(count)
+    if is_plain(operand, count):
+        for lane in range(tile.count):
+            copy_plain_row(target + lane * stride, address + row_offset(operand, tile, lane), count, factors[lane])
+        return
+    for lane in range(tile.count):
+        read_row(target + lane * stride, operand, address + row_offset(operand, tile, lane), count, factors[lane])
+
+
+@helper
+def write_rows(
+    job: AttentionJob,
+    work: Workspace,
+    tile: Tile,
+    operand: Operand,
+    first: int,
+    count: int,
+    source: Floats,
+    factors: Floats,
+    add: bool,
+) -> None:
+    """The reverse of `read_rows`."""
+    address, stride = rows_address(job, work, operand) + first * operand.column_stride, whole_vectors(count)
+    for lane in range(tile.count):
+        place = address + row_offset(operand, tile, lane)
+        write_row(operand, place, source + lane * stride, count, factors[lane], add)
+
+
+@helper
+def read_lanes(job: AttentionJob, work: Workspace, tile: Tile, target: Floats, operand: Operand, column: int) -> None:
+    """One float32 for each of the tile's rows."""
+    address = rows_address(job, work, operand) + column * operand.column_stride
+    for lane in range(tile.count):
+        target[lane] = Floats(address + row_offset(operand, tile, lane))[0]
+
+
+@helper
+def write_lanes(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand, column: int, source: Floats) -> None:
+    address = rows_address(job, work, operand) + column * operand.column_stride
+    for lane in range(tile.count):
+        Floats(address + row_offset(operand, tile, lane))[0] = source[lane]
+
+
+@helper
+def read_head_options(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    if job.scales.given:
+        read_lanes(job, work, tile, tile.scales, job.scales, 0)
+    else:
+        fill(tile.scales, tile.width, job.scale)
+    if job.alibi.given:
+        address = sample_address(job, work, job.alibi) + work.problem.sequence * job.alibi.row_stride
+        for lane in range(tile.count):
+            tile.slopes[lane] = Floats(address + tile.heads[lane] * job.alibi.head_stride)[0]
+    if job.seeds.given:
+        address = sample_address(job, work, job.seeds) + work.problem.sequence * job.seeds.row_stride
+        for lane in range(tile.count):
+            tile.hashes[lane] = Longs(address + tile.heads[lane] * job.seeds.head_stride)[0]
+        hash_queries(job, tile)
+
+
+@helper
+def select_chunk(job: AttentionJob, work: Workspace, chunk: int) -> None:
+    """Find the chunk's rows, and the range of keys that any of them can see."""
+    first = chunk * job.chunk_tiles * PANEL
+    rows = larger(smaller(work.problem.row_count - first, job.chunk_tiles * PANEL), 0)
+    work.chunk.first_row, work.chunk.rows = first, rows
+    work.chunk.first_key = larger(first // job.group + work.problem.lowest, 0)
+    work.chunk.end_key = (
+        smaller((first + rows - 1) // job.group + work.problem.highest + 1, work.problem.k_length) if rows else 0
+    )
+
+
+@helper
+def deal_tiles(job: AttentionJob, work: Workspace) -> None:
+    """Deal the chunk's rows out evenly, by whole vectors: 257 rows would else end in a tile too narrow to be fast."""
+    group, first_head, rows = job.group, work.problem.kv_head * job.group, work.chunk.rows
+    query, member = work.chunk.first_row // group, work.chunk.first_row % group
+    work.chunk.tiles = (rows + PANEL - 1) // PANEL
+    for index in range(work.chunk.tiles):
+        tile, tiles_left = tile_at(work, index), work.chunk.tiles - index
+        tile.width = whole_vectors((rows + tiles_left - 1) // tiles_left)
+        tile.count = smaller(rows, tile.width)
+        rows -= tile.count
+        queries, heads = tile.queries, tile.heads
+        for lane in range(tile.count):
+            queries[lane], heads[lane] = query, first_head + member
+            member += 1
+            if member == group:
+                query, member = query + 1, 0
+        read_head_options(job, work, tile)
+
+
+@helper
+def prefetch_rows(
+    job: AttentionJob, work: Workspace, operand: Operand, first_row: int, rows: int, first: int, count: int
+) -> None:
+    """Prefetch `count` columns of these rows of the problem."""
+    query, queries = first_row // job.group, (rows + job.group - 1) // job.group
+    address = rows_address(job, work, operand) + query * operand.row_stride + first * operand.column_stride
+    for head in range(work.problem.kv_head * job.group, (work.problem.kv_head + 1) * job.group):
+        prefetch_operand(work.ahead, operand, address + head * operand.head_stride, queries, count)
+
+
+@inline
+def prefetch_chunk(job: AttentionJob, work: Workspace, operand: Operand, count: int) -> None:
+    prefetch_rows(job, work, operand, work.chunk.first_row, work.chunk.rows, 0, count)
+
+
+@helper
+def prefetch_pairs(job: AttentionJob, work: Workspace, operand: Operand, index: int, next_start: int) -> None:
+    """Prefetch the piece of a bias that the tile after this one needs, in this block or in the next."""
+    following = (index + 1) % work.chunk.tiles
+    tile, start = tile_at(work, following), work.block.start if following else next_start
+    prefetch_rows(job, work, operand, tile.queries[0] * job.group, tile.count, start, BLOCK_KEYS)

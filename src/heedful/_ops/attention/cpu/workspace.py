@@ -1,0 +1,248 @@
+"""One thread's scratch memory, and the problem that it is working on.
+
+A *panel* holds one tile's rows along its PANEL columns: panel[x, lane]. With queries in the vector lanes,
+the softmax needs no horizontal operation and keys and values are only ever broadcast.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+from heedful._cpu.compiler.language import helper, inline, typed_like
+from heedful._cpu.runtime.jobs import Operand, Queue
+from heedful._cpu.simd.arena import Arena, kernel_in_arena, take_bytes, take_floats
+from heedful._cpu.simd.lookahead import Lookahead
+from heedful._cpu.simd.memory import Floats, Ints, Longs
+from heedful._cpu.simd.records import Record, batch_strides, record, size_of
+from heedful._cpu.simd.rows import fill
+from heedful._cpu.simd.sharing import take_item
+from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
+from heedful._cpu.target import PANEL
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob
+from heedful._ops.attention.spec import FARTHEST
+
+for _job in AttentionJob, ForwardJob, BackwardJob:
+    record(_job)
+AnyJob = TypeVar("AnyJob", bound=AttentionJob)
+
+
+@record
+class Tile(Record):
+    count: int  # rows; the lanes past them hold junk that is never read back
+    width: int  # count, rounded up to whole vectors
+    queries: Annotated[Ints, PANEL]  # each lane's query, counted from the start of its sequence
+    heads: Annotated[Ints, PANEL]
+    scales: Annotated[Floats, PANEL]
+    slopes: Annotated[Floats, PANEL]
+    hashes: Annotated[Ints, PANEL]
+    row_max: Annotated[Floats, PANEL]  # the largest score so far
+    row_sum: Annotated[Floats, PANEL]  # the sum of exp(score - row_max)
+    inverse_sum: Annotated[Floats, PANEL]  # in the backward pass; 0 for a row that saw no key
+    deltas: Annotated[Floats, PANEL]
+    q: Floats  # scaled queries
+    sums: Floats  # weighted values, in the forward pass
+    d_q: Floats  # the rest only in the backward pass
+    q_rows: Floats
+    d_out: Floats
+    d_out_rows: Floats
+
+
+@record
+class Problem(Record):
+    """Query i sees key j if lowest <= j - i <= highest."""
+
+    sample: int
+    sequence: int
+    kv_head: int
+    q_start: int
+    k_start: int
+    k_length: int
+    row_count: int
+    offset: int
+    lowest: int
+    highest: int
+
+
+@record
+class Chunk(Record):
+    first_row: int
+    rows: int
+    tiles: int
+    first_key: int
+    end_key: int
+
+
+@record
+class Block(Record):
+    """Its keys that are not padding fill consecutive slots."""
+
+    start: int
+    span: int
+    slots: int
+    staged: bool
+    keys: Floats  # float32 rows, in the operand itself or in `spare`
+    key_stride: int
+    values: Floats
+    value_stride: int
+    spare: Floats  # room for the keys' rows, and then the values'
+    d_keys: Floats
+    d_values: Floats
+    slot_keys: Annotated[Ints, BLOCK_KEYS]
+    slot_hashes: Annotated[Ints, BLOCK_KEYS]
+    slots_before: Annotated[Ints, BLOCK_KEYS + 1]  # for each key of the span
+
+
+@record
+class Seen(Record):
+    """The block's slots that the current tile can see. Panels of scores start at the first."""
+
+    first: int
+    count: int
+    partly_masked: bool
+
+
+@record
+class PerLane(Record):
+    rescale: Annotated[Floats, PANEL]  # takes each lane's earlier sums to its new row_max
+    out_scales: Annotated[Floats, PANEL]  # takes each lane's sums to its output
+    dots: Annotated[Floats, PANEL]  # the result of `_lane_dots`
+    outgoing: Annotated[Floats, PANEL]  # on its way to an operand
+    sums: Annotated[Floats, PANEL]  # where `store_sums` leaves the sum of a vector's lanes
+
+
+@record
+class Workspace(Record):
+    next_item: int  # -1 if it is not known yet
+    differentiates: bool
+    dim: int  # job.dim, rounded up to whole vectors: the row stride in scratch
+    value_dim: int
+    tiles: int
+    tile_bytes: int
+    extension: int  # the address of the room that the kernel asked for
+    rows: Floats  # PANEL rows on their way into or out of a panel
+    columns: Floats  # a panel of up to BLOCK_KEYS of their columns, for `_lane_dots`
+    ones: Floats  # a row of each, as wide as any other
+    zeros: Floats
+    problem: Annotated[Problem, 1]
+    chunk: Annotated[Chunk, 1]
+    block: Annotated[Block, 1]
+    seen: Annotated[Seen, 1]
+    lanes: Annotated[PerLane, 1]
+    scores: Annotated[Floats, BLOCK_KEYS * PANEL]
+    d_scores: Annotated[Floats, BLOCK_KEYS * PANEL]
+    cap_slopes: Annotated[Floats, BLOCK_KEYS * PANEL]  # the softcap's derivative
+    pairs: Annotated[Floats, BLOCK_KEYS * PANEL]  # a mask, a bias or its gradient, over the span of the seen slots
+    ahead: Annotated[Lookahead, 1]
+
+
+_TILE_BYTES = size_of(Tile)
+
+
+@inline
+def tile_at(work: Workspace, index: int) -> Tile:
+    return Tile(work.tiles + index * work.tile_bytes)
+
+
+@inline
+def _widest(work: Workspace) -> int:
+    return larger(larger(work.dim, work.value_dim), BLOCK_KEYS)
+
+
+@helper
+def _lay_out(job: AttentionJob, work: Workspace, arena: Arena, differentiates: bool) -> None:
+    dim, value_dim, block = whole_vectors(job.dim), whole_vectors(job.value_dim), work.block
+    work.dim, work.value_dim, work.differentiates = dim, value_dim, differentiates
+    work.ones, work.zeros = take_floats(arena, _widest(work)), take_floats(arena, _widest(work))
+    work.rows, block.spare = (
+        take_floats(arena, PANEL * _widest(work)),
+        take_floats(arena, BLOCK_KEYS * (dim + value_dim)),
+    )
+    if differentiates:
+        block.d_keys, block.d_values = take_floats(arena, BLOCK_KEYS * dim), take_floats(arena, BLOCK_KEYS * value_dim)
+        work.columns = take_floats(arena, BLOCK_KEYS * PANEL)
+    work.tile_bytes = _TILE_BYTES + 4 * PANEL * (3 * dim + 2 * value_dim if differentiates else dim + value_dim)
+    work.tiles = take_bytes(arena, job.chunk_tiles * work.tile_bytes)
+
+
+@helper
+def _prepare(job: AttentionJob, work: Workspace) -> None:
+    fill(work.ones, _widest(work), 1.0)
+    fill(work.zeros, _widest(work), 0.0)
+    for index in range(job.chunk_tiles):
+        tile = tile_at(work, index)
+        tile.q = Floats(work.tiles + index * work.tile_bytes + _TILE_BYTES)
+        if work.differentiates:
+            tile.d_q = tile.q + PANEL * work.dim
+            tile.q_rows = tile.d_q + PANEL * work.dim
+            tile.d_out = tile.q_rows + PANEL * work.dim
+            tile.d_out_rows = tile.d_out + PANEL * work.value_dim
+        else:
+            tile.sums = tile.q + PANEL * work.dim
+
+
+@inline
+def _no_extension(job: AttentionJob) -> int:
+    return 0
+
+
+def kernel_over(
+    run_item: Callable[[AnyJob, Workspace, int], None],
+    extension_bytes: Callable[[AttentionJob], int] = _no_extension,
+) -> Callable[[Queue, AnyJob, Arena], None]:
+    """The kernel that gives each thread a workspace and calls `run_item` until the queue is empty."""
+    differentiates = run_item.__annotations__["job"] is BackwardJob
+
+    @inline
+    def lay_out(job: AttentionJob, work: Workspace, arena: Arena) -> None:
+        _lay_out(job, work, arena, differentiates)
+        work.extension = take_bytes(arena, extension_bytes(job))
+
+    @inline
+    @typed_like(run_item)
+    def run(queue: Queue, job: AnyJob, work: Workspace) -> None:
+        _prepare(job, work)
+        item = take_item(queue)
+        while item >= 0:
+            # Knowing the next item lets this one prefetch for it. Near the end, an idle thread should get it instead.
+            early = item + 2 * queue.threads < queue.end_item
+            work.next_item, work.ahead.count = take_item(queue) if early else -1, 0
+            run_item(job, work, item)
+            item = work.next_item if early else take_item(queue)
+
+    return kernel_in_arena(lay_out, run)
+
+
+@helper
+def sample_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
+    """Where the current sample starts in an operand."""
+    address, index = operand.address, work.problem.sample
+    for axis in range(job.batch_axes):
+        address += index % job.batch_shape[axis] * batch_strides(operand)[axis]
+        index //= job.batch_shape[axis]
+    return address
+
+
+@helper
+def _packed_rows(job: AttentionJob, work: Workspace, bounds: Operand, total: int) -> tuple[int, int]:
+    """The current sequence's first row and length, inside the array whatever `bounds` holds."""
+    if not bounds.given:
+        return 0, total
+    address = sample_address(job, work, bounds) + work.problem.sequence * bounds.column_stride
+    start = smaller(larger(Longs(address)[0], 0), total)
+    return start, smaller(larger(Longs(address + bounds.column_stride)[0], start), total) - start
+
+
+@helper
+def select_problem(job: AttentionJob, work: Workspace, problem: int) -> None:
+    work.problem.kv_head = problem % job.kv_heads
+    work.problem.sequence = problem // job.kv_heads % job.sequences
+    work.problem.sample = problem // (job.kv_heads * job.sequences)
+    work.problem.q_start, q_length = _packed_rows(job, work, job.q_bounds, job.q_length)
+    work.problem.k_start, k_length = _packed_rows(job, work, job.k_bounds, job.k_length)
+    work.problem.k_length, work.problem.row_count = k_length, q_length * job.group
+
+    offset = k_length - q_length if job.align_ends else job.q_offset
+    if job.offsets.given:
+        offset = smaller(larger(Longs(sample_address(job, work, job.offsets))[0], -FARTHEST), FARTHEST)
+    work.problem.offset = offset
+    work.problem.lowest = smaller(larger(offset - job.left, -q_length), k_length)
+    work.problem.highest = smaller(larger(offset + job.right, -q_length), k_length)

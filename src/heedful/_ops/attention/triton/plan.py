@@ -1,0 +1,173 @@
+"""The host's side of exact attention: results, jobs and launches. It never reads a tensor's values."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from heedful._core import dropout
+from heedful._core.operation import Wanted
+from heedful._core.signature import Takes, gradients_in
+from heedful._core.strides import ceil_div
+from heedful._gpu import devices
+from heedful._gpu.launch import Tiling, launch
+from heedful._gpu.operands import LEAST_TILE, allocate, columns_of, operand
+from heedful._ops.attention.spec import SIGNATURE, AttentionCall
+from heedful._ops.attention.triton import tilings
+from heedful._ops.attention.triton.backward import attention_backward_keys, attention_backward_queries
+from heedful._ops.attention.triton.decode import attention_merge
+from heedful._ops.attention.triton.forward import attention_forward
+from heedful._ops.attention.triton.job import EDGE, WHOLE, AttentionJob
+
+_LEAST_SPLIT_KEYS, _MOST_SPLITS = 256, 64
+_PER_PAIR = "bias", "mask", "softcap", "alibi", "seeds", "rpb", "axes"
+_SCALING_LATE_TAKES = Takes(
+    SIGNATURE,
+    "mask key_mask offsets seeds q_bounds k_bounds q_offset left right scale dropout first_query first_key heads_last",
+)
+
+
+def with_tensors(job: AttentionJob, **tensors: Tensor | None) -> AttentionJob:
+    batch = job.q.pointer.shape[:-3]
+    return job._replace(**{name: operand(tensor, batch) for name, tensor in tensors.items()})
+
+
+def _scales_late(call: AttentionCall) -> bool:
+    """Nothing is added to the scores, so their scale can join the exponential's own factor."""
+    return 1e-30 < call.scalar_scale < 1e30 and not _SCALING_LATE_TAKES.untaken(call)
+
+
+def converted(call: AttentionCall, stats: Tensor, to_own: bool) -> Tensor:
+    """Between these kernels' `stats` and the CPU's, which are each row's largest score and its sum of weights."""
+    (row_max, row_sum), unit = stats.split(1, -1), call.scalar_scale if _scales_late(call) else 1.0
+    return torch.cat([row_max / unit if to_own else row_max * unit, torch.where(row_sum == 0, 0.0, 1 / row_sum)], -1)
+
+
+def job_for(call: AttentionCall, has_rpb: bool = False) -> AttentionJob:
+    *batch, heads, q_length, dim = call.q.shape
+    kv_heads, k_length, value_dim = call.v.shape[-3:]
+    widths = [columns_of(size, tilings.WIDEST_BYTES // call.q.dtype.itemsize) for size in (dim, value_dim)]
+    scales_late = _scales_late(call) and not has_rpb
+    return AttentionJob(
+        **{name: operand(tensor, batch) for name, tensor in SIGNATURE.arrays(call).items()},
+        kv_heads=kv_heads,
+        q_length=q_length,
+        k_length=k_length,
+        sequences=call.sequences,
+        q_offset=call.q_offset,
+        left=call.left,
+        right=call.right,
+        scale=call.scalar_scale,
+        softcap=call.softcap,
+        score_unit=call.scalar_scale if scales_late else 1.0,
+        drop_below=dropout.threshold(call.dropout) - 2**31 if call.dropout else None,
+        keep_scale=dropout.keep_scale(call.dropout),
+        first_query=call.first_query,
+        first_key=call.first_key,
+        group=tl.constexpr(heads // kv_heads),
+        dim=widths[0],
+        value_dim=widths[1],
+        parts=tl.constexpr(max(columns.parts.value for columns in widths)),
+        scales_late=tl.constexpr(scales_late),
+        precision=tl.constexpr(devices.precision(devices.describe(call.q.device), call.q.dtype)),
+        first_phase=WHOLE if call.mask is None else EDGE,
+    )
+
+
+def tiling_of(job: AttentionJob, kernel: int) -> Tiling:
+    options = sum(getattr(job, name) is not None for name in _PER_PAIR)
+    q, width = job.q.pointer, max(job.dim.width.value, job.value_dim.width.value)
+    return tilings.tiling_for(devices.describe(q.device).family, options, width, q.dtype.itemsize, kernel)
+
+
+def _tiled(job: AttentionJob, tiling: Tiling, owns_keys: bool) -> AttentionJob:
+    count = job.k_length if owns_keys else job.q_length * job.group.value
+    tiles = ceil_div(count, tiling.own) if job.q_bounds is None else count // tiling.own + job.sequences
+    tiles = tiles if count and job.sequences else 0
+    return job._replace(own=tl.constexpr(tiling.own), other=tl.constexpr(tiling.other), tiles=tiles)
+
+
+def programs_of(job: AttentionJob) -> int:
+    return math.prod(job.k.pointer.shape[:-2]) * job.tiles * job.parts.value
+
+
+def _gap_fill(call: AttentionCall, value: float = 0.0) -> float | None:
+    """Rows outside every packed sequence belong to no program."""
+    return None if call.q_bounds is None else value
+
+
+def forward_results(call: AttentionCall, wanted: Wanted) -> dict[str, Tensor | None]:
+    q, rows = call.q, call.q.shape[:-1]
+    return {
+        "out": allocate(q, (*rows, call.v.shape[-1]), q.dtype, call.heads_last, _gap_fill(call)),
+        "lse": allocate(q, (*rows, 1), fill=_gap_fill(call, -math.inf)) if "lse" in wanted else None,
+        "stats": allocate(q, (*rows, 2)) if "stats" in wanted else None,
+    }
+
+
+def forward(call: AttentionCall, wanted: Wanted) -> dict[str, Any]:
+    results = forward_results(call, wanted)
+    job = with_tensors(job_for(call), **results)
+    has_few_rows = job.q_length * job.group.value <= 2 * LEAST_TILE * job.sequences
+    tiling = tiling_of(job, tilings.DECODE if has_few_rows else tilings.FORWARD)
+    job = _tiled(job, tiling, owns_keys=False)
+    programs, enough = programs_of(job), 2 * devices.describe(call.q.device).processors
+    splits = min(enough // max(programs, 1), job.k_length // (_LEAST_SPLIT_KEYS * max(job.sequences, 1)), _MOST_SPLITS)
+    if splits > 1:
+        *batch, heads, length, _ = call.q.shape
+        sums, stats = (allocate(call.q, (*batch, heads * splits, length, size)) for size in (call.v.shape[-1], 2))
+        job = with_tensors(job._replace(splits=splits), partial_sums=sums, partial_stats=stats)
+        launch(attention_forward, job, programs * splits, tiling)
+        launch(attention_merge, job, programs, tiling)
+    else:
+        launch(attention_forward, job, programs, tiling)
+    return results
+
+
+def check_order_is_free(name: str) -> None:
+    if torch.are_deterministic_algorithms_enabled():
+        message = f"on a GPU the gradient of {name} is summed in no fixed order; pass backend='reference' for one"
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def with_saved(job: AttentionJob, saved: Mapping[str, Tensor]) -> AttentionJob:
+    return with_tensors(job, **saved, deltas=allocate(saved["out"], (*saved["out"].shape[:-1], 1)))
+
+
+def gradient_results(call: AttentionCall, job: AttentionJob, for_scales: bool) -> dict[str, Tensor | None]:
+    results: dict[str, Tensor | None] = {
+        f"d_{name}": allocate(x, x.shape, x.dtype, call.heads_last, _gap_fill(call))
+        for name, x in (("q", call.q), ("k", call.k), ("v", call.v))
+    }
+    shape = *call.q.shape[:-1], job.dim.parts.value
+    return results | {"d_scales": allocate(call.q, shape, fill=0) if for_scales else None}
+
+
+def differentiate_keys(job: AttentionJob) -> None:
+    tiling = tiling_of(job, tilings.KEYS)
+    job = _tiled(job, tiling, owns_keys=True)
+    launch(attention_backward_keys, job, programs_of(job), tiling)
+
+
+def backward(call: AttentionCall, saved: Mapping[str, Tensor], wanted: Wanted) -> dict[str, Any]:
+    job, rows = with_saved(job_for(call), saved), call.q.shape[:-1]
+    results = gradient_results(call, job, "scales" in wanted)
+    results |= {"d_bias": None, "d_sinks": allocate(call.q, (*rows, 1), fill=0) if "sinks" in wanted else None}
+    if "bias" in wanted:
+        is_shared = call.bias.shape != (*rows, job.k_length)
+        if is_shared:
+            check_order_is_free("a shared bias")
+        results["d_bias"] = allocate(call.q, call.bias.shape, torch.float32 if is_shared else call.bias.dtype, fill=0)
+        job = job._replace(shares_bias=tl.constexpr(is_shared))
+    job = with_tensors(job, **results)
+    tiling = tiling_of(job, tilings.QUERIES)
+    queries = _tiled(job, tiling, owns_keys=False)
+    launch(attention_backward_queries, queries, programs_of(queries), tiling)
+    differentiate_keys(job)
+    return gradients_in(results)

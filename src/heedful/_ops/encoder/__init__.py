@@ -1,0 +1,1 @@
+"""Whole Transformer layers, for `accelerate`."""

@@ -1,0 +1,37 @@
+"""What the neighborhood kernels are told, beside exact attention's job. `plan.py` explains the schedule."""
+
+from typing import NamedTuple
+
+from heedful._cpu.runtime.jobs import Job, Numbers
+from heedful._ops.attention.cpu.job import BackwardJob
+from heedful._ops.neighborhood.spec import SIGNATURE
+
+
+class Axis(NamedTuple):
+    """A Window, and what the kernels need beside it."""
+
+    length: int
+    kernel: int
+    dilation: int
+    stride: int
+    causal: int
+    box: int  # queries
+    token_step: int  # between neighbors in the map
+    entry_step: int  # and in `rpb`
+
+
+_OWN_OPERANDS = [name for name in (*SIGNATURE.inputs, *SIGNATURE.gradients) if name not in BackwardJob.fields]
+
+
+class MapJob(Job, operands=_OWN_OPERANDS):
+    """The gradients of `rpb` and the extras have rows for each part."""
+
+    entries: int  # in one head's rpb
+    extra_count: int
+    axes: Numbers  # three Axis records
+    axis_count: int
+    tile_rows: int
+    band: int
+    parts: int
+    phases: int
+    phase: int = 0

@@ -1,0 +1,102 @@
+"""The host's side of neighborhood attention: the boxes' shapes, and the launches."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import triton.language as tl
+from torch import Tensor
+
+from heedful._core.operation import Wanted
+from heedful._core.signature import gradients_in
+from heedful._core.strides import ceil_div
+from heedful._gpu.launch import launch
+from heedful._gpu.operands import allocate
+from heedful._ops.attention.triton import plan as exact
+from heedful._ops.attention.triton import tilings
+from heedful._ops.attention.triton.backward import attention_backward_keys, attention_backward_queries
+from heedful._ops.attention.triton.forward import attention_forward
+from heedful._ops.attention.triton.gradients import RPB_COPIES
+from heedful._ops.attention.triton.job import EDGE, EXTRA, AttentionJob
+from heedful._ops.neighborhood.spec import NeighborhoodCall, Window
+from heedful._ops.neighborhood.triton.boxes import Axis
+
+_KERNELS = {
+    tilings.FORWARD: attention_forward,
+    tilings.QUERIES: attention_backward_queries,
+    tilings.KEYS: attention_backward_keys,
+}
+
+
+def _boxes(lanes: int, axes: int) -> Iterator[tuple[int, ...]]:
+    sides = [1 << power for power in range(lanes.bit_length())]
+    return (box for box in itertools.product(sides, repeat=axes) if math.prod(box) == lanes)
+
+
+def _steps(window: Window, own: int, other: int) -> int:
+    """Of all the tiles along one axis of a lattice."""
+    count = ceil_div(window.length, window.dilation)
+    apart = (ceil_div(own, window.stride) - (own % window.stride == 0 or window.stride % own == 0)) * window.stride
+    return ceil_div(count, own) * ceil_div(min(apart + window.kernel, count), other)
+
+
+@functools.lru_cache(256)
+def _axes(windows: tuple[Window, ...], own_lanes: int, other_lanes: int) -> tuple[Axis, ...]:
+    """With the pair of boxes that covers the halos in the fewest steps. The last axis comes first, here and there."""
+    pairs = itertools.product(_boxes(own_lanes, len(windows)), _boxes(other_lanes, len(windows)))
+    own, other = min(pairs, key=lambda pair: (math.prod(map(_steps, windows, *pair)), -pair[1][0]))
+    axes = []
+    for index, (length, *rule) in enumerate(windows):
+        inner, dilation = windows[:index], windows[index].dilation
+        entry_step = math.prod(2 * window.kernel - 1 for window in inner)
+        boxes = own[index], math.prod(own[:index]), other[index], math.prod(other[:index])
+        tiles = dilation * ceil_div(ceil_div(length, dilation), own[index])
+        token_step = math.prod(window.length for window in inner)
+        axes.append(Axis(length, token_step, tiles, *map(tl.constexpr, (*rule, entry_step, *boxes))))
+    return tuple(axes)
+
+
+def _job_for(call: NeighborhoodCall) -> AttentionJob:
+    job = exact.job_for(call.dense, has_rpb=call.rpb is not None)
+    return exact.with_tensors(job, rpb=call.rpb)
+
+
+def _run(call: NeighborhoodCall, job: AttentionJob, kernel: int) -> None:
+    tiling = exact.tiling_of(job._replace(axes=()), kernel)
+    axes = _axes(tuple(reversed(call.windows)), tiling.own, tiling.other)
+    tiles = math.prod(axis.tiles for axis in axes) * (1 if kernel == tilings.KEYS else job.group.value)
+    job = job._replace(axes=axes, tiles=tiles, own=tl.constexpr(tiling.own), other=tl.constexpr(tiling.other))
+    if call.extra_keys is not None and kernel != tilings.KEYS:
+        job = exact.with_tensors(job, extra_keys=call.extra_keys, extra_values=call.extra_values)
+        job = job._replace(extra_count=call.extra_keys.shape[-2], last_phase=EXTRA)
+    launch(_KERNELS[kernel], job._replace(first_phase=EDGE), exact.programs_of(job), tiling)
+
+
+def forward(call: NeighborhoodCall, wanted: Wanted) -> dict[str, Any]:
+    results = exact.forward_results(call.dense, wanted)
+    _run(call, exact.with_tensors(_job_for(call), **results), tilings.FORWARD)
+    return results
+
+
+def _extras_gradients(call: NeighborhoodCall, job: AttentionJob) -> dict[str, Tensor]:
+    """Every query sees them, so they take the walk of exact attention."""
+    k, v = (x.expand(*call.k.shape[:-2], *x.shape[-2:]) for x in (call.extra_keys, call.extra_values))
+    d_k, d_v = (allocate(x, x.shape) for x in (k, v))
+    job = exact.with_tensors(job, k=k, v=v, d_k=d_k, d_v=d_v, key_mask=None, rpb=None)
+    exact.differentiate_keys(job._replace(k_length=k.shape[-2], first_key=(job.first_key or 0) + job.k_length))
+    return {"extra_keys": d_k, "extra_values": d_v}
+
+
+def backward(call: NeighborhoodCall, saved: Mapping[str, Tensor], wanted: Wanted) -> dict[str, Any]:
+    job = exact.with_saved(_job_for(call), saved)
+    results = exact.gradient_results(call.dense, job, "scales" in wanted) | {"d_rpb": None}
+    if "rpb" in wanted:
+        exact.check_order_is_free("rpb")
+        results["d_rpb"] = allocate(call.q, (*call.rpb.shape[:-2], RPB_COPIES.value, call.rpb.shape[-1]), fill=0)
+    job = exact.with_tensors(job, **results)
+    _run(call, job, tilings.QUERIES)
+    _run(call, job, tilings.KEYS)
+    wants_extras = "extra_keys" in wanted or "extra_values" in wanted
+    return gradients_in(results) | (_extras_gradients(call, job) if wants_extras else {})

@@ -1,1 +1,0 @@
-"""What a call means: shapes, validation, visibility and errors. No framework is imported here."""

@@ -1,0 +1,1 @@
+"""The commands, the benchmark, the profiler and the self-check."""

@@ -1,0 +1,7 @@
+"""Every named case."""
+
+from heedful._tools.bench import exact, in_jax, linear, models, neighborhood
+from heedful._tools.bench.case import Case
+
+CASES: dict[str, Case] = {**exact.CASES, **linear.CASES, **neighborhood.CASES, **in_jax.CASES, **models.CASES}
+QUICK = "vision", "encoder", "vision-train", "padded", "bfloat16-train", "window", "decode", "linear-4k", "na2d"

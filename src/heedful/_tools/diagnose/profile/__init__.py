@@ -1,0 +1,36 @@
+"""Measuring a swap, and saying why it did or did not help. PyTorch is imported only when `profile` is called.
+
+`subject` makes runs that leave the caller's things alone. `operators` traces one, `calls` finds the attention in it,
+and `breakdown` adds it up. `probes` are small timings beside the model. `findings` reads the resulting `measurements`.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from heedful._tools.diagnose.profile.report import Report
+
+
+def profile(
+    model: "nn.Module",
+    inputs: Any,
+    *,
+    candidate: "nn.Module | None" = None,
+    train: bool = False,
+    generate: int | None = None,
+) -> "Report":
+    """Time a PyTorch model beside a candidate, and explain the result. Neither is changed, nor is any random state.
+
+    Args:
+        inputs: a tensor, a tuple of arguments or a dict of keywords.
+        candidate: the model to compare with; by default an accelerated copy.
+        train: time the forward and backward pass in training mode. Otherwise, inference in eval mode.
+        generate: time the model's `generate` for this many greedy tokens.
+
+    Returns:
+        A report, with `str()`, `.to_dict()`, `.to_html()` and `.findings`. It shows as a page in a notebook.
+    """
+    from heedful._tools.diagnose.profile.session import measure
+
+    return measure(model, inputs, candidate, train, generate)

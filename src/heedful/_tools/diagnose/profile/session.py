@@ -1,0 +1,141 @@
+"""The course of a profile: copy, compare the outputs, warm up, time, trace, probe."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from heedful._core.checks import check_flag, check_sizes
+from heedful._frameworks.torch import private
+from heedful._models import accelerate
+from heedful._tools.diagnose.profile import probes
+from heedful._tools.diagnose.profile.breakdown import side
+from heedful._tools.diagnose.profile.difference import difference
+from heedful._tools.diagnose.profile.measurements import Measurements
+from heedful._tools.diagnose.profile.operators import Trace, trace
+from heedful._tools.diagnose.profile.report import Report
+from heedful._tools.diagnose.profile.subject import Inputs, Subject, checked_inputs, own_random_state, stand_in
+from heedful._tools.diagnose.timing import interleaved
+
+STAGES = "comparing the outputs", "warming up", "timing", "tracing", "probing"
+_SLOW_ROUND_SECONDS = 4.0  # beyond it, five rounds in place of nine, and one trace in place of three
+_OUT_OF_MEMORY = "can't allocate memory", "out of memory", "bad_alloc", "overflow", "could not allocate"
+
+
+@contextlib.contextmanager
+def fitting(problem: str) -> Iterator[None]:
+    """Turn each allocator's own way of failing into a MemoryError."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY):
+            raise MemoryError(f"{problem}; try a smaller batch or length") from error
+        raise
+
+
+@contextlib.contextmanager
+def _blaming(name: str, inputs: Inputs) -> Iterator[None]:
+    try:
+        with fitting(f"the {name} does not fit in memory with {inputs.description}"):
+            yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip()}"
+        raise ValueError(f"the {name} rejects its inputs, {inputs.description}: {reason}") from error
+
+
+def _device_of(model: Any, inputs: Inputs) -> torch.device:
+    devices = [x.device for x in (*model.parameters(), *inputs.tensors)]
+    device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    if device.type == "meta":
+        raise ValueError("the model and its inputs must hold values, got tensors on meta; load the weights first")
+    return device
+
+
+def _accelerated(model: Any) -> Any:
+    with warnings.catch_warnings():  # the report says so
+        warnings.filterwarnings("ignore", "accelerate found nothing")
+        return accelerate(stand_in("model", model))
+
+
+def _traced(subject: Subject, count: int, uses: list[probes.LinearUse]) -> Trace:
+    """The fastest of a few, which the machine disturbed least."""
+    with probes.watching_other_libraries(subject.model, uses):
+        traces = [(trace(subject.run, subject.device), subject.gradient_addresses) for _ in range(count)]
+    found, subject.gradient_addresses = min(traces, key=lambda each: each[0].seconds)
+    uses += probes.own_linear_uses(found, subject.device)
+    return found
+
+
+def _measured(subjects: dict[str, Subject], begin: Callable[[str], None], advance: Callable[[], None]) -> Measurements:
+    baseline, stages = subjects["model"], iter(STAGES)
+    inputs, device, outputs = baseline.inputs, baseline.device, []
+    begin(next(stages))
+    for name, subject in subjects.items():
+        with _blaming(name, inputs):
+            outputs.append(subject.outputs())
+    apart = difference(*outputs)
+    outputs.clear()
+
+    begin(next(stages))
+    start = time.perf_counter()
+    for name, subject in subjects.items():
+        with _blaming(name, inputs):
+            subject.run()
+    is_slow = time.perf_counter() - start > _SLOW_ROUND_SECONDS
+    begin(next(stages))
+    samples = interleaved({name: subject.run for name, subject in subjects.items()}, 5 if is_slow else 9, advance)
+
+    begin(next(stages))
+    uses: list[probes.LinearUse] = []
+    count = 1 if is_slow or baseline.generate else 3
+    traces = {name: _traced(subject, count, uses) for name, subject in subjects.items()}
+    old, new = [side(subject, traces[name], samples[name]) for name, subject in subjects.items()]
+
+    begin(next(stages))
+    longest = max(uses, key=lambda use: use.shape[-2], default=None)
+    real = inputs.real_tokens(baseline.model)
+    return Measurements(
+        baseline=old,
+        candidate=new,
+        task="generation" if baseline.generate else "training" if baseline.train else "inference",
+        inputs=inputs.description,
+        device=str(device),
+        threads=torch.get_num_threads(),
+        difference=apart,
+        tokens=0 if real is None else real.numel(),
+        padded_tokens=0 if real is None else int((~real).sum()),
+        break_even=probes.break_even(longest, baseline.train, device) if longest and longest.shape[-2] > 1 else None,
+        half_precision=next(filter(None, (probes.half_precision(each, device) for each in traces.values())), None),
+    )
+
+
+def measure(
+    model: Any,
+    inputs: Any,
+    candidate: Any,
+    train: bool,
+    generate: int | None,
+    begin: Callable[[str], None] = lambda stage: None,
+    advance: Callable[[], None] = lambda: None,
+) -> Report:
+    """`begin` is called with each of the STAGES, and `advance` after each round of the timing."""
+    check_sizes(generate=generate)
+    if check_flag("train", train) and generate:
+        raise ValueError("train and generate exclude each other, got both; profile one at a time")
+    if private.is_profiling():
+        raise ValueError("profile uses PyTorch's profiler, which is already running; call it outside of that")
+    with torch.inference_mode(False):
+        given, models = checked_inputs(inputs), {"model": stand_in("model", model)}
+        device = _device_of(model, given)
+        with own_random_state(device):
+            models["candidate"] = _accelerated(model) if candidate is None else stand_in("candidate", candidate)
+            for name, each in models.items():
+                if generate and not hasattr(each, "generate"):
+                    raise ValueError(f"generate needs a {name} with a generate method, got a {type(each).__name__}")
+            subjects = {name: Subject(each, given, train, generate, device) for name, each in models.items()}
+            return Report(_measured(subjects, begin, advance))

@@ -1,0 +1,147 @@
+"""Runs of a model that leave the caller's model, gradients, inputs and random state as they were."""
+
+import contextlib
+import copy
+import inspect
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from heedful._core.checks import type_name
+from heedful._frameworks.torch.private import keystr, tree_flatten_with_path, tree_leaves, tree_map
+
+_MASKS = {"attention_mask": True, "key_mask": True, "src_key_padding_mask": False, "key_padding_mask": False}
+_PLAIN = Tensor, bool, int, float, str, type(None)
+
+
+class Inputs(NamedTuple):
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(tuple(self)) if isinstance(leaf, Tensor)]
+
+    @property
+    def description(self) -> str:
+        named = [*(("", value) for value in self.args), *((f"{name} ", x) for name, x in self.keywords.items())]
+        shapes = [f"{name}{tuple(x.shape)}" for name, x in named if isinstance(x, Tensor) and not x.is_nested]
+        return ", ".join(shapes) or "inputs without tensors"
+
+    def real_tokens(self, model: nn.Module) -> Tensor | None:
+        """(batch, length) bools, if an argument has the name of a padding mask."""
+        given = dict(zip(inspect.signature(model.forward).parameters, self.args, strict=False)) | self.keywords
+        for name, true_is_real in _MASKS.items():
+            if isinstance(mask := given.get(name), Tensor) and mask.ndim == 2:
+                return mask != 0 if true_is_real else mask == 0
+        return None
+
+
+def checked_inputs(inputs: Any) -> Inputs:
+    """Copies, which a model may change in place."""
+    if isinstance(inputs, Tensor | tuple | list):
+        given = Inputs((inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {})
+    elif isinstance(inputs, Mapping):
+        given = Inputs((), dict(inputs))
+    else:
+        raise TypeError(f"inputs must be a tensor, a tuple of arguments or a dict of keywords, got {type_name(inputs)}")
+    copies: dict[int, Tensor] = {}  # a layer may take another path when q, k and v are one tensor
+
+    def copied(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return copies.setdefault(id(x), x.detach().clone().requires_grad_(x.requires_grad))
+
+    return Inputs(*tree_map(copied, tuple(given)))
+
+
+def stand_in(name: str, model: Any) -> nn.Module:
+    """A copy with its own modes, buffers and gradients, which shares the memory of the weights."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, got {type_name(model)}; for a pipeline, pass its .model")
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        rewrites_weight = getattr(module, "max_norm", None) is not None
+        for weight in module.parameters(recurse=False):
+            if type(weight) is nn.Parameter and not rewrites_weight:
+                memo[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # kept from an earlier call, and not copyable
+                memo[id(value)] = value.detach().clone()
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:
+        raise TypeError(f"{name} must survive copy.deepcopy, so that it can be left unchanged: {error}") from error
+
+
+@contextlib.contextmanager
+def own_random_state(device: torch.device) -> Iterator[None]:
+    states, others = (random.getstate(), np.random.get_state()), device.type not in ("cpu", "meta")
+    try:
+        with torch.random.fork_rng([device] if others else [], device_type=device.type if others else "cuda"):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def named_tensors(output: Any) -> dict[str, Tensor]:
+    leaves = tree_flatten_with_path(output)[0]
+    return {f"output{keystr(path)}": x for path, x in leaves if isinstance(x, Tensor) and not x.is_nested}
+
+
+def at_real_tokens(output: Tensor, real: Tensor | None) -> Tensor:
+    if real is not None and output.shape[:2] == real.shape:
+        return output[real]
+    return output[real.T] if real is not None and output.shape[:2] == real.T.shape else output
+
+
+class Subject:
+    """One model, ready to be run again and again."""
+
+    def __init__(self, model: Any, inputs: Inputs, train: bool, generate: int | None, device: torch.device) -> None:
+        self.model, self.inputs, self.train, self.generate, self.device = model, inputs, train, generate, device
+        self.real = None if generate else inputs.real_tokens(model)
+        self.trained = [x for x in (*model.parameters(), *inputs.tensors) if x.requires_grad] if train else []
+        self.gradient_addresses: set[int] = set()
+        self._has_state = not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(tuple(inputs)))
+
+    def _call(self) -> Any:
+        args, keywords = self.inputs
+        if self._has_state:  # such as a cache, which grows with each call
+            args, keywords = copy.deepcopy((args, keywords), {id(x): x for x in self.inputs.tensors})
+        if not self.generate:
+            return self.model(*args, **keywords)
+        counts = {"min_new_tokens": self.generate, "max_new_tokens": self.generate, "do_sample": False}
+        return self.model.generate(*args, **counts | keywords)
+
+    def outputs(self) -> dict[str, Tensor]:
+        """With dropout off, and at real tokens only."""
+        self.model.eval()
+        with torch.no_grad(), own_random_state(self.device):
+            found = {name: at_real_tokens(x, self.real) for name, x in named_tensors(self._call()).items()}
+        self.model.train(self.train)
+        return found
+
+    def run(self) -> None:
+        with torch.set_grad_enabled(self.train):
+            output = self._call()
+            if self.train:
+                losses = [x for x in named_tensors(output).values() if x.requires_grad]
+                if not losses:
+                    raise ValueError("train=True needs an output that depends on a trainable parameter or input")
+                at_real_tokens(losses[0], self.real).mean().backward()
+                gradients = (x.grad for x in self.trained if x.grad is not None)
+                self.gradient_addresses = {x.data_ptr() for x in gradients if x.layout is torch.strided}
+                for x in self.trained:
+                    x.grad = None
+        synchronise(self.device)
