@@ -15,7 +15,7 @@ import heedful
 from heedful._core import fallback
 from heedful._cpu.runtime import launch, verdicts
 from heedful._frameworks.torch import memory
-from heedful._frameworks.torch.binding import forget_bindings
+from heedful._frameworks.torch.bind_cache import forget_bindings
 from heedful._ops import dispatch
 from heedful._ops.attention.xla import tiles
 from heedful._tools.diagnose import timing

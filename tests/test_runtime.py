@@ -11,7 +11,10 @@ from processes import python, run
 from test_limits import OPERATIONS
 
 import heedful
+from heedful._cpu.products.peak import PEAK, PeakJob
 from heedful._cpu.runtime import launch, programs, threads
+from heedful._cpu.runtime.layouts import result
+from heedful._cpu.runtime.programs import Image, Program, Stage
 from heedful._cpu.runtime.quota import cpu_limit
 from heedful._ops.attention.cpu import plan
 from heedful._tools.bench.measure import extra_memory
@@ -182,3 +185,26 @@ def test_memory_stays_under_64_mb_at_16k_tokens(dtype):
     train()
     assert extra_memory(train) < 64e6
     assert extra_memory(lambda: [torch.ones(25_000_000).sum()]) > 90e6
+
+
+def test_a_job_is_checked_by_name():
+    with pytest.raises(TypeError, match="for stepz"):
+        PeakJob(steps=1, stepz=2)
+    with pytest.raises(TypeError, match="for steps"):
+        PeakJob()
+    program = Program([Stage(PEAK, PeakJob(steps=1), 1, 1)], {"sum": result((1, 16))}, 1)
+    with pytest.raises(TypeError, match="has an operand for sum"):
+        Image(program, {})
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("given", [1, 2, 16])
+def test_stages_stay_in_order_however_many_threads_the_pool_gives(given, monkeypatch):
+    """One problem's backward pass, planned for seven threads, is seven stages that add to the same gradients."""
+    heedful.set_num_threads(7)
+    inputs = [x.requires_grad_() for x in qkv((1,), heads=1, queries=700)]
+    out = heedful.attention(*inputs)
+    expected, run_on_threads = torch.autograd.grad(out, inputs, out, retain_graph=True), launch.run_on_threads
+    monkeypatch.setattr(launch, "run_on_threads", lambda run, image, _, pool: run_on_threads(run, image, given, pool))
+    for _ in range(20):
+        torch.testing.assert_close(torch.autograd.grad(out, inputs, out, retain_graph=True), expected, rtol=0, atol=0)

@@ -27,7 +27,7 @@ class Operand:
     dtypes: tuple[str, ...] = ("float32",)
     broadcasts: tuple[str, ...] = ("batch",)  # the axes that may have length one instead
     # A main operand is in every call, and comes before the others. It has the whole batch shape, lies in memory in
-    # the caller's layout, and its gradient is always formed.
+    # the caller's layout, and its gradient is always formed. An operation with other outputs saves its main one.
     main: bool = False
     differentiable: bool = False
     schema_name: str | None = None  # in the operators, where saved programs rely on it

@@ -23,7 +23,7 @@ def bound(operation: Operation, call_to_bind: Callable[..., Any], takes: str) ->
         @functools.cache
         def cache() -> Any:
             import_whole("heedful._frameworks.torch")
-            from heedful._frameworks.torch.binding import BindCache
+            from heedful._frameworks.torch.bind_cache import BindCache
 
             return BindCache(operation, call_to_bind, keywords)
 

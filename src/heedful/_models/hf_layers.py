@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from heedful._frameworks.transformers import implementation_of
 from heedful._models import padding
 from heedful._models.encoder import run_layer
 from heedful._models.families import Layer
@@ -37,7 +38,7 @@ def _own_implementation(layer: Layer) -> str | None:
     if not hasattr(layer.attention, "config"):
         return "eager"
     config = layer.attention.config
-    return stood_in_for(config) or (None if config._attn_implementation == NAME else config._attn_implementation)
+    return stood_in_for(config) or (None if implementation_of(config) == NAME else implementation_of(config))
 
 
 def _attention_refusal(layer: Layer) -> str | None:

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from heedful._models.patches import IMPLEMENTATION, Changes, changed_names
+from heedful._frameworks.transformers import IMPLEMENTATION, implementation_of, uses_attention_interface
+from heedful._models.patches import Changes, changed_names
 from heedful.hf._implementation import NAME, StandIn, code_of, stood_in_for
 from heedful.hf._takes import note_hooks_of_parent
 
 
 def runs_on_heedful(model: Any) -> bool:
-    return model.config._attn_implementation == NAME
+    return implementation_of(model.config) == NAME
 
 
 def was_switched_away(model: Any) -> bool:
@@ -17,11 +18,11 @@ def was_switched_away(model: Any) -> bool:
 
 def refusal(model: Any) -> str | None:
     """Why its attention cannot run on heedful at all, or None."""
-    current = model.config._attn_implementation
+    current = implementation_of(model.config)
     if current not in ("eager", "sdpa", NAME):
         return f"it was given attn_implementation={current!r}"
     # MPNet's own attention takes heedful's mask as a tensor, and its fast path takes it as padding.
-    if not model._can_set_attn_implementation() and model.config.model_type != "mpnet":
+    if not uses_attention_interface(model) and model.config.model_type != "mpnet":
         return "it does not use Transformers' attention interface"
     if current == "eager":
         for module in model.modules():
@@ -38,7 +39,7 @@ def set_implementation(changes: Changes, model: Any, name: str) -> None:
 
 def stand_in(changes: Changes, model: Any) -> None:
     if not runs_on_heedful(model):  # its parts may share its config
-        set_implementation(changes, model, StandIn(model.config._attn_implementation))
+        set_implementation(changes, model, StandIn(implementation_of(model.config)))
     if stood_in_for(model.config) == "eager":
         for parent in model.modules():
             wraps_attention = any(code_of(child).uses_interface for child in parent.children())

@@ -12,6 +12,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, EncoderDecod
 
 from heedful._core.checks import check_sizes
 from heedful._frameworks.torch.private import tree_map
+from heedful._frameworks.transformers import implementation_of, t5_buckets
 from heedful._models.families import is_pretrained
 from heedful._models.hf_models import set_implementation
 from heedful._models.near_and_far import Keys, Past, Rule, attend_both_ways, attend_causally
@@ -103,10 +104,7 @@ def _attend(module: Any, cache: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any,
 
 def _t5_buckets(module: Any, reach: int, device: Any) -> Tensor:
     """For the keys from `reach` before a query to `reach` after it."""
-    offsets, buckets = torch.arange(-reach, reach + 1, device=device), module.relative_attention_num_buckets
-    return module._relative_position_bucket(
-        offsets, not module.is_decoder, buckets, module.relative_attention_max_distance
-    )
+    return t5_buckets(module, torch.arange(-reach, reach + 1, device=device))
 
 
 def _least_window(module: Any) -> int:
@@ -123,7 +121,7 @@ def _linear_attention(base: Any) -> dict[str, Any]:
 
     @functools.wraps(base.forward)
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if module.config._attn_implementation != "heedful":
+        if implementation_of(module.config) != "heedful":
             raise ValueError('a linearized model needs attn_implementation="heedful"; to undo it, call heedful.restore')
         arguments = {**dict(zip(names, args, strict=False)), **kwargs}
         cache = arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]

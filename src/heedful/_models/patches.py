@@ -14,9 +14,9 @@ from torch import nn
 
 from heedful._core.checks import type_name
 from heedful._frameworks.torch import private
+from heedful._frameworks.transformers import IMPLEMENTATION
 
 Patch = Callable[[type], dict[str, Any]]  # from a class to the methods that override its own
-IMPLEMENTATION = "_attn_implementation_internal"  # in a config; the public name would set it in sub-configs too
 _RECORD = "_heedful_changes"
 
 

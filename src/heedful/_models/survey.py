@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from heedful._frameworks.transformers import implementation_of
 from heedful._models import padding, torch_layers
 from heedful._models.encoder import kernel_refusal
 from heedful._models.families import family_of, is_pretrained
@@ -65,7 +66,7 @@ def _model_finding(model: Any, for_report: bool) -> _Finding:
     if reason := hf_models.refusal(model):
         return _Finding(reason)
     if for_report and hf_models.was_switched_away(model):  # as Whisper does, for token timestamps
-        return _Finding(f"it has since been set to {model.config._attn_implementation!r}; call accelerate again")
+        return _Finding(f"it has since been set to {implementation_of(model.config)!r}; call accelerate again")
     is_mpnet = model.config.model_type == "mpnet"
     summary = "its layers are told its padding" if is_mpnet else "its attention runs on heedful"
     return _Finding(summary, functools.partial(hf_models.stand_in, model=model), hf_models.runs_on_heedful(model))
@@ -162,7 +163,7 @@ def report(model: nn.Module) -> AccelerationReport:
         else:
             left[name] = "it has not been accelerated" if finding.change else finding.summary
     for name, module in model.named_modules():
-        is_live = name in changed or getattr(getattr(module, "config", None), "_attn_implementation", "") == "heedful"
+        is_live = name in changed or implementation_of(getattr(module, "config", None)) == "heedful"
         if is_live and (reason := stand_in.last_refusal(module)):
             left.setdefault(name, f"its last call ran its own code, because {reason}")
     return AccelerationReport(changed, left)

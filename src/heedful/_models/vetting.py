@@ -11,6 +11,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._frameworks.transformers import implementation_of
 from heedful._models.encoder import with_pytorch
 from heedful._models.families import NOT_PLAIN, Affine, Layer, Undescribed, family_of
 from heedful._models.packing import Packing
@@ -162,7 +163,7 @@ def trial_refusal(module: nn.Module, layer: Layer, ordinary: Ordinary, causal: b
         if type(value) in _FLAG_TYPES
     ]
     activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
-    implementation = getattr(getattr(layer.attention, "config", None), "_attn_implementation", None)
+    implementation = implementation_of(getattr(layer.attention, "config", None))
     dtypes = [weight.dtype for part in parts for weight in private.own_parameters(part).values() if weight is not None]
     key = (*map(type, parts), *forwards, *flags, *dtypes, activation, implementation, causal)
     if key not in _verdicts:

@@ -11,6 +11,7 @@ from heedful._core.qkv import LARGEST_HEAD
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.private import SDPA
 from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._frameworks.transformers import is_collecting_hook
 from heedful._ops import sdpa
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -75,8 +76,8 @@ def observer_refusal() -> str | None:
 
 
 def has_hooks_on_output(module: nn.Module) -> bool:
-    """Transformers leaves its own on for good: the caller knows whether they are collecting anything."""
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in private.hooks_of(module))
+    """Other than Transformers' own: the caller knows whether those are collecting anything."""
+    return not all(map(is_collecting_hook, private.hooks_of(module)))
 
 
 def tensor_refusal(*tensors: Any) -> str | None:

@@ -19,7 +19,7 @@ from heedful.hf._implementation import code_of, stood_in_for
 from heedful.hf._mask import MaskRule
 from heedful.hf._takes import refusal, sinks_in, wants_weights
 
-_SHORT_CACHE = 1 << 18  # elements; reading so few takes less time than a call of heedful does in Python
+_SHORT_CACHE = 1 << 18  # elements; reading so few takes less time than checking the call does
 _BEYOND_SDPA = "softcap", "s_aux", "sinks", "sliding_window", "cu_seq_lens_q"
 
 
@@ -133,6 +133,9 @@ def attend(
     if bias is not None:
         options["bias"] = options["bias"] + with_rank(bias, 4) if "bias" in options else with_rank(bias, 4)
     options.update(scores, layout="blhd")
+    offset = options.get("q_offset")
+    if not is_compiling() and isinstance(offset, int) and offset == key.shape[2] - query.shape[2]:
+        options["q_offset"] = None  # the default, under which one bound call serves a growing cache
     if not with_weights:
         return attention(q, k, v, **options), None
     options["seed"] = random_seed(q) if dropout else None

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
+from heedful._frameworks.transformers import IMPLEMENTATION_PROPERTY, implementation_of, supports_sdpa
+
 NAME = "heedful"
 _LISTS_OF_WEIGHTS = frozenset({"all_attentions", "all_self_attentions", "all_self_attns"})  # as Transformers names them
 
@@ -64,7 +66,7 @@ class StandIn(_TwoNames, enum.Enum):
 
 def stood_in_for(config: Any) -> str | None:
     """After `accelerate`, the model's own "sdpa" or "eager"; None if the user chose heedful by name."""
-    name = getattr(config, "_attn_implementation", None)
+    name = implementation_of(config)
     return "sdpa" if name is StandIn.SDPA else "eager" if name is StandIn.EAGER else None
 
 
@@ -99,7 +101,7 @@ def _eager_names(method: Any) -> set[str]:
     return {
         second.argval
         for first, second in pairs
-        if first.argval == "_attn_implementation"
+        if first.argval == IMPLEMENTATION_PROPERTY
         and second.opname == "LOAD_GLOBAL"
         and inspect.isfunction(method.__globals__.get(second.argval))
     }
@@ -126,7 +128,7 @@ def _read(kind: type, forward: Any) -> ModelCode:
         namespace["__name__"],
         uses_interface=True,
         eager_name=defaults.pop() if len(defaults) == 1 else None,
-        supports_sdpa=not models or any(model._supports_sdpa for model in models),
+        supports_sdpa=not models or any(map(supports_sdpa, models)),
         hides_requests_for_weights=bool(gatherers) or "capture_outputs" not in namespace,
         always_returns_weights=any("output_attentions" not in names for names in gatherers),
         is_wrapped=any(method.__globals__ is not namespace for method in outermost),

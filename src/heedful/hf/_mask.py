@@ -7,35 +7,10 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from heedful._frameworks.torch.private import tree_map_only
+from heedful._frameworks.torch.private import tree_map_only, version_of
+from heedful._frameworks.transformers import window_of
 from heedful._ops.stand_in import observer_refusal
 from heedful.hf._implementation import stood_in_for
-
-_AND = masking_utils.and_masks().__code__
-_LOOK_BACK = masking_utils.sliding_window_overlay(1).__code__
-_LOOK_AROUND = masking_utils.sliding_window_bidirectional_overlay(1).__code__
-Sides = tuple[int | None, int | None]
-
-
-def _window_of(function: Any) -> Sides | None:
-    """The (left, right) that one of Transformers' mask functions keeps, or None if it is not just a window."""
-    if function is masking_utils.causal_mask_function:
-        return None, 0
-    if function is masking_utils.bidirectional_mask_function:
-        return None, None
-    code = None if torch.compiler.is_compiling() else getattr(function, "__code__", None)
-    if code not in (_AND, _LOOK_BACK, _LOOK_AROUND):
-        return None
-    captured = function.__closure__[0].cell_contents
-    if code is not _AND:
-        if not isinstance(captured, int) or captured < 1:
-            return None
-        return (captured - 1, None) if code is _LOOK_BACK else (captured, captured)
-    windows = [window for window in map(_window_of, captured) if window is not None]
-    if len(windows) < len(captured):
-        return None
-    left, right = (min((size for w in windows if (size := w[side]) is not None), default=None) for side in (0, 1))
-    return left, right
 
 
 def _on_dense(method: str) -> Callable[..., Any]:
@@ -62,7 +37,7 @@ class MaskRule:
         self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
         self.dtype = torch.bool if stood_in_for(self.config) == "sdpa" else request.get("dtype", torch.float32)
         self.device = torch.device(request.get("device", "cpu"))
-        window = _window_of(request["mask_function"])
+        window = window_of(request["mask_function"])
         self._options: dict[str, Any]
         if window is None:
             self._options = {"mask": masking_utils.sdpa_mask(**request)}
@@ -81,7 +56,7 @@ class MaskRule:
     def _may_be_edited(self) -> bool:
         if self._dense is None:
             return False
-        return self._dense_version is None or self._dense._version != self._dense_version
+        return self._dense_version is None or version_of(self._dense) != self._dense_version
 
     def options(self) -> dict[str, Any]:
         """For `heedful.attention`. If the model has edited the dense form in place, that one wins."""
@@ -125,7 +100,7 @@ class MaskRule:
             make = masking_utils.sdpa_mask if self.dtype == torch.bool else masking_utils.eager_mask
             dense = make(**self._request)
             if not (torch.compiler.is_compiling() or dense.is_inference()):  # otherwise, edits leave no trace
-                self._dense_version = dense._version
+                self._dense_version = version_of(dense)
             self._dense = dense
         return self._dense
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.utils import output_capturing
 
 from heedful._core.checks import broadcasts_to
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._frameworks.transformers import collected_outputs
 from heedful._ops import stand_in
 from heedful._ops.attention import attention
 from heedful.hf._implementation import code_of
@@ -43,7 +43,7 @@ def wants_weights(module: Any, keywords: dict[str, Any]) -> bool:
     asked = keywords.get("output_attentions")
     if getattr(getattr(module, "config", None), "output_attentions", False) if asked is None else asked:
         return True
-    return any(key.endswith("attentions") for key in output_capturing._active_collector.get() or ())
+    return any(key.endswith("attentions") for key in collected_outputs())
 
 
 def sinks_in(keywords: dict[str, Any]) -> Any:

@@ -91,9 +91,14 @@ class Memory(Launcher):
         return None
 
     def run(self, image: Image, inputs: Iterable[Array], length: int) -> dict[str, Array]:
-        frame, results = [length], {}
+        frame = [length]
         for given in inputs:
             frame += self.place_of(given)
+        return self.run_frame(image, frame)
+
+    def run_frame(self, image: Image, frame: list[int]) -> dict[str, Array]:
+        """`frame` lacks only the results."""
+        results = {}
         for name, result in image.results.items():
             results[name], address = self.allocate(result)
             frame.append(address)

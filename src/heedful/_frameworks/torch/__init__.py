@@ -1,6 +1,6 @@
 """The PyTorch front end."""
 
 from heedful._frameworks.torch.arrays import *  # noqa: F403
-from heedful._frameworks.torch.binding import BindCache as BindCache
+from heedful._frameworks.torch.bind_cache import BindCache as BindCache
 from heedful._frameworks.torch.fused import run_kernels as run_kernels
 from heedful._frameworks.torch.gpu import own_backend_refusal as own_backend_refusal

@@ -1,12 +1,7 @@
-"""The bind cache: from the types of a call's arguments straight to its programs.
-
-A warm call is a look-up, an allocation and a launch. Addresses, strides and the growing length are run-time values.
-The key has all else that the checks and the plans depend on, so it passes only for a call that they would pass.
-"""
+"""A binding: the programs of one kind of call, made to take the user's tensors as they are."""
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,19 +10,15 @@ from torch import Tensor
 from heedful._core.operands import ArrayType, Operand
 from heedful._core.operation import Operation
 from heedful._core.signature import lies_heads_last
-from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.layouts import Result
-from heedful._cpu.runtime.plans import length_class, plans_of
+from heedful._cpu.runtime.plans import plans_of
 from heedful._cpu.runtime.programs import Image, Program, Source, source_of
-from heedful._frameworks import framework_of
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.registry import operators_for
-from heedful._frameworks.torch.storage import PLAIN_TYPES, is_cpu_memory
+from heedful._frameworks.torch.storage import is_cpu_memory
 
 T = TypeVar("T")
-_SCALAR_TYPES = frozenset({bool, int, float, str, type(None)})
-_caches: "weakref.WeakSet[BindCache]" = weakref.WeakSet()
 
 
 def _swapped(axes: Sequence[T]) -> tuple[T, ...]:
@@ -35,7 +26,7 @@ def _swapped(axes: Sequence[T]) -> tuple[T, ...]:
     return *axes[:-3], axes[-2], axes[-3], axes[-1]
 
 
-def _own_axes(operand: Operand, rank: int, heads_last: bool) -> Sequence[int]:
+def own_axes(operand: Operand, rank: int, heads_last: bool) -> Sequence[int]:
     """The operand's axes in the order of the user's array, which lacks those that always have length one."""
     axes = [*range(rank - 3), *(rank - 3 + index for index, axis in enumerate(operand.axes) if axis != 1)]
     return _swapped(axes) if operand.main and heads_last else axes
@@ -56,9 +47,9 @@ class _Argument(NamedTuple):
         return tensor.swapaxes(-2, -3) if self.is_swapped else tensor.reshape(self.operand.shape)
 
 
-def _argument(declared: Operand, operand: Tensor, tensor: Tensor, heads_last: bool) -> _Argument | None:
+def argument_for(declared: Operand, operand: Tensor, tensor: Tensor, heads_last: bool) -> _Argument | None:
     """None unless the checks only renamed its axes. They may also have converted it, and looked at its values."""
-    axes = _own_axes(declared, operand.ndim, heads_last)[-tensor.ndim :]
+    axes = own_axes(declared, operand.ndim, heads_last)[-tensor.ndim :]
     is_view = (operand.dtype, operand.data_ptr(), operand.numel()) == (tensor.dtype, tensor.data_ptr(), tensor.numel())
     has_its_rank = tensor.ndim == operand.ndim or not declared.main
     if not (
@@ -70,7 +61,7 @@ def _argument(declared: Operand, operand: Tensor, tensor: Tensor, heads_last: bo
     return _Argument(TENSORS.type_of(operand), source, declared.main and heads_last)
 
 
-class _Binding:
+class Binding:
     """The programs of one kind of call. Their main operands have the user's order of axes."""
 
     def __init__(self, operation: Operation, call: Any, arguments: Mapping[str, _Argument]) -> None:
@@ -130,14 +121,10 @@ class _Binding:
         }
 
 
-def _is_unobserved() -> bool:
-    return arrays.is_plain_eager() and not private.has_dual_level()
-
-
 class BoundCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, binding: _Binding, length: int, *tensors: Tensor) -> Tensor:
-        results = TENSORS.run(binding.forward, tensors, length)
+    def forward(ctx: Any, binding: Binding, frame: list[int], *tensors: Tensor) -> Tensor:
+        results = TENSORS.run_frame(binding.forward, frame)
         saved = *tensors, *[results[name] for name in binding.saved]
         ctx.save_for_backward(*saved)
         ctx.binding, ctx.types = binding, [(x.dtype, x.shape) for x in saved]
@@ -147,102 +134,16 @@ class BoundCall(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         binding, tensors = ctx.binding, ctx.saved_tensors
         # Since the forward pass, a saved tensor may have been offloaded or given other data.
-        is_plain = not torch.is_grad_enabled() and _is_unobserved() and all(map(is_cpu_memory, (*tensors, d_out)))
+        is_plain = (
+            not torch.is_grad_enabled()
+            and arrays.is_plain_eager()
+            and not private.has_dual_level()
+            and all(map(is_cpu_memory, (*tensors, d_out)))
+        )
         if is_plain and binding.backward and ctx.types == [(x.dtype, x.shape) for x in tensors]:
             found = TENSORS.run(binding.backward, (*tensors, d_out), 0)
             return None, None, *[found.get(f"d_{name}") for name in binding.arguments]
         return None, None, *map(binding.ordinary_gradients(tensors, d_out).get, binding.arguments)
 
 
-class BindCache:
-    """Of one public function."""
-
-    def __init__(self, operation: Operation, call_to_bind: Callable[..., Any], keywords: frozenset[str]) -> None:
-        self._operation, self._call_to_bind, self._keywords = operation, call_to_bind, keywords
-        self._bindings: dict[tuple[Any, ...], _Binding | None] = {}
-        signature, plans = operation.signature, plans_of(operation)
-        self._main = signature.main
-        # For each layout, the inputs that have the growing axis, and where, counting from the end of the user's array
-        self._growing = [
-            {
-                name: (own := _own_axes(signature.inputs[name], 3, heads_last)).index(axis + 3) - len(own)
-                for name, axis in plans.growing.items()
-            }
-            for heads_last in (False, True)
-        ]
-        _caches.add(self)
-
-    def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
-        """The result, or None if this call must take the ordinary way."""
-        if private.is_any_autocast_enabled() or not _is_unobserved():
-            return None
-        tensors = dict(zip(self._main, arguments, strict=True))
-        key: list[Any] = [TENSORS.threads()]
-        for name, value in options.items():
-            kind = type(value)
-            if kind in _SCALAR_TYPES:
-                key += name, kind, value  # with their types, since 1 == True
-            elif kind in PLAIN_TYPES and name not in tensors:
-                tensors[name] = value
-            elif kind is tuple and _SCALAR_TYPES.issuperset(map(type, value)):
-                key += name, value, *map(type, value)
-            else:
-                return None
-
-        has_gradients, trains, length = torch.is_grad_enabled(), False, 0
-        growing = self._growing[options.get("layout") == "blhd"]
-        for name, tensor in tensors.items():
-            if not is_cpu_memory(tensor):
-                return None
-            shape, is_trained = tensor.shape, has_gradients and tensor.requires_grad
-            if name in growing and len(shape) >= -growing[name]:
-                sizes, axis = list(shape), growing[name]
-                length = length or sizes[axis]
-                if sizes[axis] == length:
-                    sizes[axis] = -length_class(length)
-                shape = tuple(sizes)
-            key += name, tensor.dtype, shape, is_trained
-            trains |= is_trained
-        if trains:
-            if (
-                private.saved_tensor_hooks()
-            ):  # a checkpoint's repeat, which may not be bound, must save the same tensors
-                return None
-            key.append(length)
-
-        try:
-            binding = self._bindings[tuple(key)]
-        except KeyError:
-            binding = self._remember(tuple(key), self._bind(arguments, options, tensors))
-        if binding is None:
-            return None
-        if binding.needed:
-            return BoundCall.apply(binding, length, *tensors.values())
-        return TENSORS.run(binding.forward, tensors.values(), length)[binding.out]
-
-    def _bind(self, arguments: tuple[Any, ...], options: dict[str, Any], tensors: dict[str, Tensor]) -> _Binding | None:
-        if not self._keywords.issuperset(options):
-            return None
-        call, signature = (
-            self._call_to_bind(framework_of(arguments[0]), *arguments, **options),
-            self._operation.signature,
-        )
-        if call is None or signature.arrays(call).keys() != tensors.keys():
-            return None
-        heads_last = lies_heads_last(call)
-        found = {
-            name: _argument(signature.inputs[name], getattr(call, name), x, heads_last) for name, x in tensors.items()
-        }
-        views = {name: argument for name, argument in found.items() if argument is not None}
-        return _Binding(self._operation, call, views) if len(views) == len(tensors) else None
-
-    def _remember(self, key: tuple[Any, ...], binding: _Binding | None) -> _Binding | None:
-        if len(self._bindings) >= PROGRAMS_KEPT:
-            self._bindings.clear()
-        self._bindings[key] = binding
-        return binding
-
-
-def forget_bindings() -> None:
-    for cache in _caches:
-        cache._bindings.clear()
+apply_bound = private.bare_apply(BoundCall)

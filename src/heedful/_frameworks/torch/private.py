@@ -60,6 +60,11 @@ def partitioner_may_recompute(graph_meta: Mapping[str, Any]) -> bool:
     )
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply`, without the Python around it that serves torch.func."""
+    return super(torch.autograd.Function, function).apply
+
+
 # Tensors
 dispatch_keys = torch._C._dispatch_keys
 is_zero_tensor = Tensor._is_zerotensor

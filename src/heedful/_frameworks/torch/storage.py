@@ -36,18 +36,24 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def _is_allocated(array: Tensor) -> bool:
     """Its storage reaches its last element. Offloading frees a storage in place, and leaves the shape as it was."""
-    size, itemsize = array.nbytes, array.itemsize
+    size = array.nbytes
     if size == 0:
         return True
     if not array.is_contiguous():
-        size = _span(array.shape, array.stride()) * itemsize
+        size = _span(array.shape, array.stride()) * array.itemsize
+    if offset := array.storage_offset():
+        size += offset * array.itemsize
     storage = array.untyped_storage()
-    return array.storage_offset() * itemsize + size <= storage.nbytes() and storage.data_ptr() != 0
+    return size <= storage.nbytes() and storage.data_ptr() != 0
 
 
 def is_cpu_memory(array: Any) -> bool:
     """`holds_its_values`, on the CPU. Only for eager code."""
-    return type(array) in PLAIN_TYPES and _has_only(_CPU_KEYS, array) and _is_allocated(array)
+    return (
+        type(array) in PLAIN_TYPES
+        and private.dispatch_keys(array).raw_repr() | _CPU_KEYS == _CPU_KEYS
+        and _is_allocated(array)
+    )
 
 
 def holds_its_values(array: Tensor) -> bool:

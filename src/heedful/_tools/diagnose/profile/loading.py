@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from heedful._core.checks import type_name
 from heedful._frameworks.torch.private import tree_map
+from heedful._frameworks.transformers import has_model_for
 from heedful._tools.diagnose.profile.subject import checked_inputs
 
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
@@ -118,7 +119,7 @@ def _pretrained(kind: Any, name: str, request: Request, **options: Any) -> Any:
 def _generating_class(transformers: Any, config: Any, name: str) -> Any:
     for kind in "Seq2SeqLM", "SpeechSeq2Seq", "CausalLM":
         auto = getattr(transformers, f"AutoModelFor{kind}")
-        fits = type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", ())
+        fits = has_model_for(auto, config) or auto.__name__ in getattr(config, "auto_map", ())
         if fits and (config.is_encoder_decoder or getattr(config, "is_decoder", True)):
             return auto
     raise ValueError(f"--generate does not apply, because {name} is not a model that generates text")

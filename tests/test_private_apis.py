@@ -1,0 +1,115 @@
+"""Each outside library's private API is used in one file, and what that file uses is still there."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tiny_models import ENCODERS, build, inputs_for
+from transformers import masking_utils
+
+import heedful
+from heedful._frameworks import transformers as of_transformers
+from heedful._frameworks.torch import private
+
+SOURCE = Path(heedful.__file__).parent
+HOMES = {
+    SOURCE / "_frameworks/torch/private.py",
+    SOURCE / "_frameworks/transformers.py",
+    SOURCE / "_cpu/compiler/private.py",
+}
+TREES = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+# NamedTuple's and Enum's, which are public, and the method that PyTorch documents for modules to override
+DOCUMENTED = {"_replace", "_fields", "_field_defaults", "_asdict", "_make", "_value_", "_load_from_state_dict"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_no_other_file_touches_a_private_name_of_another_library():
+    nodes = [node for path, tree in TREES.items() if path not in HOMES for node in ast.walk(tree)]
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    ours |= {node.target.id for node in nodes if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)}
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and is_private(node.attr)}
+    assert used - ours - DOCUMENTED == set()
+
+    imported = [
+        f"{node.module}.{alias.name}" for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names
+    ]
+    imported += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert [name for name in imported if not name.startswith("heedful") and re.search(r"\._[^_]", name)] == []
+
+
+def dotted(node):
+    if isinstance(node, ast.Attribute):
+        return dotted(node.value) and (*dotted(node.value), node.attr)
+    return (node.id,) if isinstance(node, ast.Name) else None
+
+
+def private_paths(module):
+    paths = map(dotted, ast.walk(TREES[Path(module.__file__)]))
+    return sorted({".".join(path) for path in paths if path and any(map(is_private, path[1:]))})
+
+
+def assert_exists(path, roots):
+    root, *names = path.split(".")
+    owner = roots[root]
+    for name in names:
+        assert hasattr(owner, name), f"this release has no `{path}`; find what replaced it"
+        owner = getattr(owner, name)
+
+
+@pytest.mark.parametrize("path", private_paths(private))
+def test_pytorch_still_has(path):
+    from torch.nn.attention.bias import causal_lower_right
+
+    examples = {
+        "module": torch.nn.Linear(1, 1),
+        "attention": torch.nn.MultiheadAttention(2, 1),
+        "tensor": torch.ones(1),
+    }
+    assert_exists(path, vars(private) | examples | {"causal_bias": causal_lower_right(1, 2)})
+
+
+@pytest.mark.parametrize("path", private_paths(of_transformers))
+def test_transformers_still_has(path):
+    model = build(ENCODERS["t5"])
+    examples = {"model": model, "model_class": type(model), "auto_class": transformers.AutoModel}
+    examples |= {"attention": model.encoder.block[0].layer[0].SelfAttention}
+    assert_exists(path, examples | {"output_capturing": transformers.utils.output_capturing})
+
+
+def test_transformers_still_names_its_attention_and_collects_outputs_as_it_did():
+    model, collected = build(ENCODERS["bert"]), []
+    assert (
+        of_transformers.implementation_of(model.config)
+        == getattr(model.config, of_transformers.IMPLEMENTATION)
+        == "sdpa"
+    )
+    model.encoder.register_forward_hook(lambda *_: collected.extend(of_transformers.collected_outputs()))
+    model(**inputs_for(model), output_hidden_states=True)
+    assert collected == ["hidden_states"]
+    hooks = private.hooks_of(model.encoder.layer[0])
+    assert hooks and all(map(of_transformers.is_collecting_hook, hooks))  # noqa: PT018
+
+
+@pytest.mark.parametrize(
+    ("function", "window"),
+    [
+        (masking_utils.sliding_window_causal_mask_function(5), (4, 0)),
+        (masking_utils.sliding_window_bidirectional_mask_function(5), (5, 5)),
+        (masking_utils.chunked_causal_mask_function(5, torch.zeros(1, dtype=torch.long)), None),
+    ],
+)
+def test_transformers_mask_functions_can_still_be_read(function, window):
+    assert of_transformers.window_of(function) == window
+
+
+def test_numba_still_has_what_the_compiler_imports():
+    from heedful._cpu.compiler import private as of_numba
+
+    assert str(of_numba.llvm_type_of(float)) == "float"
