@@ -140,7 +140,7 @@ def test_a_bound_backward_pass_checks_what_was_saved(change):
     q, k, v = (x.requires_grad_() for x in qkv(queries=9))
     out = heedful.attention(q, k, v)
     change(k)
-    with pytest.raises((ValueError, RuntimeError), match="k must|shape"):
+    with pytest.raises((ValueError, RuntimeError), match=r"k must|shape"):
         out.sum().backward()
 
 

@@ -29,7 +29,7 @@ def test_four_processes_fill_it_at_once_and_the_next_only_loads(tmp_path):
         firsts = list(pool.map(lambda _: python(ATTEND, HEEDFUL_CACHE_DIR=folder), range(4)))
     assert any("compiling linear_step" in first.stderr for first in firsts)
     later = python(ATTEND, HEEDFUL_CACHE_DIR=folder)
-    assert (later.stdout.strip(), later.stderr, [path.suffix for path in folder.iterdir()]) == ("[]", "", [".bin"])
+    assert (later.stdout.strip(), later.stderr, [path.suffix for path in folder.iterdir()]) == ("[]", "", [".bin"] * 2)
     assert os.name != "posix" or folder.stat().st_mode & 0o077 == 0
 
 

@@ -171,7 +171,7 @@ def test_check_passes_with_progress_and_covers_every_attention_kernel(kernels):
 
 def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
     monkeypatch.setattr(linear_plan, "decay_gradient", lambda arrays, call, q_shares, *others: q_shares)
-    monkeypatch.setattr(neighborhood_plan, "job_for", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(neighborhood_plan, "job_for", lambda *arguments, **schedule: 1 / 0)
     monkeypatch.setitem(sys.modules, "jax", None)
     result = invoke("check")
     assert result.exit_code == 1

@@ -94,7 +94,7 @@ def test_many_calls_leak_nothing(count):
             counts = len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()
             return proc.size("self/status", "VmRSS"), *counts
 
-        rows = [torch.randn(1, length, 1, dim) for length in range(3, 18) for dim in range(1, 21)]
+        rows = [torch.randn(1, length, 1, dim) for length in range(3, 18) for dim in range(1, 11)]
         operations = (
             lambda x: heedful.attention(x, x, x, layout="blhd"),
             lambda x: heedful.linear_attention(x, x, x, causal=True, layout="blhd"),

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 import transformers as hf
 from flax import nnx
-from heedful._cli import app
 from torch import nn
 from typer.testing import CliRunner
 
 import heedful
 import heedful.flax
 import heedful.nn
+from heedful._tools.cli import app
 from heedful.compat import natten, performer
 
 SEQUENCE, IMAGE, VOLUME, HEADS = (2, 9, 8), (1, 5, 4, 8), (1, 3, 4, 3, 8), (1, 2, 9, 4)

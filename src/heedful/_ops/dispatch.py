@@ -22,7 +22,9 @@ def _refusal(backend: str, framework: Framework, operation: Operation, call: Any
         return None
     if backend == "native":
         native = operation.native(framework)
-        return f"there is no such kernel for {framework.KIND}" if native is None else native.refusal(call, wanted)
+        if native is None:
+            return "frameworks fuse exact attention only, and NumPy nothing"
+        return native.refusal(call, wanted)
     if backend not in operation.paths:
         return f"it has no {operation.name}"
     if untaken := operation.paths[backend].takes.untaken(call):

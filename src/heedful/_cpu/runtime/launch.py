@@ -6,7 +6,7 @@ from typing import Any
 
 from heedful._core.arrays import Array
 from heedful._core.operands import ArrayType
-from heedful._cpu.runtime.jobs import Header, word_of
+from heedful._cpu.runtime.jobs import QUEUE_WORDS, Header, Queue, word_of
 from heedful._cpu.runtime.kernel import Kernel, load_together
 from heedful._cpu.runtime.layouts import Result
 from heedful._cpu.runtime.programs import Image, Program, source_of
@@ -17,23 +17,28 @@ RUNNER = Kernel("heedful._cpu.runtime.runner", "run_program")
 _FIRST_STAGE, _END_STAGE, _KERNELS, _OUT_OF_MEMORY = (
     word_of(Header, name) for name in ("first_stage", "end_stage", "kernels", "out_of_memory")
 )
+_NEXT_ITEM, _END_ITEM = word_of(Queue, "next_item"), word_of(Queue, "end_item")
 
 
 def run(image: Image, frame: Sequence[int], openmp_parallel: Any) -> None:
-    if not image.launch_ends:
+    if not image.launches:
         return
     words = image.words[:]
     image.frame.pack_into(words, 8 * image.frame_start, *frame)
     if not words[_KERNELS]:
         image.words[_KERNELS] = words[_KERNELS] = load_together((*image.kernels, RUNNER))
-    address, runner = words.buffer_info()[0], RUNNER.function
-    for end in image.launch_ends:
-        words[_END_STAGE] = end
-        run_on_threads(runner, address, image.threads, openmp_parallel)
-        if words[_OUT_OF_MEMORY]:
-            names = " or ".join(kernel.name for kernel in image.kernels)
-            raise MemoryError(f"{names} could not allocate its scratch memory")
-        words[_FIRST_STAGE] = end
+    address = words.buffer_info()[0]
+    for end_stage, turns in image.launches:
+        words[_END_STAGE] = end_stage
+        for first in turns or (0,):
+            if turns:
+                queue = end_stage * QUEUE_WORDS
+                words[queue + _NEXT_ITEM], words[queue + _END_ITEM] = first, min(first + turns.step, turns.stop)
+            run_on_threads(RUNNER.function, address, image.threads, openmp_parallel)
+            if words[_OUT_OF_MEMORY]:
+                names = " or ".join(kernel.name for kernel in image.kernels)
+                raise MemoryError(f"{names} could not allocate its scratch memory")
+        words[_FIRST_STAGE] = end_stage
 
 
 class Launcher:
@@ -59,7 +64,7 @@ class Launcher:
         return self.run(self.image(plan, types, *arguments), list(inputs.values()), 0)
 
     def image(self, plan: Callable[..., Program], types: Mapping[str, ArrayType], *arguments: Any) -> Image:
-        return _image(plan, tuple(types.items()), self.threads(), arguments, self.strides_in_bytes, self.runs_now)
+        return _image(plan, tuple(types.items()), self.threads(), arguments, self.strides_in_bytes)
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
@@ -69,10 +74,9 @@ def _image(
     threads: int,
     arguments: tuple[Any, ...],
     in_bytes: bool,
-    interruptible: bool,
 ) -> Image:
     sources = {name: source_of(given, in_bytes) for name, given in types}
-    return Image(plan(dict(types), threads, *arguments), sources, interruptible)
+    return Image(plan(dict(types), threads, *arguments), sources)
 
 
 class Memory(Launcher):

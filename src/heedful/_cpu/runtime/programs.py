@@ -62,44 +62,38 @@ def source_of(given: ArrayType, in_bytes: bool) -> Source:
     return Source(given.dtype, len(axes), axes, 1 if in_bytes else ELEMENT_BYTES[given.dtype])
 
 
-class _Piece(NamedTuple):
-    """Some or all of a stage's items."""
+class Launch(NamedTuple):
+    """The stages from the end of the launch before it. A long stage is alone, and takes its items in several turns."""
 
-    stage: int
-    first: int
-    end: int
-    flops: float  # for each thread
+    end_stage: int  # counting stage zero
+    turns: range | None = None  # the first item of each
 
 
-def _pieces(stages: Sequence[Stage], threads: int, interruptible: bool) -> Iterator[_Piece]:
-    for index, (_, _, items, item_flops) in enumerate(stages):
-        size = threads * (1 + int(FLOPS_PER_LAUNCH / (item_flops + 1))) if interruptible else items
-        for first in range(0, items, size):
-            end = min(first + size, items)
-            yield _Piece(index, first, end, ceil_div(end - first, threads) * item_flops)
-
-
-def _launch_ends(pieces: Sequence[_Piece]) -> Iterator[int]:
+def _launches(stages: Sequence[Stage], threads: int) -> Iterator[Launch]:
     flops = 0.0
-    for count, piece in enumerate(pieces, 1):
-        flops += piece.flops
-        if flops >= FLOPS_PER_LAUNCH or count == len(pieces):
-            yield 1 + count  # with stage zero
+    for index, (_, _, items, item_flops) in enumerate(stages, 1):
+        turn = threads * (1 + int(FLOPS_PER_LAUNCH / (item_flops + 1)))
+        if items > turn:
+            yield from (Launch(index), Launch(index + 1, range(0, items, turn)))
+            flops = 0.0
+            continue
+        flops += ceil_div(items, threads) * item_flops
+        if flops >= FLOPS_PER_LAUNCH or index == len(stages):
+            yield Launch(index + 1)
             flops = 0.0
 
 
 class Image:
     """Its frame is the run-time length; each input's address and strides; and each result's address."""
 
-    def __init__(self, program: Program, inputs: Mapping[str, Source], interruptible: bool = True) -> None:
+    def __init__(self, program: Program, inputs: Mapping[str, Source]) -> None:
         stages = [stage for stage in program.stages if stage.items]
         is_shared = any(stage.items > 1 and stage.items * stage.item_flops > _FLOPS_WORTH_A_THREAD for stage in stages)
         self.threads, self.results = program.threads if is_shared else 1, program.results
         self.kernels = tuple(dict.fromkeys(stage.kernel for stage in stages))
-        pieces = list(_pieces(stages, self.threads, interruptible))
-        self.launch_ends = tuple(_launch_ends(pieces))
+        self.launches = tuple(_launches(stages, self.threads))
 
-        self.words = array.array("q", bytes(8 * QUEUE_WORDS * (2 + len(pieces))))
+        self.words = array.array("q", bytes(8 * QUEUE_WORDS * (2 + len(stages))))
         self._links: list[tuple[int, int, int]] = []  # words[first] = words[second] * third
         self.frame_start = len(self.words)
         self.address_words: dict[str, int] = {}  # in the frame
@@ -114,11 +108,11 @@ class Image:
             raise TypeError(f"no job of the program has an operand for {', '.join(sorted(self._unbound))}")
 
         links = self._append([word for link in self._links for word in link])
-        self._set(Header, 0, end_stage=1 + len(pieces), threads=self.threads, links=links, link_count=len(self._links))
+        self._set(Header, 0, end_stage=1 + len(stages), threads=self.threads, links=links, link_count=len(self._links))
         self._set(Queue, QUEUE_WORDS, end_item=1)
-        for index, (stage, first, end, _) in enumerate(pieces, 2):
-            fields = {"threads": self.threads, "kernel": self.kernels.index(stages[stage].kernel), "job": jobs[stage]}
-            self._set(Queue, index * QUEUE_WORDS, next_item=first, end_item=end, **fields)
+        for index, (stage, job) in enumerate(zip(stages, jobs, strict=True), 2):
+            kernel = self.kernels.index(stage.kernel)
+            self._set(Queue, index * QUEUE_WORDS, end_item=stage.items, threads=self.threads, kernel=kernel, job=job)
 
     def _append(self, words: Sequence[int]) -> int:
         self.words.extend(words)

@@ -6,6 +6,7 @@ The key has all else that the checks and the plans depend on, so it passes only 
 
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -54,7 +55,7 @@ class BindCache:
         self._operation, self._call_to_bind, self._keywords = operation, call_to_bind, keywords
         self._main = operation.signature.main
         self._growing = _growing_axes(operation, heads_last=False), _growing_axes(operation, heads_last=True)
-        self._bindings: dict[tuple[Any, ...], Binding | None] = {}
+        self._bindings: OrderedDict[tuple[Any, ...], Binding | None] = OrderedDict()
         _caches.add(self)
 
     def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
@@ -99,7 +100,7 @@ class BindCache:
         binding: Any = self._bindings.get(tuple(key), False)
         if binding is False:
             if len(self._bindings) >= PROGRAMS_KEPT:
-                self._bindings.clear()
+                self._bindings.popitem(last=False)
             binding = self._bindings[tuple(key)] = self._bind(dict(zip(names, tensors, strict=True)), options)
         if binding is None:
             return None

@@ -1,6 +1,7 @@
 """A binding: the programs of one kind of call, made to take the user's tensors as they are."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,6 +45,9 @@ class _Argument(NamedTuple):
     is_swapped: bool
 
     def as_operand(self, tensor: Tensor) -> Tensor:
+        """One that has since been given other data is left for the operator's checks to refuse."""
+        if tensor.numel() != math.prod(self.operand.shape) or tensor.ndim != len(self.source.axes):
+            return tensor
         return tensor.swapaxes(-2, -3) if self.is_swapped else tensor.reshape(self.operand.shape)
 
 

@@ -14,7 +14,7 @@ from heedful._core.fallback import CompileFailure, warn_once
 from heedful._core.operation import Operation, Wanted
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.gpu import give_up
-from heedful._frameworks.torch.operators import LIBRARY, Operators, absent_output
+from heedful._frameworks.torch.operators import LIBRARY, Operators, absent_output, as_tuple
 from heedful._frameworks.torch.storage import check_allocated
 
 
@@ -75,7 +75,7 @@ class Differentiable(Operators):
 
     def _save_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         call = self.parse(self.forward_names, inputs)[0]
-        self._save_outputs(ctx, self.forward_names, call, self.signature.outputs_type(*output))
+        self._save_outputs(ctx, self.forward_names, call, self.signature.outputs_type(*as_tuple(output)))
 
     def _save_gradient_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         call, saved, ctx.wanted = self.parse_backward(inputs)
@@ -113,7 +113,7 @@ class Differentiable(Operators):
         outputs = [saved[name].detach() if name in saved else absent_output(call[0]) for name in signature.saved]
         flags = [name in wanted for name in signature.optional_gradients]
         gradients = run(*call, *outputs, *map(saved.get, signature.upstream), *flags)
-        return dict(zip(signature.differentiable, gradients, strict=True))
+        return dict(zip(signature.differentiable, as_tuple(gradients), strict=True))
 
     def gradients(self, call: Any, saved: Mapping[str, Tensor], needed: Sequence[str]) -> dict[str, Tensor]:
         """By the kernels if they can, and otherwise by the reference."""

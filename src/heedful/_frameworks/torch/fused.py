@@ -9,6 +9,7 @@ from heedful._core.operation import Operation, Wanted
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher, warn_of_reference
 from heedful._frameworks.torch.gpu import give_up
+from heedful._frameworks.torch.operators import as_tuple
 from heedful._frameworks.torch.registry import operators_for
 
 
@@ -33,9 +34,11 @@ def _run(operators: Differentiable, call: Any, wanted: Wanted) -> Any:
         if arrays.is_compiling():
             from heedful._frameworks.torch.traced import apply_function
 
-            return signature.outputs_type(*apply_function(operators.backend, operators.operation.name, *arguments))
+            return signature.outputs_type(
+                *as_tuple(apply_function(operators.backend, operators.operation.name, *arguments))
+            )
         run = operators.forward if arrays.under_functionalize() else operators.function.apply
-        return signature.outputs_type(*run(*arguments))
+        return signature.outputs_type(*as_tuple(run(*arguments)))
     differentiable = [getattr(call, name) for name in signature.differentiable]
     needs_gradient = [x.requires_grad for x in differentiable if x is not None]
     trains = torch.is_grad_enabled() and any(needs_gradient)

@@ -7,7 +7,7 @@ Traced and exported programs call the operators directly, so they check all that
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,15 @@ def _batch_first(size: int, axes: Sequence[Any], arguments: Mapping[str, Any], w
     return result
 
 
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """An operator that has one result returns it bare."""
+    return (results,) if isinstance(results, Tensor) else tuple(results)
+
+
+def _returning_bare(function: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
+    return lambda *arguments: results[0] if len(results := function(*arguments)) == 1 else results
+
+
 class Operators:
     """Those of one operation on one backend."""
 
@@ -96,8 +105,8 @@ class Operators:
         name = self.name + suffix
         LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         for device in "CPU", "CUDA":
-            LIBRARY.impl(name, run, device)
-        torch.library.register_fake(f"heedful::{name}", shapes, lib=LIBRARY)
+            LIBRARY.impl(name, _returning_bare(run), device)
+        torch.library.register_fake(f"heedful::{name}", _returning_bare(shapes), lib=LIBRARY)
         torch.library.register_vmap(f"heedful::{name}", vmap, lib=LIBRARY)
         return getattr(torch.ops.heedful, name).default
 
@@ -112,7 +121,7 @@ class Operators:
         return *call[: self._released], with_stats, *call[self._released :]
 
     def by_operator(self, call: Any, with_stats: bool) -> Any:
-        return self.signature.outputs_type(*self.forward(*self.forward_arguments(call, with_stats)))
+        return self.signature.outputs_type(*as_tuple(self.forward(*self.forward_arguments(call, with_stats))))
 
     def parse(self, names: Sequence[str], arguments: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """The call, and the other arguments by name. The dispatcher drops defaults, and turns tuples into lists."""
@@ -198,10 +207,11 @@ class Operators:
     def _forward_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
         named = dict(zip(self.forward_names, arguments, strict=False))
         outputs = self.forward(*_batch_first(info.batch_size, axes, named, self.signature.main))
-        return outputs, (0,) * len(outputs)
+        return outputs, 0
 
     def _backward_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
         # Each mapped sample needs its own gradient, even for an input that all of them share.
         named, differentiable = dict(zip(self.backward_names, arguments, strict=True)), self.signature.differentiable
         gradients = self.backward(*_batch_first(info.batch_size, axes, named, differentiable))
-        return gradients, tuple(0 if named.get(f"for_{name}", True) else None for name in differentiable)
+        mapped = tuple(0 if named.get(f"for_{name}", True) else None for name in differentiable)
+        return gradients, mapped if len(mapped) > 1 else 0

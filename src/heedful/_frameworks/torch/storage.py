@@ -42,7 +42,7 @@ def _is_allocated(array: Tensor) -> bool:
     if not array.is_contiguous():
         size = _span(array.shape, array.stride()) * array.itemsize
     if offset := array.storage_offset():
-        size += offset * array.itemsize
+        size += int(offset) * array.itemsize
     storage = array.untyped_storage()
     return size <= storage.nbytes() and storage.data_ptr() != 0
 
