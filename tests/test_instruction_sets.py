@@ -86,7 +86,7 @@ def test_no_register_tile_spills(shape, triple, cpu, multiply, spill):
         target.TARGET = target.Target({triple!r}, {cpu!r}, frozenset(), target.TARGET.shape, frozenset())
         from heedful._ops.attention.cpu.plan import FORWARD
         from heedful._cpu.compiler.build import assembly
-        code = assembly(FORWARD.source.function(), FORWARD.name, target.TARGET)
+        code = assembly(FORWARD["float32"].source.function(), "tiles", target.TARGET)
         for vectors, tallest in enumerate(target.TARGET.shape.heights, 1):
             for rows in range(1, tallest + 1):
                 tile = code.split(f"register_tile_{{rows}}x{{vectors}}:")[1].split(".Lfunc_end")[0]

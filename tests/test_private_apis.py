@@ -21,8 +21,17 @@ HOMES = {
     SOURCE / "_cpu/compiler/private.py",
 }
 TREES = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
-# NamedTuple's and Enum's, which are public, and the method that PyTorch documents for modules to override
-DOCUMENTED = {"_replace", "_fields", "_field_defaults", "_asdict", "_make", "_value_", "_load_from_state_dict"}
+# Python's, which are documented, and the method that PyTorch documents for modules to override
+DOCUMENTED = {
+    "_replace",
+    "_fields",
+    "_field_defaults",
+    "_asdict",
+    "_make",
+    "_value_",
+    "_load_from_state_dict",
+    "_getframe",
+}
 
 
 def is_private(name):

@@ -192,7 +192,7 @@ def test_a_job_is_checked_by_name():
         PeakJob(steps=1, stepz=2)
     with pytest.raises(TypeError, match="for steps"):
         PeakJob()
-    program = Program([Stage(PEAK, PeakJob(steps=1), 1, 1)], {"sum": result((1, 16))}, 1)
+    program = Program([Stage(PEAK["float32"], PeakJob(steps=1), 1, 1)], {"sum": result((1, 16))}, 1)
     with pytest.raises(TypeError, match="has an operand for sum"):
         Image(program, {})
 

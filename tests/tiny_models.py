@@ -21,6 +21,11 @@ TWO_SIDED = {"vocab_size": 99, "d_model": 36} | {
 }
 SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 98}
 WHISPER = TWO_SIDED | SPECIAL | {"num_mel_bins": 8, "max_source_positions": 60, "decoder_start_token_id": 1}
+MODERN = {"local_attention": 12, "cls_token_id": 1, "sep_token_id": 2}
+GEMMA = {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 12, "use_bidirectional_attention": True}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+WAVES = {"conv_dim": (8,), "conv_stride": (2,), "conv_kernel": (2,), "num_conv_pos_embedding_groups": 2}
+WAVES |= {"num_conv_pos_embeddings": 4, "mask_time_prob": 0.0, "layerdrop": 0.0}
 ENCODERS = {
     "bert": lambda: hf.BertModel(hf.BertConfig(**TEXT)),
     "bert-tanh": lambda: hf.BertModel(hf.BertConfig(**TEXT, hidden_act="gelu_new")),
@@ -40,6 +45,15 @@ ENCODERS = {
     "t5-gated": lambda: hf.T5EncoderModel(hf.T5Config(**T5, feed_forward_proj="gated-gelu")),
     "bart": lambda: hf.BartModel(hf.BartConfig(**TWO_SIDED)).encoder,
     "whisper": lambda: hf.WhisperModel(hf.WhisperConfig(**WHISPER)).encoder,
+    "electra": lambda: hf.ElectraModel(hf.ElectraConfig(**TEXT)),
+    "albert": lambda: hf.AlbertModel(hf.AlbertConfig(**TEXT)),
+    "deit": lambda: hf.DeiTModel(hf.DeiTConfig(**IMAGE)),
+    "siglip": lambda: hf.SiglipVisionModel(hf.SiglipVisionConfig(**IMAGE)),
+    "esm": lambda: hf.EsmModel(hf.EsmConfig(**TEXT, pad_token_id=0, position_embedding_type="rotary")),
+    "modernbert": lambda: hf.ModernBertModel(hf.ModernBertConfig(**TEXT, **SPECIAL, **MODERN)),
+    "embeddinggemma": lambda: hf.Gemma3TextModel(hf.Gemma3TextConfig(**TEXT, **SPECIAL, **GEMMA)),
+    "wav2vec2": lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config(**TEXT, **WAVES)),
+    "wav2vec2-stable": lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config(**TEXT, **WAVES, do_stable_layer_norm=True)),
 }
 GENERATORS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=99, n_embd=36, n_head=3, n_layer=2, **SPECIAL)),
@@ -65,6 +79,8 @@ def build(make, spread=1.0):
 def inputs_for(model, padding="right", batch=8, length=50):
     if model.config.model_type == "whisper":
         return {"input_features": torch.randn(batch, 8, 120)}
+    if model.config.model_type == "wav2vec2":
+        return {"input_values": torch.randn(batch, 2 * length)}
     if hasattr(model.config, "patch_size"):
         return {"pixel_values": torch.randn(batch, 3, 32, 32)}
     right = torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))

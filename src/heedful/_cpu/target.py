@@ -1,6 +1,9 @@
 """The processor that kernels are compiled for, and the tile shape that suits its registers."""
 
+import ctypes
 import os
+import platform
+import sys
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -45,6 +48,16 @@ class Target(NamedTuple):
         return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
 
+def _arm_products() -> dict[str, bool]:
+    """Linux's own word on the instructions that multiply narrow types, not all of which LLVM reports."""
+    if sys.platform != "linux" or platform.machine() != "aarch64":
+        return {}
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.restype = ctypes.c_ulong
+    first, second = getauxval(16), getauxval(26)  # AT_HWCAP and AT_HWCAP2
+    return {"dotprod": bool(first >> 20 & 1), "i8mm": bool(second >> 13 & 1), "bf16": bool(second >> 14 & 1)}
+
+
 def _host_features(triple: str) -> dict[str, bool]:
     """Whether each feature may be used. Empty where LLVM cannot list them; the CPU's name then implies them."""
     try:
@@ -52,14 +65,15 @@ def _host_features(triple: str) -> dict[str, bool]:
     except RuntimeError:
         return {}
     if listed and triple.startswith("aarch64"):  # there, LLVM lists few of the absent ones, or none
-        return {"sve": False, "sme": False} | listed
+        return {"sve": False, "sme": False} | _arm_products() | listed
     return listed
 
 
 def _detect() -> Target:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     listed = _host_features(triple)
-    features = frozenset(feature for feature, present in listed.items() if present)
+    hidden = os.environ.get("HEEDFUL_WITHOUT", "").split(",")
+    features = frozenset(feature for feature, present in listed.items() if present and feature not in hidden)
     best = "avx512" if "avx512dq" in features else "avx2" if triple.startswith("x86_64") else "neon"
     name = os.environ.get("HEEDFUL_ISA") or best
     if name not in TILE_SHAPES:

@@ -3,6 +3,7 @@
 Importing this does not import Transformers.
 """
 
+import copy
 import functools
 from types import CodeType
 from typing import Any
@@ -17,6 +18,13 @@ Sides = tuple[int | None, int | None]
 def implementation_of(config: Any) -> Any:
     """The name of its attention; None for anything but a config."""
     return getattr(config, IMPLEMENTATION_PROPERTY, None)
+
+
+def with_implementation(config: Any, name: str) -> Any:
+    """A copy of the config."""
+    twin = copy.copy(config)
+    setattr(twin, IMPLEMENTATION, name)
+    return twin
 
 
 def uses_attention_interface(model: Any) -> bool:

@@ -10,13 +10,19 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="nn.Module")
 
 
-def accelerate(model: Model, *, padding: Literal["keep", "skip"] | None = None) -> Model:
+def accelerate(
+    model: Model, *, quantize: Literal["int8"] | None = None, padding: Literal["keep", "skip"] | None = None
+) -> Model:
     """Make a model faster, in place, and return it. What worked before works after, with the same results.
 
-    Every attention within reach runs on heedful, and known encoder layers run fused. What heedful cannot serve keeps
-    its own code, call by call, and `acceleration_report` tells why. If this fails, the model is left as it was.
+    Every attention and linear layer within reach runs on heedful, and known encoder layers run fused. What heedful
+    cannot serve keeps its own code, call by call, and `acceleration_report` tells why. If this fails, the model is left
+    as it was.
 
     Args:
+        quantize: "int8" keeps int8 copies of the linear layers' weights, and uses them whenever no gradient is needed.
+            It needs no calibration. The copies follow every change that PyTorch records; after an edit through `.data`,
+            call `accelerate` again. Only `restore` drops them.
         padding: whether encoder layers compute the positions whose mask is 0. With "skip", their states are finite and
             unspecified. None skips them under a reader known to ignore them (classification and masked-LM heads,
             masked pooling, cross attention) and keeps them under one known to read them (question answering). Under any
@@ -24,7 +30,7 @@ def accelerate(model: Model, *, padding: Literal["keep", "skip"] | None = None) 
     """
     from heedful._models import survey
 
-    survey.accelerate(model, padding)
+    survey.accelerate(model, quantize, padding)
     return model
 
 

@@ -1,159 +1,121 @@
-"""Running a described encoder layer on packed tokens, with our kernels or with PyTorch's own products."""
+"""Running a described encoder layer: fused if the kernels serve it and are faster, and otherwise unfused."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.verdicts import ours_is_faster
 from heedful._cpu.target import PANEL
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.memory import TENSORS
-from heedful._models.families import Affine, Layer
-from heedful._models.packing import Packing
-from heedful._ops.encoder.cpu.plan import ACTIVATIONS, HEAD, TAIL, LayerSizes, plan_half
+from heedful._models.fused import BoundLayer, FusedCall, run_fused
+from heedful._models.int8 import wants_int8
+from heedful._models.layer import Layer, Projection, Undescribed
+from heedful._models.packing import Context, Packing
+from heedful._models.unfused import run_unfused
+from heedful._models.vetting import Vetted, weights_refusal
+from heedful._ops import stand_in
 
-_ACTIVATION_NAMES: dict[Any, str] = {
-    functional.relu: "relu",
-    functional.gelu: "gelu",
-    functional.silu: "silu",
-    "ReLU": "relu",
-    **dict.fromkeys(("GELU", "GELUActivation"), "gelu"),
-    **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation"), "gelu_tanh"),
-    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
-    "QuickGELUActivation": "quick_gelu",
-}
+STEP_OF = "_heedful_step"  # a patched class's function from a call's arguments to its Step
 _FEWEST_TOKENS = 16
 
 
-def _activation_name(activation: Any) -> str | None:
-    if getattr(activation, "approximate", None) == "tanh":
-        return "gelu_tanh"
-    return _ACTIVATION_NAMES.get(type(activation).__name__ if isinstance(activation, nn.Module) else activation)
+def _as_it_is(out: Tensor) -> Any:
+    return out
 
 
-def with_pytorch(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
-    def project(linear: Any, rows: Tensor) -> Tensor:
-        return functional.linear(rows, linear.weight, linear.bias)
+class Step(NamedTuple):
+    """One call of a layer that heedful understands."""
 
-    def drop(rows: Tensor, index: int) -> Tensor:
-        return functional.dropout(rows, layer.dropouts[index]) if training and layer.dropouts[index] else rows
-
-    def attend(rows: Tensor) -> Tensor:
-        q, k, v = (project(linear, rows).unflatten(1, (-1, layer.head_dim)) for linear in layer.qkvo[:3])
-        out = packing.attend(q, k, v, bias, scale=layer.scale, dropout=layer.dropouts[0] if training else 0.0)
-        return drop(project(layer.qkvo[3], out.flatten(1)), 1)
-
-    def mlp(rows: Tensor) -> Tensor:
-        up, activation, down = layer.mlp
-        hidden = activation(project(up, rows))
-        return drop(project(down, drop(hidden if layer.gate is None else hidden * project(layer.gate, rows), 2)), 3)
-
-    rows = packing.pack(x)
-    for branch, norm, gain in zip((attend, mlp), layer.norms, layer.gains, strict=True):
-        change = branch(norm(rows) if layer.pre_norm else rows)
-        rows = rows + (change if gain is None else change * gain)
-        rows = rows if layer.pre_norm else norm(rows)
-    return packing.pad(rows)
+    state: Vetted
+    layer: Layer
+    x: Tensor  # (batch, length, dim)
+    context: Context
+    training: bool
+    finish: Callable[[Tensor], Any] = _as_it_is  # turns the output into what the layer returns
+    keep_keys: Callable[[Tensor, Tensor], Any] | None = None  # gives them to a cache, with the values
 
 
-def kernel_refusal(layer: Layer) -> str | None:
-    """Why this layer's products are PyTorch's even in inference, or None if the kernels serve it."""
-    weight = layer.qkvo[0].weight
-    if not weight.is_cpu or weight.dtype != torch.float32:
-        return f"its weights are {arrays.dtype_name(weight)} on {weight.device.type}, not float32 on the CPU"
-    if _activation_name(layer.mlp[1]) is None:
-        return "the kernels lack its activation"
-    if {type(norm).__name__ for norm in layer.norms} not in ({"LayerNorm"}, {"T5LayerNorm"}):
-        return "the kernels lack its norms"
-    return None
-
-
-def _kernel_inputs(layer: Layer, x: Tensor, tokens: int) -> tuple[LayerSizes, dict[str, Any]] | None:
-    """The job and its weights, or None if the kernels cannot serve. They check no size, so this does."""
-    if kernel_refusal(layer):
-        return None
-    (up, activation, down), dim = layer.mlp, x.shape[-1]
-    inner, hidden = len(layer.qkvo[0].weight), len(up.weight)
-    parts = dict(zip("qkv", layer.qkvo, strict=False), o=layer.qkvo[3], up=up, gate=layer.gate, down=down)
-    parts |= {"first_norm": layer.norms[0], "second_norm": layer.norms[1]}
-    shapes: dict[str, tuple[int, ...]] = {**dict.fromkeys("qkv", (inner, dim)), "o": (dim, inner)}
-    shapes |= {"up": (hidden, dim), "gate": (hidden, dim), "down": (dim, hidden)}
-    wanted: list[tuple[str, Any, Any]] = [
-        (key, gain, (dim,)) for key, gain in zip(("first_gain", "second_gain"), layer.gains, strict=True)
-    ]
-    for key, part in parts.items():
-        if part is not None:
-            shape = shapes.get(key, (dim,))
-            wanted += (key, part.weight, shape), (f"{key}_bias", getattr(part, "bias", None), shape[:1])
-    for _, tensor, shape in [*wanted, ("x", x, x.shape)]:
-        if tensor is not None and (
-            tensor.shape != shape
-            or tensor.dtype != torch.float32
-            or not (tensor.is_cpu and arrays.holds_its_values(tensor))
-            or arrays.requires_gradient(tensor)
-        ):
-            return None
-    centered, code = isinstance(layer.norms[0], nn.LayerNorm), ACTIVATIONS.index(str(_activation_name(activation)))
-    first, second = (norm.eps if centered else norm.variance_epsilon for norm in layer.norms)
-    job = LayerSizes(tokens, dim, inner, hidden, code, layer.pre_norm, centered, first, second)
-    return job, {key: tensor for key, tensor, _ in wanted if tensor is not None}
-
-
-def _with_kernels(
-    layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, job: LayerSizes, weights: dict[str, Any]
-) -> Tensor:
-    inputs = {**weights, "x": x.flatten(0, 1)} | ({} if packing.places is None else {"places": packing.places})
-    with arrays.labelled(HEAD.name):
-        qkv = TENSORS.launch(plan_half, inputs, HEAD, job)["out"]
-    q, k, v = qkv.view(job.tokens, 3, -1, layer.head_dim).unbind(1)
-    attended = packing.attend(q, k, v, bias, scale=layer.scale).flatten(1)
-    del qkv, q, k, v
-    with arrays.labelled(TAIL.name):
-        return TENSORS.launch(plan_half, {**inputs, "attended": attended}, TAIL, job)["out"].view(x.shape)
+def bound_layer(state: Vetted, layer: Layer, is_int8: bool) -> BoundLayer | str:
+    """Or the reason why the kernels do not serve it."""
+    bound = state.fused.get(is_int8)
+    if bound is None or not bound.is_current():
+        state.fused.pop(is_int8, None)
+        if reason := weights_refusal(layer):
+            return reason
+        try:
+            bound = state.fused[is_int8] = BoundLayer(layer, is_int8)
+        except Undescribed as lack:
+            return str(lack)
+    return bound
 
 
 @functools.cache
-def kernels_are_faster(threads: int, tokens: int) -> bool:
-    """For a small layer. Which library multiplies faster depends on the processor.
+def kernels_are_faster(dtype: torch.dtype, threads: int, tokens: int) -> bool:
+    """For a small layer. Which library multiplies faster depends on the processor, and on whether tokens are few."""
 
-    It also depends on the tokens: our threads share those out, so with few of them, some have no work.
-    """
-    placed: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
-    square, up, down = (
-        Affine(torch.full(shape, 0.01, **placed), None) for shape in ((384, 384), (768, 384), (384, 768))
-    )
-    norm, x = (
-        nn.LayerNorm(384, elementwise_affine=False),
-        torch.ones(tokens // _FEWEST_TOKENS, _FEWEST_TOKENS, 384, **placed),
-    )
-    layer = Layer(
-        None, (square, square, square, square), 64, 1.0, (up, functional.gelu, down), (norm, norm), False, (0, 0, 0, 0)
-    )
-    packing = Packing(len(x), _FEWEST_TOKENS, None, False)
-    inputs = _kernel_inputs(layer, x, packing.tokens)
-    assert inputs is not None
-    runs = lambda: _with_kernels(layer, x, packing, None, *inputs), lambda: with_pytorch(layer, x, packing, None, False)
-    return ours_is_faster(f"encoder-{threads}-threads-{tokens}-tokens-{torch.__version__}", runs)
+    def linear(rows: int, columns: int) -> Projection:
+        module = nn.Linear(columns, rows, bias=False, device="meta")
+        module.weight = nn.Parameter(torch.full((rows, columns), 0.01, dtype=dtype, device="cpu"), requires_grad=False)
+        return Projection(module)
+
+    square, norm = linear(384, 384), nn.LayerNorm(384, elementwise_affine=False)
+    mlp = linear(768, 384), functional.gelu, linear(384, 768)
+    layer = Layer(None, (square,) * 4, 64, 1.0, mlp, (norm, norm), (0, 0, 0, 0))
+    x = torch.ones(tokens // _FEWEST_TOKENS, _FEWEST_TOKENS, 384, dtype=dtype, device="cpu")
+    name, context = arrays.dtype_name(x), Context(Packing(len(x), _FEWEST_TOKENS, None, False))
+    call = FusedCall(BoundLayer(layer, is_int8=False), product_for(name), context)
+    runs = lambda: run_fused([call], x), lambda: run_unfused(layer, x, context, False)
+    with torch.autocast("cpu", enabled=False):
+        return ours_is_faster(f"encoder-{name}-{threads}-threads-{tokens}-tokens-{torch.__version__}", runs)
 
 
-def run_layer(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
-    """x and the result are padded, (batch, length, dim). The kernels read and write only the packed tokens' rows."""
-    with arrays.labelled("layer" if packing.places is None else "packed_layer"):
-        return _run_the_faster_way(layer, x, packing, bias, training)
+def fused_call(step: Step) -> FusedCall | None:
+    """None if it must run unfused."""
+    state, layer, x, context, training = step[:5]
+    if (training and any(layer.dropouts)) or (
+        torch.is_grad_enabled() and (x.requires_grad or layer.mlp[2].weight.requires_grad)
+    ):
+        return None
+    is_int8 = wants_int8(layer.qkvo[0].module)
+    bound = bound_layer(state, layer, is_int8)
+    if isinstance(bound, str) or not bound.takes(x, context):
+        return None
+    if is_int8:
+        return FusedCall(bound, "int8", context)
+    dtype, threads = torch.get_autocast_dtype("cpu") if arrays.is_autocasting(x) else x.dtype, TENSORS.threads()
+    timed_tokens = _FEWEST_TOKENS * (8 * threads if context.packing.tokens >= PANEL * threads else 1)
+    is_faster = kernels_are_faster(dtype, threads, timed_tokens)
+    return FusedCall(bound, product_for(arrays.DTYPE_NAMES[dtype]), context) if is_faster else None
 
 
-def _run_the_faster_way(layer: Layer, x: Tensor, packing: Packing, bias: Tensor | None, training: bool) -> Tensor:
-    threads = TENSORS.threads()
-    timed_tokens = _FEWEST_TOKENS * (8 * threads if packing.tokens >= PANEL * threads else 1)
-    if not (training and any(layer.dropouts)) and not arrays.is_autocasting(x):
-        inputs = _kernel_inputs(layer, x, packing.tokens)
-        if (
-            inputs
-            and not (bias is not None and arrays.requires_gradient(bias))
-            and kernels_are_faster(threads, timed_tokens)
-        ):
-            return _with_kernels(layer, x, packing, bias, *inputs)
-    return with_pytorch(layer, x, packing, bias, training)
+def run_step(step: Step) -> Any:
+    """The layer's result, or the reason why this call needs the ordinary path after all."""
+    with arrays.labelled("layer" if step.context.packing.kept is None else "packed_layer"):
+        if call := fused_call(step):
+            keys_and_values: Any = step.keep_keys and []
+            out = run_fused([call], step.x, keys_and_values)
+            if step.keep_keys:
+                step.keep_keys(*keys_and_values)
+            return step.finish(out)
+        if reason := weights_refusal(step.layer) or (step.keep_keys and "it fills a cache, which only the kernels do"):
+            return reason
+        return step.finish(run_unfused(step.layer, step.x, step.context, step.training))
+
+
+def with_fast_path(base: Any, step_of: Callable[..., Step | str]) -> dict[str, Any]:
+    """The patch of a layer. `step_of` takes the arguments of its `forward`."""
+
+    @functools.wraps(base.forward)
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        step = step_of(module, *args, **kwargs)
+        found = step if isinstance(step, str) else run_step(step)
+        stand_in.note_call(module, found if isinstance(found, str) else None)
+        return base.forward(module, *args, **kwargs) if isinstance(found, str) else found
+
+    return {"forward": forward, STEP_OF: staticmethod(step_of)}

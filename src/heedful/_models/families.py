@@ -1,158 +1,210 @@
-"""One description of an encoder layer, and how to read it from each family's modules."""
+"""Reading an encoder layer's modules into a `Layer`. One function serves every class that is built in its way.
 
+A function raises AttributeError for a layer of another build. What it returns is believed only after a trial.
+"""
+
+import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from heedful._models.layer import Layer, Projection, Undescribed
 from heedful._models.patches import original_class
-from heedful._ops.stand_in import is_plain_weight
 
-NOT_PLAIN = "its weights are not plain dense memory"
-
-
-class Undescribed(Exception):
-    """The layer has a feature that a `Layer` cannot express. The message is a reason for the report."""
+CACHE_KEYWORDS = "cache", "past_key_values"
 
 
-class Affine(NamedTuple):
-    """Stands for an `nn.Linear`."""
-
-    weight: Tensor
-    bias: Tensor | None
+def _either(module: Any, *names: str) -> Any:
+    """Libraries and their releases differ in these names."""
+    return getattr(module, next((name for name in names if hasattr(module, name)), names[0]))
 
 
-class Layer(NamedTuple):
-    """x += gain * attention(x), then x += gain * mlp(x), each with a norm before it or after it."""
-
-    attention: Any  # the module, whose flags and config tell how it attends
-    qkvo: tuple[Any, Any, Any, Any]
-    head_dim: int
-    scale: float
-    mlp: tuple[Any, Callable[[Tensor], Tensor], Any]  # up, the activation, down
-    norms: tuple[Any, Any]
-    pre_norm: bool
-    dropouts: tuple[float, float, float, float]  # of the weights, the attention's output, the MLP's middle, its output
-    gate: Any = None  # a second way up, which multiplies the activation
-    gains: tuple[Tensor | None, Tensor | None] = (None, None)
-    clamps_float16: bool = False
+def _rate(dropout: Any) -> Any:
+    return 0.0 if type(dropout) is nn.Identity else dropout.p if isinstance(dropout, nn.Module) else dropout
 
 
-def _rate(dropout: Any) -> float:
-    return 0.0 if type(dropout) is nn.Identity else dropout.p
+def _rates(*dropouts: Any) -> Any:
+    return tuple(map(_rate, dropouts))
 
 
-def _projections(attention: Any) -> Any:
-    out = attention.out_proj if hasattr(attention, "out_proj") else attention.o_proj
-    return attention.q_proj, attention.k_proj, attention.v_proj, out
+def _optional(module: nn.Module) -> Any:
+    return None if type(module) is nn.Identity else module
 
 
-def _mlp(mlp: Any) -> Any:
-    return mlp.fc1, mlp.activation_fn if hasattr(mlp, "activation_fn") else mlp.activation, mlp.fc2
+def _each(*linears: Any) -> tuple[Projection, ...]:
+    return tuple(map(Projection, linears))
+
+
+def _parts(linear: Any, count: int, *names: str) -> tuple[Projection, ...]:
+    return tuple(Projection(linear, part, count, *names) for part in range(count))
+
+
+def _projections(attention: Any) -> tuple[Projection, ...]:
+    return _each(attention.q_proj, attention.k_proj, attention.v_proj, _either(attention, "out_proj", "o_proj"))
+
+
+def _mlp(up: Any, activation: Any, down: Any) -> Any:
+    return Projection(up), activation, Projection(down)
+
+
+def _fc_mlp(mlp: Any) -> Any:
+    return _mlp(mlp.fc1, _either(mlp, "activation_fn", "activation", "act"), mlp.fc2)
+
+
+def _without_stochastic_depth(layer: Any, *drop_paths: nn.Module) -> None:
+    if layer.training and any(type(each) is not nn.Identity for each in drop_paths):
+        raise Undescribed("it trains with stochastic depth")
+
+
+def _bert_like(m: Any, activation: Any, norms: Any, scale: float) -> Layer:
+    a, after = m.attention.self, m.attention.output
+    qkvo, mlp = _each(a.query, a.key, a.value, after.dense), _mlp(m.intermediate.dense, activation, m.output.dense)
+    return Layer(
+        a, qkvo, a.attention_head_size, scale, mlp, norms, _rates(a.dropout, after.dropout, 0.0, m.output.dropout)
+    )
 
 
 def _bert(m: Any) -> Layer:
-    a, after = m.attention.self, m.attention.output
-    mlp, norms = (
-        (m.intermediate.dense, m.intermediate.intermediate_act_fn, m.output.dense),
-        (after.LayerNorm, m.output.LayerNorm),
-    )
-    dropouts = _rate(a.dropout), _rate(after.dropout), 0.0, _rate(m.output.dropout)
+    norms = m.attention.output.LayerNorm, m.output.LayerNorm
+    return _bert_like(m, m.intermediate.intermediate_act_fn, norms, m.attention.self.scaling)
+
+
+def _esm(m: Any) -> Layer:
+    a, norms = m.attention.self, (m.attention.LayerNorm, m.LayerNorm)
+    layer = _bert_like(m, nn.functional.gelu, norms, a.scaling * a.attention_head_size**-0.5)
+    return layer._replace(is_rotary=a.position_embedding_type == "rotary")
+
+
+def _albert(m: Any) -> Layer:
+    a, mlp = m.attention, _mlp(m.ffn, m.activation, m.ffn_output)
+    qkvo, norms = _each(a.query, a.key, a.value, a.dense), (a.LayerNorm, m.full_layer_layer_norm)
     return Layer(
-        a, (a.query, a.key, a.value, after.dense), a.attention_head_size, a.scaling, mlp, norms, False, dropouts
+        a, qkvo, a.attention_head_size, a.scaling, mlp, norms, _rates(a.attention_dropout, a.output_dropout, 0.0, 0.0)
     )
 
 
 def _distilbert(m: Any) -> Layer:
-    a, mlp, norms = m.attention, (m.ffn.lin1, m.ffn.activation, m.ffn.lin2), (m.sa_layer_norm, m.output_layer_norm)
-    dropouts = _rate(a.dropout), 0.0, 0.0, _rate(m.ffn.dropout)
-    return Layer(
-        a, (a.q_lin, a.k_lin, a.v_lin, a.out_lin), a.attention_head_size, a.scaling, mlp, norms, False, dropouts
-    )
+    a, mlp, norms = m.attention, _mlp(m.ffn.lin1, m.ffn.activation, m.ffn.lin2), (m.sa_layer_norm, m.output_layer_norm)
+    qkvo = _each(a.q_lin, a.k_lin, a.v_lin, a.out_lin)
+    return Layer(a, qkvo, a.attention_head_size, a.scaling, mlp, norms, _rates(a.dropout, 0.0, 0.0, m.ffn.dropout))
 
 
 def _mpnet(m: Any) -> Layer:
     a, norms = m.attention.attn, (m.attention.LayerNorm, m.output.LayerNorm)
-    mlp, size = (m.intermediate.dense, m.intermediate.intermediate_act_fn, m.output.dense), a.attention_head_size
-    dropouts = _rate(a.dropout), _rate(m.attention.dropout), 0.0, _rate(m.output.dropout)
-    return Layer(a, (a.q, a.k, a.v, a.o), size, size**-0.5, mlp, norms, False, dropouts)
+    mlp, size = _mlp(m.intermediate.dense, m.intermediate.intermediate_act_fn, m.output.dense), a.attention_head_size
+    dropouts = _rates(a.dropout, m.attention.dropout, 0.0, m.output.dropout)
+    return Layer(a, _each(a.q, a.k, a.v, a.o), size, size**-0.5, mlp, norms, dropouts)
+
+
+def _modernbert(m: Any) -> Layer:
+    a, (up, gate), norms = m.attn, _parts(m.mlp.Wi, 2), (_optional(m.attn_norm), m.mlp_norm)
+    qkvo, mlp = (*_parts(a.Wqkv, 3), Projection(a.Wo)), (up, m.mlp.act, Projection(m.mlp.Wo))
+    dropouts = _rates(a.attention_dropout, a.out_drop, m.mlp.drop, 0.0)
+    return Layer(a, qkvo, a.head_dim, a.head_dim**-0.5, mlp, norms, dropouts, gate=gate, is_rotary=True)
+
+
+def _gemma(m: Any) -> Layer:
+    a, f, norms = m.self_attn, m.mlp, (m.input_layernorm, m.pre_feedforward_layernorm)
+    mlp, dropouts = _mlp(f.gate_proj, f.act_fn, f.down_proj), _rates(a.attention_dropout, 0.0, 0.0, 0.0)
+    return Layer(a, _projections(a), a.head_dim, a.scaling, mlp, norms, dropouts)._replace(
+        gate=Projection(f.up_proj),
+        head_norms=(a.q_norm, a.k_norm),
+        branch_norms=(m.post_attention_layernorm, m.post_feedforward_layernorm),
+        is_rotary=True,
+    )
 
 
 def _vit(m: Any) -> Layer:
     a, norms = m.attention, (m.layernorm_before, m.layernorm_after)
-    dropouts = a.attention_dropout, _rate(m.dropout), 0.0, _rate(m.dropout)
-    return Layer(a, _projections(a), a.head_dim, a.scaling, _mlp(m.mlp), norms, True, dropouts)
+    dropouts = _rates(a.attention_dropout, m.dropout, 0.0, m.dropout)
+    return Layer(a, _projections(a), a.head_dim, a.scaling, _fc_mlp(m.mlp), norms, dropouts)
 
 
 def _dinov2(m: Any) -> Layer:
-    if m.training and not isinstance(m.drop_path, nn.Identity):
-        raise Undescribed("it trains with stochastic depth")
     a, gains = m.attention, (m.layer_scale1.lambda1, m.layer_scale2.lambda1)
     if hasattr(a, "output"):  # as in Transformers 5.17
         a, after = a.attention, a.output
         qkvo, size, drops = (
-            (a.query, a.key, a.value, after.dense),
+            _each(a.query, a.key, a.value, after.dense),
             a.attention_head_size,
-            (a.dropout_prob, _rate(after.dropout)),
+            (a.dropout_prob, after.dropout),
         )
     else:
         qkvo, size, drops = _projections(a), a.head_dim, (a.attention_dropout, 0.0)
-    return Layer(a, qkvo, size, a.scaling, _mlp(m.mlp), (m.norm1, m.norm2), True, (*drops, 0.0, 0.0), gains=gains)
+    layer = Layer(a, qkvo, size, a.scaling, _fc_mlp(m.mlp), (m.norm1, m.norm2), _rates(*drops, 0.0, 0.0), gains=gains)
+    _without_stochastic_depth(m, m.drop_path)
+    return layer
+
+
+def _timm(m: Any) -> Layer:
+    a, gains = m.attn, [None if type(scale) is nn.Identity else scale.gamma for scale in (m.ls1, m.ls2)]
+    qkvo, dropouts = (*_parts(a.qkv, 3), Projection(a.proj)), _rates(a.attn_drop, a.proj_drop, m.mlp.drop1, m.mlp.drop2)
+    layer = Layer(a, qkvo, a.head_dim, a.scale, _fc_mlp(m.mlp), (m.norm1, m.norm2), dropouts)
+    layer = layer._replace(gains=(gains[0], gains[1]), head_norms=(_optional(a.q_norm), _optional(a.k_norm)))
+    _without_stochastic_depth(m, m.drop_path1, m.drop_path2)
+    return layer
 
 
 def _clip(m: Any) -> Layer:
     a, norms = m.self_attn, (m.layer_norm1, m.layer_norm2)
-    return Layer(a, _projections(a), a.head_dim, a.scale, _mlp(m.mlp), norms, True, (a.dropout, 0.0, 0.0, 0.0))
+    return Layer(a, _projections(a), a.head_dim, a.scale, _fc_mlp(m.mlp), norms, _rates(a.dropout, 0.0, 0.0, 0.0))
 
 
 def _bart(m: Any) -> Layer:
     a, norms = m.self_attn, (m.self_attn_layer_norm, m.final_layer_norm)
-    dropouts = a.dropout, m.dropout, m.activation_dropout, m.dropout
-    return Layer(a, _projections(a), a.head_dim, a.scaling, _mlp(m), norms, False, dropouts, clamps_float16=True)
+    dropouts = _rates(a.dropout, m.dropout, m.activation_dropout, m.dropout)
+    return Layer(a, _projections(a), a.head_dim, a.scaling, _fc_mlp(m), norms, dropouts, clamps_float16=True)
 
 
-def _whisper(m: Any) -> Layer:
-    return _bart(m)._replace(pre_norm=True)
+def _wav2vec2(m: Any) -> Layer:
+    a, f, norms = m.attention, m.feed_forward, (m.layer_norm, m.final_layer_norm)
+    mlp = _mlp(f.intermediate_dense, f.intermediate_act_fn, f.output_dense)
+    dropouts = _rates(a.dropout, m.dropout, f.intermediate_dropout, f.output_dropout)
+    return Layer(a, _projections(a), a.head_dim, a.scaling, mlp, norms, dropouts)
 
 
 def _t5(m: Any) -> Layer:
-    first, second = m.layer[0], m.layer[1]
+    first, second = (m.layer.get_submodule(index) for index in "01")
     a, f, norms = first.SelfAttention, second.DenseReluDense, (first.layer_norm, second.layer_norm)
-    up, gate = (f.wi, None) if hasattr(f, "wi") else (f.wi_0, f.wi_1)
-    dropouts, qkvo = (a.dropout, _rate(first.dropout), _rate(f.dropout), _rate(second.dropout)), (a.q, a.k, a.v, a.o)
-    return Layer(
-        a, qkvo, a.key_value_proj_dim, a.scaling, (up, f.act, f.wo), norms, True, dropouts, gate, clamps_float16=True
+    mlp, gate = _mlp(_either(f, "wi", "wi_0"), f.act, f.wo), Projection(f.wi_1) if hasattr(f, "wi_1") else None
+    dropouts, beside = (
+        _rates(a.dropout, first.dropout, f.dropout, second.dropout),
+        [a.relative_attention_bias] if a.has_relative_attention_bias else [],
     )
+    layer = Layer(a, _each(a.q, a.k, a.v, a.o), a.key_value_proj_dim, a.scaling, mlp, norms, dropouts, gate=gate)
+    return layer._replace(clamps_float16=True, beside=tuple(beside))
 
 
 def _pytorch(m: Any) -> Layer:
-    a, mlp = m.self_attn, (m.linear1, m.activation, m.linear2)
+    a, mlp = m.self_attn, _mlp(m.linear1, m.activation, m.linear2)
     if a.bias_k is not None or a.add_zero_attn:
         raise Undescribed("its attention has add_bias_kv or add_zero_attn")
-    if not is_plain_weight(a.in_proj_weight):  # it cannot even be cut in three
-        raise Undescribed(NOT_PLAIN)
-    biases = [None] * 3 if a.in_proj_bias is None else a.in_proj_bias.chunk(3)
-    q, k, v = map(Affine, a.in_proj_weight.chunk(3), biases)
-    dropouts = a.dropout, _rate(m.dropout1), _rate(m.dropout), _rate(m.dropout2)
-    return Layer(
-        a, (q, k, v, a.out_proj), a.head_dim, a.head_dim**-0.5, mlp, (m.norm1, m.norm2), m.norm_first, dropouts
-    )
+    qkvo = *_parts(a, 3, "in_proj_weight", "in_proj_bias"), Projection(a.out_proj)
+    dropouts = _rates(a.dropout, m.dropout1, m.dropout, m.dropout2)
+    return Layer(a, qkvo, a.head_dim, a.head_dim**-0.5, mlp, (m.norm1, m.norm2), dropouts, m.norm_first)
 
 
-_FAMILIES = {
-    "BertLayer": _bert,
-    "RobertaLayer": _bert,
-    "XLMRobertaLayer": _bert,
-    "TransformerBlock": _distilbert,
-    "MPNetLayer": _mpnet,
-    "ViTLayer": _vit,
-    "Dinov2Layer": _dinov2,
-    "CLIPEncoderLayer": _clip,
-    "BartEncoderLayer": _bart,
-    "WhisperEncoderLayer": _whisper,
-    "T5Block": _t5,
-    "TransformerEncoderLayer": _pytorch,
+Family = Callable[[Any], Layer]
+_FAMILIES: dict[str, tuple[Family, ...]] = {
+    "transformers.models.": (
+        _bert,
+        _esm,
+        _albert,
+        _distilbert,
+        _mpnet,
+        _modernbert,
+        _gemma,
+        _vit,
+        _dinov2,
+        _clip,
+        _bart,
+        _wav2vec2,
+        _t5,
+    ),
+    "timm.": (_timm,),
+    "torch.nn.modules.transformer": (_pytorch,),
 }
 
 
@@ -161,8 +213,26 @@ def is_pretrained(module: nn.Module) -> bool:
     return base is not None and isinstance(module, base)
 
 
-def family_of(module: nn.Module) -> Callable[[Any], Layer] | None:
-    """The function that describes this encoder layer. It raises Undescribed, or AttributeError for a missing part."""
-    kind = original_class(module)
-    known = kind.__module__.startswith(("transformers.models.", "torch.nn."))
-    return _FAMILIES.get(kind.__name__) if known and not getattr(module, "is_decoder", False) else None
+def _is_a_decoders(module: nn.Module, attention: Any) -> bool:
+    if isinstance(module, nn.TransformerDecoderLayer) or any(
+        getattr(part, "is_decoder", False) for part in (module, attention)
+    ):
+        return True
+    parameters = inspect.signature(module.forward).parameters
+    return getattr(attention, "is_causal", False) and any(name in parameters for name in CACHE_KEYWORDS)
+
+
+def family_of(module: nn.Module) -> Family | None:
+    """The function that describes this encoder layer. It may raise Undescribed.
+
+    Only a known library's classes have one: in someone's own copy, a trial could miss what was changed.
+    """
+    home = original_class(module).__module__
+    for family in next((families for library, families in _FAMILIES.items() if home.startswith(library)), ()):
+        try:
+            return None if _is_a_decoders(module, family(module).attention) else family
+        except Undescribed:
+            return None if _is_a_decoders(module, None) else family
+        except AttributeError:
+            continue
+    return None

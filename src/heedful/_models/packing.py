@@ -1,6 +1,8 @@
-"""Attention on the real tokens of a padded batch, laid end to end."""
+"""Which tokens of a padded batch are computed."""
 
-from typing import Any
+import functools
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,22 +10,44 @@ from torch import Tensor
 from heedful._gpu import devices
 from heedful._ops.attention import attention, varlen_attention
 
+Window = tuple[int | None, int | None]
+WHOLE, CAUSAL = (None, None), (None, 0)
+
+
+class Places(NamedTuple):
+    """A Packing as the kernels read it."""
+
+    tokens: Tensor  # (tokens, 2): each one's sample and position
+    bounds: Tensor  # (batch, 1, 1, 2): zero, and the position after each sample's last token
+    key_mask: Tensor | None  # (batch, 1, 1, length), unless all the positions within those bounds are keys
+
+
+def _places_of(kept: Tensor, real: Tensor) -> Places:
+    ends = (kept * torch.arange(1, kept.shape[1] + 1, device="cpu")).amax(1, keepdim=True)
+    bounds = torch.nn.functional.pad(ends, (1, 0))[:, None, None]
+    is_all_keys = bool(real.sum() == ends.sum())
+    return Places(kept.nonzero(), bounds, None if is_all_keys else real[:, None, None])
+
+
+@functools.lru_cache(256)
+def _all_places(batch: int, length: int) -> Places:
+    everything = torch.ones(batch, length, dtype=torch.bool, device="cpu")
+    return _places_of(everything, everything)
+
 
 class Packing:
-    """Which tokens of a (batch, length) input are computed.
+    """Beside the real tokens of a (batch, length) input, some padded ones are computed, as queries only.
 
-    Beside the real ones, some padded ones are, as queries only: those that the caller `keeps`, and those that a pooler
-    may read. These are the first, and in a causal model, where the end marker may count as padding, the first after
-    each real one.
+    They are those that the caller `keeps`, and those that a pooler may read: the first, and in a causal model, where
+    the end marker may count as padding, the first after each real one.
     """
 
     def __init__(
         self, batch: int, length: int, key_mask: Tensor | None, causal: bool, keeps: Tensor | bool = False
     ) -> None:
-        self.batch, self.length, self.causal, self.tokens = batch, length, causal, batch * length
+        self.batch, self.length, self.tokens = batch, length, batch * length
         self.key_mask: Tensor | None = None
-        self.places: Tensor | None = None  # each token's row in the flattened input, unless that has no others
-        self._bounds: Tensor | None = None  # of the sequences, if all their tokens are keys
+        self.kept: Tensor | None = None  # unless all are
         if key_mask is None or key_mask.all():
             return
         self.key_mask = real = (key_mask != 0).expand(batch, length)
@@ -32,25 +56,54 @@ class Packing:
         kept = real | real.roll(1, 1) if causal else real
         kept = kept | keeps
         kept[:, 0] = True
-        if kept.all():
-            return
-        self.places = kept.flatten().nonzero()[:, 0]
-        self.tokens = len(self.places)
-        if (real.is_cpu or devices.refusal(real.device.type, real.device.index) is None) and torch.equal(kept, real):
-            self._bounds = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+        if not kept.all():
+            self.kept, self.tokens = kept, int(kept.sum())
+
+    def is_like(self, other: "Packing") -> bool:
+        pairs = (self.key_mask, other.key_mask), (self.kept, other.kept)
+        return self is other or all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
+
+    @cached_property
+    def places(self) -> Places:
+        if self.key_mask is None:
+            return _all_places(self.batch, self.length)
+        return _places_of(torch.ones_like(self.key_mask) if self.kept is None else self.kept, self.key_mask)
+
+    @cached_property
+    def _rows(self) -> Tensor | None:
+        """Each token's, in the flattened input."""
+        return None if self.kept is None else self.kept.flatten().nonzero()[:, 0]
+
+    @cached_property
+    def _sequences(self) -> Tensor | None:
+        """Their boundaries among the packed tokens, if all those are keys and the device has kernels for that."""
+        real = self.key_mask
+        if real is None or self.kept is None or not torch.equal(self.kept, real):
+            return None
+        has_kernels = real.is_cpu or devices.refusal(real.device.type, real.device.index) is None
+        return torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0)) if has_kernels else None
 
     def pack(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1) if self.places is None else x.flatten(0, 1).index_select(0, self.places)
+        return x.flatten(0, 1) if self._rows is None else x.flatten(0, 1).index_select(0, self._rows)
 
     def pad(self, rows: Tensor) -> Tensor:
         """With zeros at the padding."""
-        if self.places is not None:
-            rows = rows.new_zeros(self.batch * self.length, *rows.shape[1:]).index_copy_(0, self.places, rows)
+        if self._rows is not None:
+            rows = rows.new_zeros(self.batch * self.length, *rows.shape[1:]).index_copy_(0, self._rows, rows)
         return rows.unflatten(0, (self.batch, self.length))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
-        """On (tokens, heads, dim). `bias` is over the padded positions."""
-        if self._bounds is not None and bias is None and q.dtype != torch.float64:
-            return varlen_attention(q, k, v, self._bounds, causal=self.causal, **options)
-        options |= {"key_mask": self.key_mask, "bias": bias, "causal": self.causal, "layout": "blhd"}
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: Window, bias: Tensor | None, **options: Any) -> Tensor:
+        """On (tokens, heads, dim). `window` and `bias` are over the padded positions."""
+        if window in (WHOLE, CAUSAL) and bias is None and self._sequences is not None:
+            return varlen_attention(q, k, v, self._sequences, window=window, **options)
+        options |= {"key_mask": self.key_mask, "bias": bias, "window": window, "layout": "blhd"}
         return self.pack(attention(self.pad(q), self.pad(k), self.pad(v), **options))
+
+
+class Context(NamedTuple):
+    """What a layer's attention is told, beside its input."""
+
+    packing: Packing
+    window: Window = WHOLE
+    bias: Tensor | None = None  # of the scores
+    rotary: tuple[Tensor, Tensor] | None = None  # cosines and sines, (batch or 1, length, head size)

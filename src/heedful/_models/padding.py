@@ -58,10 +58,20 @@ def _reads_padding(parent: Any, child: nn.Module) -> bool | None:
         return False
     if not (is_pretrained(parent) and kind.__module__.startswith("transformers.")):
         return None
+    if getattr(parent.config, "summary_type", "first") != "first" and hasattr(parent, "sequence_summary"):
+        return True
     feeds_cross_attention = child is getattr(parent, "encoder", None) and hasattr(parent, "decoder")
     if kind.__name__.endswith(_HEADS_THAT_IGNORE_IT) or (feeds_cross_attention and parent.config.is_encoder_decoder):
         return False
-    return None
+    # What stands beside a stack may mix its positions without a mask: a convolution, another stack, SigLIP's head.
+    others = [other for other in parent.children() if other is not child]
+    return True if any(_may_mix_positions(other) for other in others) or kind.__name__.startswith("Siglip") else None
+
+
+def _may_mix_positions(module: nn.Module) -> bool:
+    return any(
+        isinstance(part, nn.Conv1d | nn.RNNBase) or "Attention" in type(part).__name__ for part in module.modules()
+    )
 
 
 def _paths_to_layers(path: tuple[nn.Module, ...]) -> Iterator[tuple[nn.Module, ...]]:
@@ -112,14 +122,20 @@ def choose(changes: Changes, model: nn.Module, padding: str | None) -> None:
 def take_kept_positions(layer: nn.Module, key_mask: Tensor | None, pad_token: int | None) -> Tensor | bool:
     """Which positions are computed though their mask may be 0: all, none, or those that are True.
 
-    It uses up the noted tokens, so that they are not taken for those of a later call with `inputs_embeds`.
+    It uses up the noted tokens, so that they are not taken for those of a later call with `inputs_embeds`. A model
+    with two kinds of mask asks twice, so the answer stands for as long as the padding is the same.
     """
     keeps, tokens = keeps_padding(layer), vars(_embedded).pop("tokens", None)
     if keeps is not None:
         return keeps
-    if key_mask is None or not isinstance(tokens, Tensor) or tokens.shape != key_mask.shape:
+    if key_mask is None:
         return False
+    if not isinstance(tokens, Tensor) or tokens.shape != key_mask.shape:
+        last_mask, last_kept = getattr(_embedded, "answer", (None, False))
+        is_same = last_mask is not None and last_mask.device == key_mask.device and torch.equal(last_mask, key_mask)
+        return last_kept if is_same else False
     kept = torch.ones_like(key_mask) if pad_token is None else tokens.to(key_mask.device) != pad_token
+    _embedded.answer = key_mask, kept
     if layer not in _announced and (kept & ~key_mask).any():
         _announced.add(layer)
         warnings.warn(

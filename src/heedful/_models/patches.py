@@ -17,7 +17,30 @@ from heedful._frameworks.torch import private
 from heedful._frameworks.transformers import IMPLEMENTATION
 
 Patch = Callable[[type], dict[str, Any]]  # from a class to the methods that override its own
-_RECORD = "_heedful_changes"
+_RECORD, _MEMORY = "_heedful_changes", "_heedful_memory"
+
+
+class _Memory(dict[str, Any]):
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def memory_of(module: nn.Module) -> dict[str, Any]:
+    """What heedful has worked out about this very module. A copy or a pickle of the module leaves it behind."""
+    memory = vars(module).get(_MEMORY)
+    if memory is None or memory["owner"] != id(module):
+        memory = vars(module)[_MEMORY] = _Memory(owner=id(module))
+    return memory
+
+
+class _LikeItsBase(type):
+    """Tools look a layer's class up in a table, as PyTorch's quantisation does. They find the subclass too."""
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or vars(cls).get("_heedful_base") is other
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_heedful_base", cls))
 
 
 class _Change(NamedTuple):
@@ -84,7 +107,7 @@ def _subclass(base: type, patch: Patch) -> type:
         "_heedful_base": base,
         "_heedful_patch": staticmethod(patch),
     }
-    return type(base)(base.__name__, (base,), {**patch(base), **own})
+    return (_LikeItsBase if base is nn.Linear else type(base))(base.__name__, (base,), {**patch(base), **own})
 
 
 def original_class(module: nn.Module) -> type:
@@ -100,13 +123,18 @@ def changed_names(module: nn.Module) -> list[str]:
 
 
 def undo_all(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if patch_of(module) and original_class(module) is type(module):
+    wrapped = [(name, x) for name, x in model.named_modules() if patch_of(x) and original_class(x) is type(x)]
+    for name, module in wrapped:
+        if type(module).__bases__ != (nn.Linear,):
             raise ValueError(
                 f"{name or 'the model'} has since become a {type(module).__name__}, as under a parametrization; "
                 "undo that before restoring"
             )
+    for _, module in wrapped:  # a parametrization gave this linear layer a class of its own, which it keeps
+        type(module).__bases__ = (nn.Linear,)
+        vars(module)[_RECORD] = [change for change in vars(module)[_RECORD] if change.name != "__class__"]
     for module in model.modules():
+        vars(module).pop(_MEMORY, None)
         for change in reversed(vars(module).pop(_RECORD, ())):
             change.undo()
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from heedful._frameworks.transformers import implementation_of
-from heedful._models import padding, torch_layers
-from heedful._models.encoder import kernel_refusal
+from heedful._models import linears, padding, quantizing, stacks, torch_layers
+from heedful._models.encoder import STEP_OF, bound_layer
 from heedful._models.families import family_of, is_pretrained
+from heedful._models.int8 import QUANTIZES
 from heedful._models.patches import (
     Changes,
     Patch,
@@ -25,7 +26,7 @@ from heedful._models.patches import (
     patch_of,
     undo_all,
 )
-from heedful._models.vetting import memory_refusal
+from heedful._models.vetting import vetted, weights_refusal
 from heedful._ops import stand_in
 
 _KNOWN_LIBRARIES = "builtins", "typing", "torch.", "transformers."
@@ -73,16 +74,35 @@ def _model_finding(model: Any, for_report: bool) -> _Finding:
 
 
 def _layer_finding(module: nn.Module, for_report: bool) -> _Finding:
-    is_pytorchs = original_class(module) is nn.TransformerEncoderLayer
-    layers: Any = torch_layers if is_pytorchs else importlib.import_module("heedful._models.hf_layers")
+    is_of_transformers = original_class(module).__module__.startswith("transformers.")
+    layers: Any = importlib.import_module("heedful._models.hf_layers") if is_of_transformers else torch_layers
+    is_block = not (is_of_transformers or isinstance(module, nn.TransformerEncoderLayer))
+    patch = layers.fast_block if is_block else layers.fast_layer
     if not for_report:
-        return _patched(module, layers.fast_layer, "")
-    if isinstance(layer := layers.vetted(module), str):
-        return _Finding(f"it takes the ordinary path, because {layer}")
-    reason = kernel_refusal(layer) or memory_refusal(module)
-    products = f"its products are PyTorch's, because {reason}" if reason else "runs fused in inference"
+        return _patched(module, patch, "")
+    layer = layers.described(module)
+    if reason := layer if isinstance(layer, str) else weights_refusal(layer):
+        return _Finding(f"it takes the ordinary path, because {reason}")
+    is_int8 = vars(layer.qkvo[0].module).get(QUANTIZES, False)
+    bound = bound_layer(vetted(module), layer, is_int8)
+    products = (
+        f"runs unfused, because {bound}" if isinstance(bound, str) else "runs fused in inference" + " in int8" * is_int8
+    )
     keeps = padding.keeps_padding(module)
-    return _patched(module, layers.fast_layer, f"{_PADDING[bool(keeps) if is_pytorchs else keeps]}, and {products}")
+    return _patched(
+        module,
+        patch,
+        products if is_block else f"{_PADDING[keeps if is_of_transformers else bool(keeps)]}, and {products}",
+    )
+
+
+def _linear_finding(module: nn.Module) -> _Finding:
+    is_int8 = vars(module).get(QUANTIZES, False)
+    return _patched(
+        module,
+        linears.fast_linear,
+        "runs in int8 in inference" if is_int8 else "runs on heedful's products where those are faster",
+    )
 
 
 def _nesting_finding(encoder: nn.TransformerEncoder) -> _Finding | None:
@@ -109,7 +129,9 @@ def _finding(module: nn.Module, for_report: bool) -> _Finding | None:
     kind: Any = original_class(module)
     if is_pretrained(module):
         return _model_finding(module, for_report)
-    if family_of(module):
+    if kind is nn.Linear:
+        return _linear_finding(module)
+    if family_of(module) or hasattr(type(module), STEP_OF):
         return _layer_finding(module, for_report)
     if isinstance(module, nn.TransformerEncoderLayer) and not torch_layers.sdpa_methods(kind):
         return _Finding("a subclass has no fast path, and in inference PyTorch's own may bypass its attention module")
@@ -166,13 +188,17 @@ def report(model: nn.Module) -> AccelerationReport:
         is_live = name in changed or implementation_of(getattr(module, "config", None)) == "heedful"
         if is_live and (reason := stand_in.last_refusal(module)):
             left.setdefault(name, f"its last call ran its own code, because {reason}")
-    return AccelerationReport(changed, left)
+    layers = tuple(f"{name}." for name in changed if hasattr(type(model.get_submodule(name)), STEP_OF))
+    unlisted = {name for name, module in model.named_modules() if original_class(module) is nn.Linear}
+    changed = {name: text for name, text in changed.items() if not (name in unlisted and name.startswith(layers))}
+    return AccelerationReport(changed, {name: text for name, text in left.items() if name not in unlisted})
 
 
-def accelerate(model: nn.Module, padding_choice: str | None) -> None:
+def accelerate(model: nn.Module, quantize: str | None, padding_choice: str | None) -> None:
     """Layers are patched whatever their state, since each call decides anew: a hook or an adapter may go again."""
     checked_model(model)
     padding.check_choice(padding_choice)
+    quantizing.check(model, quantize)
     with all_or_nothing() as changes:
         padding.choose(changes, model, padding_choice)
         findings = [finding for _, finding in _findings(model, for_report=False) if finding.change]
@@ -181,6 +207,12 @@ def accelerate(model: nn.Module, padding_choice: str | None) -> None:
         for finding in findings:
             if finding.change and not finding.is_made:
                 finding.change(changes)
+        for module in model.modules():
+            if original_class(module) in (nn.ModuleList, nn.Sequential) and any(
+                hasattr(type(x), STEP_OF) for x in module.children()
+            ):
+                changes.patch(module, stacks.one_launch)
+        quantizing.choose(changes, model, quantize)
 
 
 def restore(model: nn.Module) -> None:

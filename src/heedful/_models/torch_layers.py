@@ -3,7 +3,7 @@
 import functools
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from torch.nn import functional
 from heedful._frameworks.torch import private
 from heedful._frameworks.torch.private import SDPA
 from heedful._frameworks.torch.storage import PLAIN_TYPES
-from heedful._models.encoder import run_layer
-from heedful._models.families import NOT_PLAIN, Layer
-from heedful._models.packing import Packing
+from heedful._models import linears
+from heedful._models.encoder import Step, with_fast_path
+from heedful._models.layer import NOT_PLAIN, Layer
+from heedful._models.packing import CAUSAL, WHOLE, Context, Packing
 from heedful._models.padding import keeps_padding
-from heedful._models.vetting import described, input_refusal, trial_refusal
+from heedful._models.vetting import input_refusal, vetted
 from heedful._ops import stand_in
 from heedful._ops.attention import attention
 
@@ -56,6 +57,18 @@ def multihead_refusal(module: Any) -> str | None:
     return stand_in.head_refusal(module.head_dim) or stand_in.dropout_refusal(module.dropout)
 
 
+def _project_inputs(module: Any, inputs: list[Tensor], is_one_input: bool) -> Sequence[Tensor]:
+    biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
+    if not private.has_packed_projections(module):
+        return [
+            linears.project(module, f"{name}_proj_weight", x, bias)
+            for name, x, bias in zip("qkv", inputs, biases, strict=True)
+        ]
+    if is_one_input:
+        return linears.project(module, "in_proj_weight", inputs[0], module.in_proj_bias).chunk(3, -1)
+    return [functional.linear(*part) for part in zip(inputs, module.in_proj_weight.chunk(3), biases, strict=True)]
+
+
 def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is_causal: bool) -> Tensor | str:
     """The output, or the reason why PyTorch's code must run."""
     if reason := stand_in.observer_refusal() or multihead_refusal(module) or stand_in.tensor_refusal(*inputs):
@@ -66,22 +79,17 @@ def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is
     stored = [module.in_proj_weight] if private.has_packed_projections(module) else separate
     if not all(stand_in.is_plain_weight(weight) for weight in (*stored, module.out_proj.weight)):
         return NOT_PLAIN
-    batched = inputs[0].ndim == 3
+    batched, is_one_input = inputs[0].ndim == 3, inputs[0] is inputs[1] is inputs[2]
     inputs = [x[None] if not batched else x if module.batch_first else x.transpose(0, 1) for x in inputs]
     padding = padding if batched or padding is None else padding[None]
     options = _visibility(inputs[0], inputs[1].shape[1], module.num_heads, None if is_causal else mask, padding)
     if options is None or (is_causal and mask is None) or any(len(x) != len(inputs[0]) for x in inputs):
         return _UNUSUAL_MASKS
-    weights = stored[0].chunk(3) if private.has_packed_projections(module) else stored
-    biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
-    q, k, v = (
-        functional.linear(*part).unflatten(-1, (module.num_heads, -1))
-        for part in zip(inputs, weights, biases, strict=True)
-    )
+    q, k, v = (x.unflatten(-1, (module.num_heads, -1)) for x in _project_inputs(module, inputs, is_one_input))
     dropout = module.dropout if module.training else 0.0
     out = attention(q, k, v, causal=bool(is_causal), q_offset=0, dropout=dropout, layout="blhd", **options).flatten(2)
     out = out[0] if not batched else out if module.batch_first else out.transpose(0, 1)
-    return functional.linear(out, module.out_proj.weight, module.out_proj.bias).contiguous()
+    return linears.project(module.out_proj, "weight", out, module.out_proj.bias).contiguous()
 
 
 def multihead(base: Any) -> dict[str, Any]:
@@ -103,49 +111,62 @@ def multihead(base: Any) -> dict[str, Any]:
         options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
         return base.forward(module, query, key, value, *options) if isinstance(found, str) else (found, None)
 
-    return {"forward": forward}
+    return {"forward": forward, **linears.outdating_on_load(base)}
 
 
-def _ordinary(module: Any, x: Tensor, causal: bool) -> Tensor:
-    batch_axis = 0 if module.self_attn.batch_first else 1
-    return module.forward(x.movedim(0, batch_axis)).movedim(batch_axis, 0)
+def _ordinary(twin: Any, layer: Layer, x: Tensor, context: Context) -> Tensor:
+    batch_axis = 0 if getattr(layer.attention, "batch_first", True) else 1
+    return twin.forward(x.movedim(0, batch_axis)).movedim(batch_axis, 0)
 
 
-def vetted(module: nn.Module) -> Layer | str:
+def described(module: nn.Module) -> Layer | str:
     """The layer's description, or the reason why it takes the ordinary path whatever its input."""
-    layer = described(module)
-    return layer if isinstance(layer, str) else trial_refusal(module, layer, _ordinary, False) or layer
+    return vetted(module).layer(_ordinary, False)
 
 
-def _fast_forward(module: Any, src: Tensor, mask: Any, padding: Any, is_causal: bool) -> Tensor | str:
-    """The layer's result, or the reason why this call needs the ordinary path."""
-    if isinstance(layer := input_refusal(src) or vetted(module), str):
+def _length_first(out: Tensor) -> Tensor:
+    return out.transpose(0, 1).contiguous()
+
+
+def _step(
+    module: Any, src: Tensor, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False
+) -> Step | str:
+    """Or the reason why this call needs the ordinary path."""
+    if reason := input_refusal(src):
+        return reason
+    state = vetted(module)
+    if isinstance(layer := state.layer(_ordinary, False), str):
         return layer
-    batch_first = layer.attention.batch_first
-    x = src if batch_first else src.transpose(0, 1)
-    options = _visibility(x, x.shape[1], layer.attention.num_heads, None if is_causal else mask, padding)
-    if options is None or (is_causal and mask is None):
+    x = src if layer.attention.batch_first else src.transpose(0, 1)
+    options = _visibility(
+        x, x.shape[1], layer.attention.num_heads, None if is_causal else src_mask, src_key_padding_mask
+    )
+    if options is None or (is_causal and src_mask is None):
         return _UNUSUAL_MASKS
     packing = Packing(len(x), x.shape[1], options["key_mask"], bool(is_causal), bool(keeps_padding(module)))
     stand_in.note_call(layer.attention, None)
-    out = run_layer(layer, x, packing, options["bias"], module.training)
-    return out if batch_first else out.transpose(0, 1).contiguous()
+    step = Step(state, layer, x, Context(packing, CAUSAL if is_causal else WHOLE, options["bias"]), module.training)
+    return step if layer.attention.batch_first else step._replace(finish=_length_first)
 
 
 def fast_layer(base: Any) -> dict[str, Any]:
-    def forward(
-        module: Any,
-        src: Tensor,
-        src_mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        is_causal: bool = False,
-    ) -> Tensor:
-        arguments = src, src_mask, src_key_padding_mask, is_causal
-        found = _fast_forward(module, *arguments)
-        stand_in.note_call(module, found if isinstance(found, str) else None)
-        return base.forward(module, *arguments) if isinstance(found, str) else found
+    return with_fast_path(base, _step)
 
-    return {"forward": forward}
+
+def _block_step(module: Any, x: Any = None, *args: Any, **kwargs: Any) -> Step | str:
+    if reason := input_refusal(x):
+        return reason
+    if any(option is not None and option is not False for option in (*args, *kwargs.values())):
+        return "it was given a mask or another option"
+    state = vetted(module)
+    if isinstance(layer := state.layer(_ordinary, False), str):
+        return layer
+    return Step(state, layer, x, Context(Packing(len(x), x.shape[1], None, False)), module.training)
+
+
+def fast_block(base: Any) -> dict[str, Any]:
+    """For timm's."""
+    return with_fast_path(base, _block_step)
 
 
 def _calls_sdpa(function: Any, depth: int = 2) -> bool:

@@ -2,26 +2,27 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._frameworks.transformers import implementation_of
-from heedful._models.encoder import with_pytorch
-from heedful._models.families import NOT_PLAIN, Affine, Layer, Undescribed, family_of
-from heedful._models.packing import Packing
-from heedful._models.patches import original_class, patch_of
+from heedful._models.families import Family, family_of
+from heedful._models.layer import NOT_PLAIN, Layer, Undescribed
+from heedful._models.packing import CAUSAL, WHOLE
+from heedful._models.patches import memory_of, original_class, patch_of
+from heedful._models.snapshot import Snapshot
+from heedful._models.trials import Findings, Ordinary, try_layer
 from heedful._ops import stand_in
 
-Ordinary = Callable[[nn.Module, Tensor, bool], Tensor]  # the layer's own result without padding; the flag is `causal`
-_LINEARS = nn.Linear, NonDynamicallyQuantizableLinear, Affine
-_FLAG_TYPES = bool, int, str, type(None)
-_verdicts: dict[tuple[Any, ...], str | None] = {}
+_LINEARS = nn.Linear, NonDynamicallyQuantizableLinear, nn.MultiheadAttention
+_LIBRARIES = "torch.nn.", "transformers.", "timm.", "peft."
+_FLAG_TYPES = bool, int, float, str, type(None)
+_findings: dict[tuple[Any, ...], Findings | str] = {}
 
 
 def _is_ours(hook: Any) -> bool:
@@ -36,15 +37,6 @@ def _has_hooks(module: nn.Module) -> bool:
     return stand_in.has_hooks_on_output(module)
 
 
-def _parts(module: nn.Module, found: list[nn.Module]) -> list[nn.Module]:
-    """`modules()`, several times faster."""
-    found.append(module)
-    for child in private.children_of(module).values():
-        if child is not None:
-            _parts(child, found)
-    return found
-
-
 @functools.cache
 def _methods(kind: type) -> frozenset[str]:
     return frozenset(name for name in dir(kind) if inspect.isfunction(getattr(kind, name, None)))
@@ -53,127 +45,134 @@ def _methods(kind: type) -> frozenset[str]:
 def _is_stock(function: Any) -> bool:
     """It is a library's own: its code says so, whatever `functools.wraps` has copied onto it."""
     while function is not None:
-        if not getattr(function, "__globals__", {}).get("__name__", "").startswith(("torch.nn.", "transformers.")):
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES):
             return False
         function = getattr(function, "__wrapped__", None)
     return True
 
 
-def _twin_in_eval(module: nn.Module) -> Any:
-    """The same weights in modules of their own, with no patch or hook, so that no other thread can see a trial."""
-    children = {
-        name: None if child is None else _twin_in_eval(child) for name, child in private.children_of(module).items()
-    }
-    twin = private.twin_without_hooks(module, original_class(module), children)
-    twin.training = False
-    return twin
-
-
-def _first_verdict(module: nn.Module, parts: list[nn.Module], ordinary: Ordinary, causal: bool) -> str | None:
-    for part in parts:
-        kind: Any = original_class(part)
-        if not _is_stock(kind.forward) or (part is not module and patch_of(part) and kind is not nn.MultiheadAttention):
-            return f"its {kind.__name__} is not the library's own"
-        if part.training and isinstance(part, private.Dropout) and kind is not nn.Dropout:  # no trial would show that
-            return f"its {kind.__name__} is not plain dropout"
-
-    # A new release may compute something else under the same names.
-    twin, family = _twin_in_eval(module), family_of(module)
-    assert family is not None
-    layer = family(twin)
-    weight = layer.qkvo[0].weight
-    x = torch.randn(2, 5, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
-    try:
-        with torch.no_grad(), arrays.exact_arithmetic(x):
-            expected, found = (
-                ordinary(twin, x, causal),
-                with_pytorch(layer, x, Packing(2, 5, None, causal), None, False),
-            )
-            same = (found - expected).abs().max() <= (1e-4 if x.dtype.itemsize > 2 else 5e-2) * expected.abs().max()
-    except Exception as error:
-        return f"a trial run failed: {error}"
-    return None if same else "it computes something other than its family's layer"
-
-
-def _state_refusal(module: nn.Module, parts: list[nn.Module]) -> str | None:
-    if private.has_global_hooks() or any(map(_has_hooks, parts[1:])):
+def _part_refusal(module: nn.Module, part: nn.Module) -> str | None:
+    kind: Any = original_class(part)
+    if part is not module and _has_hooks(part):
         return "a module in it has hooks"
-    for part in parts:
-        if part.training != module.training:
-            return "only some of it is in training mode"
-        if not _methods(original_class(part)).isdisjoint(vars(part)):
-            return f"a method of its {type(part).__name__} has been replaced"
-        for weight in private.own_parameters(part).values():
-            if weight is not None and (type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided):
-                return NOT_PLAIN
+    if part.training != module.training:
+        return "only some of it is in training mode"
+    if not _methods(kind).isdisjoint(vars(part)):
+        return f"a method of its {type(part).__name__} has been replaced"
+    patch = patch_of(part)
+    if not _is_stock(kind.forward) or (patch is not None and patch.__module__.endswith("linearized")):
+        return f"its {kind.__name__} is not the library's own"
+    if part.training and isinstance(part, private.Dropout) and kind is not nn.Dropout:
+        return f"its {kind.__name__} is not plain dropout"
+    for weight in private.own_parameters(part).values():
+        if weight is not None and (type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided):
+            return NOT_PLAIN
     return None
 
 
-def memory_refusal(module: nn.Module) -> str | None:
-    """Too slow for every call: there, the kernels check what they read, and PyTorch's products take the rest."""
-    return None if all(map(arrays.holds_its_values, module.parameters())) else NOT_PLAIN
+def _is_lora(module: nn.Module) -> bool:
+    """peft's, which treats each token apart. Its kinds that do not are told of each batch through hooks."""
+    kind = type(module)
+    return (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear") and original_class(
+        module.get_submodule("base_layer")
+    ) in _LINEARS
 
 
-def _projection_refusal(layer: Layer) -> str | None:
-    for linear in (*layer.qkvo, *layer.mlp[::2], *([] if layer.gate is None else [layer.gate])):
-        if type(linear) not in _LINEARS:
-            return f"a projection of it is a {type(linear).__module__}.{type(linear).__name__}, not a plain nn.Linear"
-    return None
-
-
-def _arithmetic_refusal(layer: Layer) -> str | None:
-    weight = layer.qkvo[0].weight
-    if weight.is_meta:
-        return "its weights have no values"
-    if layer.clamps_float16 and weight.dtype == torch.float16:
-        return "it clamps its float16 activations"
+def _description_refusal(module: nn.Module, layer: Layer) -> str | None:
+    for projection in layer.projections:
+        kind = original_class(projection.module)
+        if kind not in _LINEARS and not _is_lora(projection.module):
+            return f"a projection of it is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear"
+    described = set(map(id, layer.weights()))
+    if others := [name for name, x in (*module.named_parameters(), *module.named_buffers()) if id(x) not in described]:
+        return f"it has `{others[0]}`, which its family's layer lacks"
     if any(len(getattr(norm, "normalized_shape", ())) > 1 for norm in layer.norms):
         return "a norm of it spans several tokens"
     for rate in layer.dropouts:
         if reason := stand_in.dropout_refusal(rate):
             return reason
-    return stand_in.tensor_refusal(weight) or stand_in.head_refusal(layer.head_dim)
+    return stand_in.head_refusal(layer.head_dim)
 
 
-def described(module: nn.Module) -> Layer | str:
-    """The layer's description, or the reason why it has none."""
-    family = family_of(module)
+def _described(module: nn.Module, family: Family | None, parts: list[nn.Module]) -> Layer | str:
     if family is None:
-        return "it is a decoder's"
+        return "it is no longer built as an encoder's layer of its family is"
     try:
         layer = family(module)
     except Undescribed as reason:
         return str(reason)
-    except AttributeError as error:
-        return f"it is not built as its family is: its {type(error.obj).__name__} has no `{error.name}`"
-    return (
-        _projection_refusal(layer) or _state_refusal(module, _parts(module, [])) or _arithmetic_refusal(layer) or layer
-    )
+    refusals = (_part_refusal(module, part) for part in parts)
+    return _description_refusal(module, layer) or next(filter(None, refusals), None) or layer
 
 
-def trial_refusal(module: nn.Module, layer: Layer, ordinary: Ordinary, causal: bool) -> str | None:
-    """Why the description is not to be trusted. Layers alike in their classes and flags share one trial."""
-    parts = _parts(module, [])
-    forwards = [original_class(part).forward for part in parts]  # type: ignore[attr-defined]
-    flags = [
-        value
-        for part in parts
-        if private.children_of(part)
-        for value in vars(part).values()
-        if type(value) in _FLAG_TYPES
-    ]
-    activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
-    implementation = implementation_of(getattr(layer.attention, "config", None))
-    dtypes = [weight.dtype for part in parts for weight in private.own_parameters(part).values() if weight is not None]
-    key = (*map(type, parts), *forwards, *flags, *dtypes, activation, implementation, causal)
-    if key not in _verdicts:
-        if reason := memory_refusal(module):
-            return reason
-        verdict = _first_verdict(module, parts, ordinary, causal)
-        if not all(x.detach().isfinite().all() for x in module.parameters()):
-            return verdict  # NaN weights fail any trial, so that is not held against other layers
-        _verdicts[key] = verdict
-    return _verdicts[key]
+class Vetted:
+    """A layer as it is now. It lasts until anything about the layer's modules changes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._parts, self._family = module, list(module.modules()), family_of(module)
+        self.snapshot, self._layer = Snapshot(self._parts), _described(module, self._family, self._parts)
+        self._tried: dict[tuple[Any, ...], Layer | str] = {}
+        self.fused: dict[bool, Any] = {}  # its BoundLayers, without and with int8
+
+    @property
+    def attention(self) -> Any:
+        return None if isinstance(self._layer, str) else self._layer.attention
+
+    def _kind(self, layer: Layer) -> tuple[Any, ...]:
+        """Layers that are alike in this share one trial."""
+        classes: list[Any] = list(map(original_class, self._parts))
+        flags = [
+            (name, x)
+            for part in self._parts
+            for name, x in vars(part).items()
+            if type(x) in _FLAG_TYPES and name != "layer_idx"
+        ]
+        activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
+        return (
+            *classes,
+            *(kind.forward for kind in classes),
+            *flags,
+            activation,
+            *(x.shape for x in self._module.parameters()),
+        )
+
+    def layer(self, ordinary: Ordinary, is_causal: bool) -> Layer | str:
+        """Its description, once a trial has borne that out; or the reason why it takes the ordinary path."""
+        layer, module = self._layer, self._module
+        if isinstance(layer, str):
+            return layer
+        if private.has_global_hooks():
+            return "a module in it has hooks"
+        # PyTorch hides its attention's dropout from a trial, and its own layer is known.
+        training = module.training and not isinstance(module, nn.TransformerEncoderLayer)
+        mode = is_causal, training, implementation_of(getattr(layer.attention, "config", None))
+        if mode not in self._tried:
+            assert self._family is not None
+            key = *self._kind(layer), *mode
+            if key not in _findings:
+                _findings[key] = try_layer(module, self._family, ordinary, CAUSAL if is_causal else WHOLE, training)
+            found = _findings[key]
+            self._tried[mode] = found if isinstance(found, str) else layer._replace(**found._asdict())
+        return self._tried[mode]
+
+
+def vetted(module: nn.Module) -> Vetted:
+    memory = memory_of(module)
+    if "vetted" not in memory or not memory["vetted"].snapshot.holds():
+        memory["vetted"] = Vetted(module)
+    return memory["vetted"]
+
+
+def weights_refusal(layer: Layer) -> str | None:
+    """About what its weights hold, which may change at any time."""
+    weights = [projection.weight for projection in layer.projections]
+    if weights[0].is_meta:
+        return "its weights have no values"
+    if layer.clamps_float16 and weights[0].dtype == torch.float16:
+        return "it clamps its float16 activations"
+    if any(weight.dtype != weights[0].dtype for weight in weights):
+        return "its projections differ in dtype"
+    return stand_in.tensor_refusal(weights[0])
 
 
 def input_refusal(x: Any) -> str | None:

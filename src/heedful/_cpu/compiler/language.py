@@ -3,12 +3,14 @@
 In a kernel `int` is int64 and `float` is float32.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
 
 from heedful._cpu.compiler.private import define, define_function, define_type, types_of
+from heedful._cpu.variant import current_variant
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,6 +46,18 @@ def inline(function: Callable[P, R]) -> Callable[P, R]:
     """A small kernel function, copied into its callers."""
     define_function(function, lambda: function, "alwaysinline")
     return function
+
+
+def for_each_product(**bodies: Callable[P, R]) -> Callable[P, R]:
+    """A function that stands for the body named after the kernel's product. The others are not even translated."""
+    model = next(iter(bodies.values()))
+
+    @functools.wraps(model)
+    def chosen(*arguments: P.args, **keywords: P.kwargs) -> R:
+        raise TypeError(f"{model.__name__} runs only in a kernel")
+
+    define_function(chosen, lambda: bodies[current_variant().product], "noinline")
+    return chosen
 
 
 def typed_like(model: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -2,11 +2,12 @@
 
 from heedful._cpu.compiler.language import inline
 from heedful._cpu.products.peak import PeakJob
+from heedful._cpu.products.product import multiply_add
 from heedful._cpu.runtime.jobs import Queue
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.records import record
 from heedful._cpu.simd.sharing import take_item
-from heedful._cpu.simd.vectors import Vec, fma, splat, store
+from heedful._cpu.simd.vectors import Vec, splat, store
 from heedful._cpu.target import LANES
 
 record(PeakJob)
@@ -14,8 +15,8 @@ record(PeakJob)
 
 @inline
 def _advance(a: Vec, b: Vec, c: Vec, d: Vec) -> tuple[Vec, Vec, Vec, Vec]:
-    x, y = splat(0.999), splat(0.001)
-    return fma(a, x, y), fma(b, x, y), fma(c, x, y), fma(d, x, y)
+    x = splat(1e-9)
+    return multiply_add(x, a, a), multiply_add(x, b, b), multiply_add(x, c, c), multiply_add(x, d, d)
 
 
 def fma_peak(queue: Queue, job: PeakJob) -> None:

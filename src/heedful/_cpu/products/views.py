@@ -22,10 +22,17 @@ class Rows(NamedTuple):
     stride: int
 
 
+class Factors(NamedTuple):
+    """For a product's sums; each `Product` says how it applies them."""
+
+    rescale: Floats
+    scales: Floats
+
+
 class Sizes(NamedTuple):
     rows: int
     columns: int  # a multiple of LANES
-    steps: int  # along the shared axis
+    steps: int  # words along the shared axis
 
 
 @inline

@@ -3,8 +3,15 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-FLOAT32, BFLOAT16, FLOAT16, BOOL, INT64 = range(5)
-DTYPE_CODES = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "bool": BOOL, "int64": INT64}
+FLOAT32, BFLOAT16, FLOAT16, BOOL, INT64, BYTE = range(6)
+DTYPE_CODES = {
+    "float32": FLOAT32,
+    "bfloat16": BFLOAT16,
+    "float16": FLOAT16,
+    "bool": BOOL,
+    "int64": INT64,
+    "uint8": BYTE,
+}
 
 
 class Operand(tuple[int, ...]):
@@ -46,19 +53,20 @@ RUN_TIME_LENGTH = _RunTimeLength()  # as a field's value: the length that each l
 class Job:
     """Its fields are its base's, then the `operands` that its class statement lists, then its annotated ones.
 
-    Those are `int`, `bool`, `float`, `Numbers`, `Operand` or `Extension`. An operand is the program's array of the same
-    name, or of the name that is given as its value. It is absent if the program has no such array.
+    Those are numbers, flags, `Numbers`, operands, other jobs or an `Extension`. An operand is the program's array of
+    the same name, or of the name that is given as its value. It is absent if the program has no such array.
     """
 
     fields: ClassVar[dict[str, Any]] = {}
+    _defaults: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls, operands: Iterable[str] = ()) -> None:
         cls.fields = {**cls.fields, **dict.fromkeys(operands, Operand), **cls.__annotations__}
+        cls._defaults = {name: name for name, kind in cls.fields.items() if kind is Operand}
+        cls._defaults |= {name: getattr(cls, name) for name in cls.fields if hasattr(cls, name)}
 
     def __init__(self, **values: Any) -> None:
-        defaults = {name: name for name, kind in self.fields.items() if kind is Operand}
-        defaults |= {name: getattr(self, name) for name in self.fields if hasattr(self, name)}
-        self.contents = defaults | values
+        self.contents = self._defaults | values
         if misfits := self.contents.keys() ^ self.fields.keys():
             raise TypeError(f"{type(self).__name__} lacks a field or a value for {', '.join(sorted(misfits))}")
 

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -67,6 +67,10 @@ class Kernel:
 
 KERNELS: dict[str, Kernel] = {}  # each enters itself
 _tables: dict[tuple[Kernel, ...], "array.array[int]"] = {}
+
+
+def variants_of(module: str, name: str, products: Iterable[str]) -> dict[str, Kernel]:
+    return {product: Kernel(module, name, Variant(product)) for product in products}
 
 
 def _compiled(kernels: Sequence[Kernel]) -> dict[Kernel, bytes]:

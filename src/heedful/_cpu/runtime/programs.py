@@ -13,7 +13,6 @@ from heedful._core.operands import ArrayType
 from heedful._core.strides import ceil_div
 from heedful._cpu.runtime.jobs import (
     DTYPE_CODES,
-    NO_EXTENSION,
     QUEUE_WORDS,
     RUN_TIME_LENGTH,
     Extension,
@@ -45,6 +44,7 @@ class Program(NamedTuple):
     stages: Sequence[Stage]
     results: Mapping[str, Result]  # outputs, and scratch that its threads share
     threads: int
+    aliases: Mapping[str, tuple[str, Result]] = {}  # a result's name, and other axes for its memory
 
 
 class Source(NamedTuple):
@@ -101,8 +101,9 @@ class Image:
         self.frame = struct.Struct(f"{frame_words}q")
         self._append([0] * frame_words)
         self._absent = self._append([0] * len(Operand.__annotations__))
-        self._operands = self._add_operands(inputs)
+        self._operands = self._add_operands(inputs, program.aliases)
         self._unbound = set(self._operands)
+        self._jobs: dict[Job, int] = {}
         jobs = [self._add_job(stage.job) for stage in stages]
         if stages and self._unbound:
             raise TypeError(f"no job of the program has an operand for {', '.join(sorted(self._unbound))}")
@@ -110,9 +111,11 @@ class Image:
         links = self._append([word for link in self._links for word in link])
         self._set(Header, 0, end_stage=1 + len(stages), threads=self.threads, links=links, link_count=len(self._links))
         self._set(Queue, QUEUE_WORDS, end_item=1)
+        self.stage_kernels = tuple(stage.kernel for stage in stages)
         for index, (stage, job) in enumerate(zip(stages, jobs, strict=True), 2):
             kernel = self.kernels.index(stage.kernel)
             self._set(Queue, index * QUEUE_WORDS, end_item=stage.items, threads=self.threads, kernel=kernel, job=job)
+        del self._links, self._jobs, self._operands  # an image is kept for long
 
     def _append(self, words: Sequence[int]) -> int:
         self.words.extend(words)
@@ -127,7 +130,7 @@ class Image:
         self._links.append((start + _ADDRESS, address_word, 1))
         return start
 
-    def _add_operands(self, inputs: Mapping[str, Source]) -> dict[str, int]:
+    def _add_operands(self, inputs: Mapping[str, Source], aliases: Mapping[str, tuple[str, Result]]) -> dict[str, int]:
         starts, word = {}, self.frame_start + 1
         for name, (dtype, rank, axes, unit) in inputs.items():
             self.address_words[name], starts[name] = word, self._add_operand(dtype, [0] * rank, word)
@@ -135,14 +138,17 @@ class Image:
                 if axis is not None:
                     self._links.append((starts[name] + _LAST_STRIDE + rank - 1 - axis, stride_word, unit))
             word += 1 + len(axes)
-        for name, (dtype, shape, strides, _) in self.results.items():
-            in_bytes = [stride * ELEMENT_BYTES[dtype] * (size > 1) for size, stride in zip(shape, strides, strict=True)]
-            self.address_words[name], starts[name] = word, self._add_operand(dtype, in_bytes, word)
-            word += 1
+        self.address_words |= {name: index for index, name in enumerate(self.results, word)}
+        for name, (owner, layout) in {**{name: (name, x) for name, x in self.results.items()}, **aliases}.items():
+            sizes, unit = zip(layout.shape, layout.strides, strict=True), ELEMENT_BYTES[layout.dtype]
+            in_bytes = [stride * unit if size > 1 else 0 for size, stride in sizes]
+            starts[name] = self._add_operand(layout.dtype, in_bytes, self.address_words[owner])
         return starts
 
     def _add_job(self, job: Job) -> int:
-        start = self._append([0] * len(job.fields))
+        if job in self._jobs:
+            return self._jobs[job]
+        start = self._jobs[job] = self._append([0] * len(job.fields))
         for word, (name, kind) in enumerate(job.fields.items(), start):
             if job.contents[name] is RUN_TIME_LENGTH:
                 self._links.append((word, self.frame_start, 1))
@@ -157,6 +163,8 @@ class Image:
             return self._operands.get(value, self._absent) - job_start
         if kind is Numbers:
             return self._append(value) - job_start
+        if isinstance(value, Job):
+            return self._add_job(value) - job_start
         if kind is Extension:
-            return 0 if value is NO_EXTENSION else self._add_job(value) - job_start
+            return 0
         return struct.unpack("q", struct.pack("d", value))[0] if kind is float else value

@@ -22,11 +22,14 @@ def _least_seconds(runs: Runs) -> list[float]:
     return least
 
 
-def ours_is_faster(question: str, runs: Runs) -> bool:
-    """Timed once, and kept in the kernel cache under the `question`. Where it cannot be kept, the answer is yes."""
+def ours_is_faster(question: str, runs: Runs, share: float = _CLEAR_LEAD) -> bool:
+    """Whether ours takes at most this share of their time.
+
+    It is timed once, and kept in the kernel cache under the `question`. Where it cannot be kept, the answer is yes.
+    """
     name = f"verdict-{question}"
     if cache.read(name) is None:
         ours, theirs = _least_seconds(runs)
         if cache.read(name) is None:  # a process that was timing at the same moment may already rely on its own
-            cache.write(name, _THEIRS if ours > _CLEAR_LEAD * theirs else _OURS)
+            cache.write(name, _THEIRS if ours > share * theirs else _OURS)
     return cache.read(name) != _THEIRS

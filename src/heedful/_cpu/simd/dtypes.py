@@ -61,7 +61,7 @@ def _widen(b: Builder, dtype: int, stored: Any) -> Any:
     return _from_float16_bits(b, b.zext(stored, WORDS)) if dtype == FLOAT16 else stored
 
 
-def _narrow(b: Builder, dtype: int, x: Any) -> Any:
+def emit_narrow(b: Builder, dtype: int, x: Any) -> Any:
     if dtype == BFLOAT16:
         rounded = _drop_bits(b, b.bitcast(x, WORDS), 16)
         return b.trunc(b.select(b.fcmp_unordered("uno", x, x), _words(0x7FC0), rounded), _SHORTS)
@@ -108,7 +108,7 @@ def _emit_read(b: Builder, address: Any, dtype: Any, whole: bool, count: Any = N
 
 def _emit_write(b: Builder, address: Any, dtype: Any, value: Any, whole: bool, count: Any = None) -> None:
     for code in _each_dtype(b, dtype, (FLOAT32, BFLOAT16, FLOAT16)):
-        narrow = _narrow(b, code, value)
+        narrow = emit_narrow(b, code, value)
         stored = narrow if whole else b.extract_element(narrow, I32(0))
         pointer = b.inttoptr(address, stored.type.as_pointer())
         if count is None:
@@ -120,6 +120,13 @@ def _emit_write(b: Builder, address: Any, dtype: Any, value: Any, whole: bool, c
 @primitive
 def read_vector(b: Builder, address: int, dtype: int) -> Vec:
     return _emit_read(b, address, dtype, whole=True)
+
+
+@primitive
+def read_pairs(b: Builder, low: int, high: int) -> Vec:
+    """Words whose halves are the 16-bit elements at these two addresses."""
+    first, second = (b.zext(b.load(b.inttoptr(each, _SHORTS.as_pointer()), align=1), WORDS) for each in (low, high))
+    return b.bitcast(b.or_(first, b.shl(second, _words(16))), FLOATS)
 
 
 @primitive
@@ -150,4 +157,4 @@ def write_element(b: Builder, address: int, dtype: int, value: Vec) -> None:
 
 @inline
 def element_bytes(dtype: int) -> int:
-    return 4 if dtype == FLOAT32 else 1 if dtype == BOOL else 2
+    return 4 if dtype == FLOAT32 else 2 if dtype <= FLOAT16 else 1

@@ -11,7 +11,11 @@ from heedful._cpu.simd.memory import CACHE_LINE, Longs
 
 T = TypeVar("T")
 _BYTES = I8.as_pointer()
-_AT_A_DISTANCE = Operand, Numbers, Extension  # the field holds how many words from the record's start they lie
+
+
+def _lies_elsewhere(kind: type) -> bool:
+    """Then the field holds its distance from the record's start, in words."""
+    return issubclass(kind, (Operand, Numbers, Extension, Job))
 
 
 class Record:
@@ -51,11 +55,11 @@ class _Layout:
         kind = self.kinds[name]
         if name in self._inside:
             return self._pointer(b, base, name, llvm_type_of(kind))
-        stored_as = F64 if kind is float else I64 if kind in (bool, *_AT_A_DISTANCE) else llvm_type_of(kind)
+        stored_as = F64 if kind is float else I64 if kind is bool or _lies_elsewhere(kind) else llvm_type_of(kind)
         word = b.load(self._pointer(b, base, name, stored_as.as_pointer()))
         if self._read_only:  # lets LLVM lift the load out of loops that store
             word.set_metadata("invariant.load", b.module.add_metadata([]))
-        if kind in _AT_A_DISTANCE:
+        if _lies_elsewhere(kind):
             return b.bitcast(b.gep(base, [b.mul(word, I64(8))]), llvm_type_of(kind))
         return b.fptrunc(word, F32) if kind is float else b.trunc(word, I1) if kind is bool else word
 

@@ -18,6 +18,7 @@ from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
 SDPA = torch._C._nn.scaled_dot_product_attention  # the function itself, even if a program has put heedful in its place
+LINEAR = torch._C._nn.linear
 LIBRARY_FILE = torch._C.__file__
 TRACING_TENSORS = FakeTensor, FunctionalTensor
 DefaultDevice, Dropout, EventType = DeviceContext, _DropoutNd, _EventType
@@ -44,6 +45,11 @@ def has_dual_level() -> bool:
 
 def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_inside_function() -> bool:
+    """In the forward pass of an autograd.Function, such as a reentrant checkpoint."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def saved_tensor_hooks() -> Any:
@@ -86,8 +92,15 @@ def materialized(causal_bias: Any, device: torch.device) -> Tensor:
 
 
 # Modules
+LOAD_OWN_STATE = nn.Module._load_from_state_dict.__name__
+
+
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -113,10 +126,12 @@ def has_global_hooks() -> bool:
     )
 
 
-def twin_without_hooks(module: nn.Module, kind: type, children: dict[str, Any]) -> Any:
-    """Of that class, with the module's attributes, these children, and no hooks on its output."""
+def twin_without_hooks(module: nn.Module, kind: type, children: dict[str, Any], parameters: dict[str, Any]) -> Any:
+    """Of that class, with the module's attributes, these children and parameters, and no hooks on its output."""
     twin: Any = object.__new__(kind)
-    vars(twin).update(vars(module), _modules=children, _forward_hooks=type(module._forward_hooks)())
+    vars(twin).update(
+        vars(module), _modules=children, _parameters=parameters, _forward_hooks=type(module._forward_hooks)()
+    )
     return twin
 
 

@@ -1,1 +1,1 @@
-"""Whole Transformer layers, for `accelerate`."""
+"""Linear layers and whole encoder layers, for `accelerate`. Only its models call these kernels."""

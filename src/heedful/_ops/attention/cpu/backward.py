@@ -19,17 +19,16 @@ from heedful._ops.attention.cpu.blocks import (
     select_block,
     select_slots,
 )
-from heedful._ops.attention.cpu.forward import multiply_scores
 from heedful._ops.attention.cpu.gradients import (
     add_slot_gradients,
     clear_key_gradients,
-    differentiate_product,
     differentiate_weights,
     finish_tile,
     stage_with_gradients,
     start_tile,
 )
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, BackwardJob
+from heedful._ops.attention.cpu.products import differentiate_product, multiply_scores
 from heedful._ops.attention.cpu.scores import finish_scores
 from heedful._ops.attention.cpu.tiles import (
     deal_tiles,

@@ -6,7 +6,7 @@ never multiplied, so they cost nothing and may hold NaN.
 
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.products.views import Matrix, row_major
-from heedful._cpu.runtime.jobs import FLOAT32, Operand
+from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.lookahead import prefetch_operand
 from heedful._cpu.simd.memory import Bytes, Floats
 from heedful._cpu.simd.rows import copy_plain_row, is_plain, read_row, transpose
@@ -23,7 +23,7 @@ from heedful._cpu.simd.vectors import (
 )
 from heedful._cpu.target import LANES, PANEL
 from heedful._ops.attention.cpu.dropout import hash_keys
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob
+from heedful._ops.attention.cpu.job import AttentionJob
 from heedful._ops.attention.cpu.tiles import read_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, sample_address
 
@@ -79,27 +79,6 @@ def copy_slots(job: AttentionJob, work: Workspace, target: Floats, operand: Oper
         return
     for slot in range(work.block.slots):
         read_row(target + slot * whole_vectors(count), operand, address + keys[slot] * operand.row_stride, count, 1.0)
-
-
-@helper
-def _dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int, spare: Floats) -> tuple[Floats, int]:
-    # Tiles read these rows many times over, and rows that lie far apart would evict each other from the cache.
-    dense = operand.dtype == FLOAT32 and operand.column_stride == 4 and operand.row_stride == 4 * count
-    if dense and not has_holes(work):
-        return Floats(keys_address(job, work, operand)) + work.block.slot_keys[0] * count, count
-    copy_slots(job, work, spare, operand, count)
-    return spare, whole_vectors(count)
-
-
-@inline
-def stage_block(job: AttentionJob, work: Workspace, keys: Operand, values: Operand) -> None:
-    """Have the keys and values as dense float32 rows, once some tile needs them."""
-    if not work.block.staged:
-        work.block.keys, work.block.key_stride = _dense_rows(job, work, keys, job.dim, work.block.spare)
-        work.block.values, work.block.value_stride = _dense_rows(
-            job, work, values, job.value_dim, work.block.spare + BLOCK_KEYS * work.dim
-        )
-        work.block.staged = True
 
 
 @inline

@@ -1,46 +1,23 @@
 """The tiled forward kernel. An item is a chunk of queries against all of its keys, or one split of them."""
 
 from heedful._cpu.compiler.language import helper
-from heedful._cpu.products.matmul import matmul
-from heedful._cpu.products.views import Sizes, panel_rows, transposed
-from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import transpose
 from heedful._cpu.simd.vectors import smaller
 from heedful._cpu.target import PANEL
-from heedful._ops.attention.cpu.blocks import (
-    prefetch_keys,
-    seen_keys,
-    seen_values,
-    select_block,
-    select_slots,
-    stage_block,
-)
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, ForwardJob
+from heedful._ops.attention.cpu.blocks import prefetch_keys, select_block, select_slots
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, ForwardJob
+from heedful._ops.attention.cpu.products import load_queries, multiply_scores, stage_block, weigh_values
 from heedful._ops.attention.cpu.scores import finish_scores
 from heedful._ops.attention.cpu.softmax import finish_tile, select_item, softmax_step, start_item
-from heedful._ops.attention.cpu.tiles import prefetch_chunk, prefetch_pairs, read_rows
+from heedful._ops.attention.cpu.tiles import prefetch_chunk, prefetch_pairs
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, kernel_over, tile_at
-
-
-@helper
-def load_queries(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    read_rows(job, work, tile, work.rows, job.q, 0, job.dim, tile.scales)
-    transpose(tile.q, PANEL, work.rows, work.dim, tile.count, job.dim)
-
-
-@helper
-def multiply_scores(job: AttentionJob, work: Workspace, tile: Tile) -> None:
-    """Fill `work.scores` with q . k. The backward pass calls it too, and so gets the same bits."""
-    sizes = Sizes(work.seen.count, tile.width, job.dim)
-    matmul(panel_rows(work.scores), Floats(0), seen_keys(work), panel_rows(tile.q), sizes, work.ahead)
 
 
 @helper
 def add_values(job: ForwardJob, work: Workspace, tile: Tile) -> None:
     """Weigh the seen values by the softmax of the final scores."""
     softmax_step(job, work, tile)
-    values, sizes = transposed(seen_values(work)), Sizes(job.value_dim, tile.width, work.seen.count)
-    matmul(panel_rows(tile.sums), work.lanes.rescale, values, panel_rows(work.scores), sizes, work.ahead)
+    weigh_values(job, work, tile)
 
 
 @helper

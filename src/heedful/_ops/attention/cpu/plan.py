@@ -10,8 +10,9 @@ from heedful._core import dropout
 from heedful._core.operation import Wanted
 from heedful._core.signature import Takes
 from heedful._core.strides import ceil_div
+from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH, Numbers
-from heedful._cpu.runtime.kernel import Kernel
+from heedful._cpu.runtime.kernel import Kernel, variants_of
 from heedful._cpu.runtime.launch import Launcher
 from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.plans import LENGTH_STEP, Plans, output_results
@@ -20,15 +21,17 @@ from heedful._cpu.target import PANEL, TARGET, padded
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob
 from heedful._ops.attention.spec import FARTHEST, SIGNATURE, AttentionCall
 
-FORWARD = Kernel("heedful._ops.attention.cpu.forward", "attention_forward")
+_TILED_PRODUCTS = "float32", "bfloat16"
+FORWARD = variants_of("heedful._ops.attention.cpu.forward", "attention_forward", _TILED_PRODUCTS)
 DECODE = Kernel("heedful._ops.attention.cpu.decode", "attention_decode")
-BACKWARD = Kernel("heedful._ops.attention.cpu.backward", "attention_backward")
+BACKWARD = variants_of("heedful._ops.attention.cpu.backward", "attention_backward", _TILED_PRODUCTS)
 SINGLE_FORWARD = Kernel("heedful._ops.attention.cpu.single", "single_forward")
 SINGLE_BACKWARD = Kernel("heedful._ops.attention.cpu.single", "single_backward")
 
 _DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = LENGTH_STEP
 ITEMS_PER_THREAD = 4  # enough that the threads finish close together
+_WINDOW_TILES = 4
 _UNBOUNDED = 2 * FARTHEST
 _SINGLE_TAKES = Takes(
     SIGNATURE, "bias key_mask offsets seeds q_offset left right scale dropout first_query first_key heads_last"
@@ -139,10 +142,22 @@ def _plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: _P
         results["arrivals"] = result((items,), "int64", zeroed=True)
     job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
     # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
-    kernel = DECODE if work.rows <= _DECODE_ROWS and "stats" not in wanted else FORWARD
+    kernel = DECODE if work.rows <= _DECODE_ROWS and "stats" not in wanted else FORWARD[product_for(call.q.dtype)]
     kernel = SINGLE_FORWARD if _is_single(call, work) else kernel
     item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
     return Program([Stage(kernel, job.replace(k_length=RUN_TIME_LENGTH), items * splits, item_flops)], results, threads)
+
+
+def tiled_stage(call: AttentionCall, threads: int, **operands: str) -> Stage:
+    """The forward pass for a program of someone else's. A sample's bits depend on neither the batch nor the threads."""
+    work, row_floats = _measure(call, None), call.q.shape[-1] + call.v.shape[-1]
+    least_chunks = ceil_div(ITEMS_PER_THREAD * threads, work.problems) if threads > 1 else 1
+    chunk_tiles, chunks = _cut_rows(work.rows, row_floats, work.row_flops, least_chunks)
+    if call.left is not None:  # a chunk's first row then decides where its blocks of keys start
+        chunk_tiles, chunks = _WINDOW_TILES, ceil_div(work.rows, _WINDOW_TILES * PANEL)
+    job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, **operands)
+    item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops
+    return Stage(FORWARD[product_for(call.q.dtype)], job, work.problems * chunks, item_flops)
 
 
 def _bias_groups(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Numbers, int]:
@@ -198,7 +213,7 @@ def _plan_backward(
         for rotation in range(parts)
         for first in range(0, chunks, item_chunks * parts)
     ]
-    kernel = SINGLE_BACKWARD if _is_single(call, work) else BACKWARD
+    kernel = SINGLE_BACKWARD if _is_single(call, work) else BACKWARD[product_for(dtype)]
     return Program(
         [Stage(kernel, job, bias_groups * parts, item_chunks * chunk_flops) for job in jobs], results, threads
     )

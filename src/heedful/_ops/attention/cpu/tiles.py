@@ -4,11 +4,11 @@ from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.lookahead import prefetch_operand
 from heedful._cpu.simd.memory import Floats, Longs
-from heedful._cpu.simd.rows import copy_plain_row, fill, is_plain, read_row, write_row
-from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
-from heedful._cpu.target import PANEL
+from heedful._cpu.simd.rows import copy_plain_row, fill, is_plain, read_row, transpose, write_row
+from heedful._cpu.simd.vectors import fma, larger, load, smaller, store, whole_vectors
+from heedful._cpu.target import LANES, PANEL
 from heedful._ops.attention.cpu.dropout import hash_queries
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, sample_address, tile_at
 
 
@@ -149,3 +149,29 @@ def prefetch_pairs(job: AttentionJob, work: Workspace, operand: Operand, index: 
     following = (index + 1) % work.chunk.tiles
     tile, start = tile_at(work, following), work.block.start if following else next_start
     prefetch_rows(job, work, operand, tile.queries[0] * job.group, tile.count, start, BLOCK_KEYS)
+
+
+@helper
+def lane_dots(job: BackwardJob, work: Workspace, tile: Tile, operand: Operand, count: int, panel: Floats) -> None:
+    """Put the dot product of each of an operand's rows with the same lane of a panel in `work.lanes.dots`."""
+    read_rows(job, work, tile, work.rows, operand, 0, count, work.ones)
+    fill(work.lanes.dots, tile.width, 0.0)
+    for first in range(0, count, BLOCK_KEYS):
+        columns = smaller(count - first, BLOCK_KEYS)
+        transpose(work.columns, PANEL, work.rows + first, whole_vectors(count), tile.count, columns)
+        for lane in range(0, tile.width, LANES):
+            total = load(work.lanes.dots, lane)
+            for index in range(lane, columns * PANEL, PANEL):
+                total = fma(load(work.columns, index), load(panel, first * PANEL + index), total)
+            store(work.lanes.dots, lane, total)
+
+
+@helper
+def read_live_rows(job: BackwardJob, work: Workspace, tile: Tile, q_factors: Floats) -> None:
+    """Fill the tile's rows of q and of d_out."""
+    read_rows(job, work, tile, tile.q_rows, job.q, 0, job.dim, q_factors)
+    read_rows(job, work, tile, tile.d_out_rows, job.d_out, 0, job.value_dim, work.ones)
+    for lane in range(tile.count):
+        if tile.row_sum[lane] == 0:  # it saw no key, so not even a NaN in it may reach one
+            fill(tile.q_rows + lane * work.dim, work.dim, 0.0)
+            fill(tile.d_out_rows + lane * work.value_dim, work.value_dim, 0.0)

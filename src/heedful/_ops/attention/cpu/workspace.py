@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 from heedful._cpu.compiler.language import helper, inline, typed_like
+from heedful._cpu.products.product import elements_per_word
 from heedful._cpu.runtime.jobs import Operand, Queue
 from heedful._cpu.simd.arena import Arena, kernel_in_arena, take_bytes, take_floats
 from heedful._cpu.simd.lookahead import Lookahead
@@ -38,7 +39,7 @@ class Tile(Record):
     row_sum: Annotated[Floats, PANEL]  # the sum of exp(score - row_max)
     inverse_sum: Annotated[Floats, PANEL]  # in the backward pass; 0 for a row that saw no key
     deltas: Annotated[Floats, PANEL]
-    q: Floats  # scaled queries
+    q: Floats  # scaled, unless they are bfloat16
     sums: Floats  # weighted values, in the forward pass
     d_q: Floats  # the rest only in the backward pass
     q_rows: Floats
@@ -79,11 +80,12 @@ class Block(Record):
     span: int
     slots: int
     staged: bool
-    keys: Floats  # float32 rows, in the operand itself or in `spare`
+    keys: Floats  # rows of words, in the operand itself or in `spare`
     key_stride: int
     values: Floats
     value_stride: int
     spare: Floats  # room for the keys' rows, and then the values'
+    paired: Floats  # in bfloat16: the values, or backward the keys, with two slots in each word
     d_keys: Floats
     d_values: Floats
     slot_keys: Annotated[Ints, BLOCK_KEYS]
@@ -104,7 +106,7 @@ class Seen(Record):
 class PerLane(Record):
     rescale: Annotated[Floats, PANEL]  # takes each lane's earlier sums to its new row_max
     out_scales: Annotated[Floats, PANEL]  # takes each lane's sums to its output
-    dots: Annotated[Floats, PANEL]  # the result of `_lane_dots`
+    dots: Annotated[Floats, PANEL]  # the result of `lane_dots`
     outgoing: Annotated[Floats, PANEL]  # on its way to an operand
     sums: Annotated[Floats, PANEL]  # where `store_sums` leaves the sum of a vector's lanes
 
@@ -119,7 +121,9 @@ class Workspace(Record):
     tile_bytes: int
     extension: int  # the address of the room that the kernel asked for
     rows: Floats  # PANEL rows on their way into or out of a panel
-    columns: Floats  # a panel of up to BLOCK_KEYS of their columns, for `_lane_dots`
+    columns: Floats  # a panel of an operand's columns, for its dot products with another
+    words: Floats  # in bfloat16: a panel of weights or their gradients, rounded and paired
+    pair_of_rows: Floats  # and two float32 rows on their way into words
     ones: Floats  # a row of each, as wide as any other
     zeros: Floats
     problem: Annotated[Problem, 1]
@@ -158,7 +162,10 @@ def _lay_out(job: AttentionJob, work: Workspace, arena: Arena, differentiates: b
     )
     if differentiates:
         block.d_keys, block.d_values = take_floats(arena, BLOCK_KEYS * dim), take_floats(arena, BLOCK_KEYS * value_dim)
-        work.columns = take_floats(arena, BLOCK_KEYS * PANEL)
+        work.columns = take_floats(arena, larger(BLOCK_KEYS, value_dim) * PANEL)
+    if elements_per_word() > 1:
+        work.words, work.pair_of_rows = take_floats(arena, BLOCK_KEYS * PANEL), take_floats(arena, 2 * _widest(work))
+        block.paired = take_floats(arena, BLOCK_KEYS // 2 * larger(dim, value_dim))
     work.tile_bytes = _TILE_BYTES + 4 * PANEL * (3 * dim + 2 * value_dim if differentiates else dim + value_dim)
     work.tiles = take_bytes(arena, job.chunk_tiles * work.tile_bytes)
 

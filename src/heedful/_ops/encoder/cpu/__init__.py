@@ -1,5 +1,7 @@
-"""All of an encoder layer but its attention, in two kernels: the *head* before it and the *tail* after it.
+"""All of an encoder layer but its attention, in two kernels. `project` also serves a linear layer on its own.
 
-An item is a block of tokens. It is packed once into panels, with tokens along the lanes, and stays so through every
-product, activation and norm. Weights are the broadcast operand, read where they lie: a copy could go stale.
+A *block* of tokens is moved into panels, with tokens along the lanes, and stays so through every product, activation
+and norm. Weights are the broadcast operand, read where they lie. With many tokens, an item is a block, and `finish`
+does all that follows the attention. With few, an item is some of a product's rows, and each product is a stage. Both
+ways add in the same order, so a token's result does not depend on how many others there are.
 """

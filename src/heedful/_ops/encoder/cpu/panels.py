@@ -1,39 +1,87 @@
-"""A block of tokens in panels: moving it in and out, and multiplying it by weights."""
+"""A block of tokens in panels, and moving it in and out."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from heedful._cpu.compiler.language import helper, inline
-from heedful._cpu.products.matmul import matmul
-from heedful._cpu.products.views import Matrix, Sizes, panel_rows
+from heedful._cpu.products.choice import ROTATED
+from heedful._cpu.products.product import elements_per_word
 from heedful._cpu.runtime.jobs import Operand
-from heedful._cpu.simd.lookahead import Lookahead, prefetch_operand
+from heedful._cpu.simd.arena import Arena, take_floats
+from heedful._cpu.simd.lookahead import Lookahead
 from heedful._cpu.simd.memory import Floats, Longs
 from heedful._cpu.simd.records import Record, record
 from heedful._cpu.simd.rows import fill, read_row, transpose, write_row
-from heedful._cpu.simd.vectors import smaller, whole_vectors
-from heedful._cpu.target import PANEL
-from heedful._ops.encoder.cpu.plan import LayerJob
+from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
+from heedful._cpu.target import LANES, PANEL
+from heedful._ops.encoder.cpu.job import GROUP, BlocksJob, FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
 
-record(LayerJob)
-_ROWS, _STEPS = 24, 384  # a piece of the weights, which serves all the panels while the next is prefetched
-MOVED_COLUMNS = 256
+for _job in NormJob, WeightsJob, JoinJob, BlocksJob, ProjectJob, FinishJob:
+    record(_job)
+_MOVED_COLUMNS = 128
+PIECE_ROWS = 96  # the most rows of weights that are staged at a time
+
+
+class Features(NamedTuple):
+    """`size` x PANEL floats for each of the block's panels, one after the other."""
+
+    start: Floats
+    size: int
 
 
 @record
 class Block(Record):
-    """An array of `size` features is size x PANEL floats for each panel, one after the other."""
-
     first: int
     tokens: int
     panels: int
     ones: Floats
-    rows: Floats  # PANEL x MOVED_COLUMNS, on their way in or out
+    rows: Floats  # PANEL x _MOVED_COLUMNS, on their way in or out
+    factors: Floats  # a norm's weights, or a gain, in float32
+    terms: Floats  # a bias, likewise
+    piece: Floats  # weights that the product cannot read in place
+    rotated: Floats  # one vector's lanes of a group, on their way to int8
     x: Floats
     branch: Floats
-    spare: Floats
+    source: Floats  # what the next product multiplies, if that is not x
+    packed: Floats  # the same, in the product's words
     hidden: Floats
+    packed_hidden: Floats
     gate: Floats
+    cos: Floats
+    sin: Floats
     ahead: Annotated[Lookahead, 1]
+
+
+@inline
+def take_features(arena: Arena, job: BlocksJob, size: int) -> Floats:
+    """With room for a ragged end, and in int8 for padding and scales."""
+    return take_floats(
+        arena, (job.panels * (size + 2 * ROTATED if size < 2 * ROTATED else size) + LANES) * PANEL if size else 0
+    )
+
+
+@helper
+def lay_out_block(job: BlocksJob, work: Block, arena: Arena, widest: int, slice_rows: int) -> None:
+    work.ones, work.rows = take_floats(arena, PANEL), take_floats(arena, PANEL * _MOVED_COLUMNS)
+    longest = whole_vectors(larger(widest, slice_rows))
+    work.factors, work.terms = take_floats(arena, longest), take_floats(arena, longest)
+    work.piece, work.rotated = take_floats(arena, PIECE_ROWS * GROUP + LANES), take_floats(arena, GROUP * LANES)
+    work.x, work.hidden = take_features(arena, job, job.dim), take_features(arena, job, slice_rows)
+    work.packed = take_features(arena, job, widest if elements_per_word() > 1 else 0)
+    work.gate = take_features(arena, job, slice_rows if job.gate.rows else 0)
+
+
+@inline
+def _first_token(job: BlocksJob, index: int) -> int:
+    units = (job.tokens + job.block_unit - 1) // job.block_unit
+    return smaller(index * units // job.blocks * job.block_unit, job.tokens)
+
+
+@helper
+def select_block(job: BlocksJob, block: Block, index: int) -> None:
+    block.first = _first_token(job, index)
+    block.tokens = _first_token(job, index + 1) - block.first
+    block.panels = (block.tokens + PANEL - 1) // PANEL
+    fill(block.ones, PANEL, 1.0)
 
 
 @inline
@@ -42,74 +90,64 @@ def tokens_in(block: Block, panel: int) -> int:
 
 
 @inline
-def entry(vector: Operand, index: int, otherwise: float) -> float:
-    return Floats(vector.address + index * vector.column_stride)[0] if vector.given else otherwise
+def width_of(block: Block, panel: int) -> int:
+    return whole_vectors(tokens_in(block, panel))
 
 
 @inline
-def _row_address(operand: Operand, places: Operand, placed: bool, token: int) -> int:
-    row = Longs(places.address + token * places.column_stride)[0] if placed and places.given else token
-    return operand.address + row * operand.row_stride
+def row_of(features: Features, panel: int, feature: int) -> Floats:
+    return features.start + (panel * features.size + feature) * PANEL
+
+
+@inline
+def _row_address(job: BlocksJob, operand: Operand, token: int) -> int:
+    if not job.places.given:
+        return operand.address + token * operand.row_stride
+    place = job.places.address + token * job.places.row_stride
+    sample, position = Longs(place)[0], Longs(place + job.places.column_stride)[0]
+    return operand.address + sample * operand.head_stride + position * operand.row_stride
 
 
 @helper
-def read_tokens(job: LayerJob, block: Block, target: Floats, operand: Operand, size: int, placed: bool) -> None:
+def read_tokens(job: BlocksJob, block: Block, target: Features, operand: Operand) -> None:
     for panel in range(block.panels):
         count, token = tokens_in(block, panel), block.first + panel * PANEL
-        for start in range(0, size, MOVED_COLUMNS):
-            columns = smaller(size - start, MOVED_COLUMNS)
+        for start in range(0, target.size, _MOVED_COLUMNS):
+            columns = smaller(target.size - start, _MOVED_COLUMNS)
             for lane in range(count):
-                address = _row_address(operand, job.places, placed, token + lane) + start * operand.column_stride
-                read_row(block.rows + lane * MOVED_COLUMNS, operand, address, columns, 1.0)
+                address = _row_address(job, operand, token + lane) + start * operand.column_stride
+                read_row(block.rows + lane * _MOVED_COLUMNS, operand, address, columns, 1.0)
             # A ragged end spills into the next panel, which is written later, or into the array's spare room.
-            transpose(target + (panel * size + start) * PANEL, PANEL, block.rows, MOVED_COLUMNS, count, columns)
+            transpose(row_of(target, panel, start), PANEL, block.rows, _MOVED_COLUMNS, count, columns)
 
 
 @helper
-def write_tokens(job: LayerJob, block: Block, source: Floats, size: int, first_column: int, placed: bool) -> None:
-    out = job.out
+def read_transposed(block: Block, target: Features, operand: Operand) -> None:
+    """From an operand with a row for each feature."""
+    for feature in range(target.size):
+        for panel in range(block.panels):
+            address = (
+                operand.address + feature * operand.row_stride + (block.first + panel * PANEL) * operand.column_stride
+            )
+            read_row(row_of(target, panel, feature), operand, address, tokens_in(block, panel), 1.0)
+
+
+@helper
+def write_tokens(job: BlocksJob, block: Block, source: Features, out: Operand, first_column: int) -> None:
     for panel in range(block.panels):
         count, token = tokens_in(block, panel), block.first + panel * PANEL
-        for start in range(0, size, MOVED_COLUMNS):
-            columns = smaller(size - start, MOVED_COLUMNS)
-            transpose(block.rows, MOVED_COLUMNS, source + (panel * size + start) * PANEL, PANEL, columns, count)
+        for start in range(0, source.size, _MOVED_COLUMNS):
+            columns = smaller(source.size - start, _MOVED_COLUMNS)
+            transpose(block.rows, _MOVED_COLUMNS, row_of(source, panel, start), PANEL, columns, count)
             for lane in range(count):
-                address = (
-                    _row_address(out, job.places, placed, token + lane) + (first_column + start) * out.column_stride
-                )
-                write_row(out, address, block.rows + lane * MOVED_COLUMNS, columns, 1.0, False)
+                address = _row_address(job, out, token + lane) + (first_column + start) * out.column_stride
+                write_row(out, address, block.rows + lane * _MOVED_COLUMNS, columns, 1.0, False)
 
 
 @helper
-def start_with_bias(block: Block, target: Floats, size: int, bias: Operand, first: int) -> None:
-    for panel in range(block.panels):
-        for feature in range(size):
-            fill(target + (panel * size + feature) * PANEL, PANEL, entry(bias, first + feature, 0.0))
-
-
-@helper
-def add_product(
-    block: Block,
-    target: Floats,
-    size: int,
-    weight: Operand,
-    first_row: int,
-    first_column: int,
-    source: Floats,
-    steps: int,
-) -> None:
-    """target[i] += the sum over t < steps of weight[first_row + i, first_column + t] * source[t], for i < size."""
-    corner = weight.address + first_row * weight.row_stride + first_column * weight.column_stride
-    a_row, a_step, ahead = weight.row_stride // 4, weight.column_stride // 4, block.ahead
-    for row in range(0, size, _ROWS):
-        for step in range(0, steps, _STEPS):
-            height, depth = smaller(size - row, _ROWS), smaller(steps - step, _STEPS)
-            next_row, next_step = (row, step + _STEPS) if step + _STEPS < steps else (row + _ROWS, 0)
-            ahead.count = 0
-            following = corner + next_row * weight.row_stride + next_step * weight.column_stride
-            prefetch_operand(ahead, weight, following, _ROWS, smaller(steps - next_step, _STEPS))
-            a = Matrix(Floats(corner) + (row * a_row + step * a_step), a_row, a_step)
-            for panel in range(block.panels):
-                c, b = target + (panel * size + row) * PANEL, source + (panel * steps + step) * PANEL
-                width = whole_vectors(tokens_in(block, panel))
-                matmul(panel_rows(c), block.ones, a, panel_rows(b), Sizes(height, width, depth), ahead)
+def read_entries(target: Floats, vector: Operand, first: int, count: int, otherwise: float) -> None:
+    """Of a vector that may be absent."""
+    if vector.given:
+        read_row(target, vector, vector.address + first * vector.column_stride, count, 1.0)
+    else:
+        fill(target, count, otherwise)

@@ -1,81 +1,141 @@
-"""What the encoder kernels are told, and the host's side of them. All arrays are float32, with one or two axes."""
+"""The stages of the encoder's two kernels: their jobs, and how their work is divided."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from heedful._core.operands import ArrayType
 from heedful._core.strides import ceil_div
-from heedful._cpu.runtime.jobs import Job, Operand
-from heedful._cpu.runtime.kernel import Kernel
-from heedful._cpu.runtime.layouts import result
-from heedful._cpu.runtime.programs import Program, Stage
-from heedful._cpu.target import PANEL
+from heedful._cpu.products.choice import ELEMENTS_PER_WORD, PRODUCTS
+from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH
+from heedful._cpu.runtime.kernel import variants_of
+from heedful._cpu.runtime.launch import PROGRAMS_KEPT
+from heedful._cpu.runtime.layouts import ELEMENT_BYTES
+from heedful._cpu.runtime.programs import Image, Program, Source, Stage
+from heedful._cpu.target import LANES, PANEL
+from heedful._ops.encoder.cpu.job import GROUP, FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
+from heedful._ops.encoder.spec import IDENTITY, Half, LayerSpec, Norm, Weights
 
-HEAD = Kernel("heedful._ops.encoder.cpu.layer", "encoder_head")
-TAIL = Kernel("heedful._ops.encoder.cpu.layer", "encoder_tail")
-ACTIVATIONS = "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"
-RELU, GELU, GELU_TANH, QUICK_GELU, SILU = range(len(ACTIVATIONS))
-_BLOCK_TOKENS = 192  # each block reads all the weights once, and should itself stay in the second-level cache
+PROJECT = variants_of("heedful._ops.encoder.cpu.project", "encoder_project", PRODUCTS)
+FINISH = variants_of("heedful._ops.encoder.cpu.finish", "encoder_finish", PRODUCTS)
+_BLOCK_PANELS = ceil_div(192, PANEL)  # each block reads all the weights once, and should itself stay in the cache
+_ROW_UNIT = 24  # a multiple of most register tiles' heights
+_PARTS_PER_THREAD = 2
 
 
-class LayerSizes(NamedTuple):
+def rounded_up(count: int) -> int:
+    """To three leading bits, or a whole vector. Plans see only this, so that few of them serve all sizes."""
+    return count + -count % max(1 << count.bit_length() >> 3, LANES)
+
+
+def _named(record: Any, prefix: str) -> dict[str, Any]:
+    """Its fields, with a layer's prefix on the names of arrays."""
+    return {field: prefix + value if isinstance(value, str) else value for field, value in record._asdict().items()}
+
+
+_NO_NORM, _NO_WEIGHTS = NormJob(**Norm()._asdict()), WeightsJob(**Weights()._asdict(), target=None)
+
+
+def norm_job(norm: Norm, prefix: str) -> NormJob:
+    return NormJob(**_named(norm, prefix)) if norm.kind else _NO_NORM
+
+
+def weights_job(weights: Weights, prefix: str, target: str | None = None) -> WeightsJob:
+    return WeightsJob(**_named(weights, prefix), target=target) if weights.rows else _NO_WEIGHTS
+
+
+def join_job(half: Half, prefix: str) -> JoinJob:
+    gain = half.gain and prefix + half.gain
+    return JoinJob(of_branch=norm_job(half.of_branch, prefix), gain=gain, after=norm_job(half.after, prefix))
+
+
+_PROJECT_DEFAULTS = {
+    **dict.fromkeys(("norm", "q_norm", "k_norm"), _NO_NORM),
+    **dict.fromkeys(("branch", "joined", "cos", "sin")),
+    "join": JoinJob(of_branch=_NO_NORM, gain=None, after=_NO_NORM),
+    "gate": _NO_WEIGHTS,
+    "activation": IDENTITY,
+    "x_is_transposed": False,
+}
+
+
+class Division(NamedTuple):
+    """Of up to this many tokens among threads."""
+
     tokens: int
-    dim: int
-    inner: int  # heads x head size
-    hidden: int
-    activation: int
-    pre_norm: bool
-    centered: bool  # a norm subtracts the mean; if not, it is an RMS norm
-    first_epsilon: float
-    second_epsilon: float
+    threads: int
+    product: str
+
+    @property
+    def is_by_rows(self) -> bool:
+        """There are too few tokens to give each thread a panel."""
+        return self.threads > 1 and self.tokens < PANEL * self.threads
+
+    def _blocks(self) -> dict[str, int]:
+        panels = ceil_div(self.tokens, PANEL)
+        sharing = 1 if self.is_by_rows else self.threads
+        blocks = ceil_div(panels, sharing * _BLOCK_PANELS) * sharing
+        # A narrower register tile is slower, so blocks are whole panels unless that would leave threads uneven.
+        unit = PANEL if panels >= 4 * self.threads * _BLOCK_PANELS else LANES
+        most_tokens = ceil_div(ceil_div(self.tokens, unit), blocks) * unit
+        return {"tokens": RUN_TIME_LENGTH, "blocks": blocks, "block_unit": unit, "panels": ceil_div(most_tokens, PANEL)}
+
+    def _item_flops(self, blocks: int, weights: int) -> float:
+        return 2 * weights * ceil_div(self.tokens, blocks) / ELEMENTS_PER_WORD[self.product]
+
+    def project(self, x: str, dim: int, linears: Sequence[WeightsJob], head_dim: int = 1, **fields: Any) -> Stage:
+        """With a `head_dim`, no head is cut in two."""
+        blocks, rows = self._blocks(), sum(linear.contents["rows"] for linear in linears)
+        wanted_parts = ceil_div(_PARTS_PER_THREAD * self.threads, blocks["blocks"]) if self.is_by_rows else 1
+        unit = _ROW_UNIT if head_dim == 1 else head_dim
+        part_rows = max(ceil_div(rows, wanted_parts * unit), 1) * unit
+        parts, (first, second, third) = max(ceil_div(rows, part_rows), 1), [*linears, *[_NO_WEIGHTS] * 3][:3]
+        job = ProjectJob(
+            **_PROJECT_DEFAULTS | blocks | fields,
+            x=x,
+            dim=dim,
+            first=first,
+            second=second,
+            third=third,
+            parts=parts,
+            part_rows=part_rows,
+            slice_rows=max(GROUP // head_dim, 1) * head_dim,
+            head_dim=head_dim,
+        )
+        flops = self._item_flops(blocks["blocks"], dim * part_rows)
+        return Stage(PROJECT[self.product], job, blocks["blocks"] * parts, flops)
+
+    def finish(self, layer: LayerSpec, prefix: str, x: str, out: str) -> Stage:
+        blocks, (dim, heads, _, head_dim, hidden) = self._blocks(), layer.sizes
+        weights = {"o": layer.qkvo[3], "up": layer.up, "gate": layer.gate, "down": layer.down}
+        job = FinishJob(
+            **blocks,
+            **{name: weights_job(each, prefix) for name, each in weights.items()},
+            x=x,
+            out=out,
+            dim=dim,
+            inner=heads * head_dim,
+            first_join=join_job(layer.halves[0], prefix),
+            norm=norm_job(layer.halves[1].before, prefix),
+            activation=layer.activation,
+            second_join=join_job(layer.halves[1], prefix),
+        )
+        flops = self._item_flops(blocks["blocks"], dim * (heads * head_dim + 2 * hidden))
+        return Stage(FINISH[self.product], job, blocks["blocks"], flops)
 
 
-class LayerJob(Job):
-    tokens: int
-    dim: int
-    inner: int
-    hidden: int
-    activation: int
-    pre_norm: bool
-    centered: bool
-    first_epsilon: float
-    second_epsilon: float
-    blocks: int
-    panels: int  # in the largest block
-
-    x: Operand
-    places: Operand  # each token's row in x and in the tail's `out`; without it, all rows are tokens
-    attended: Operand
-    out: Operand  # of the head: q, k and v side by side
-    first_norm: Operand
-    first_norm_bias: Operand
-    second_norm: Operand
-    second_norm_bias: Operand
-    q: Operand
-    q_bias: Operand
-    k: Operand
-    k_bias: Operand
-    v: Operand
-    v_bias: Operand
-    o: Operand
-    o_bias: Operand
-    up: Operand
-    up_bias: Operand
-    gate: Operand  # multiplies the activation
-    gate_bias: Operand
-    down: Operand
-    down_bias: Operand
-    first_gain: Operand  # scales a branch before it joins the residual
-    second_gain: Operand
+def any_strides(dtype: str, rank: int) -> Source:
+    """An input whose every stride is taken at run time, in elements. One that broadcasts must be given as zero."""
+    return Source(dtype, rank, tuple(range(rank)), ELEMENT_BYTES[dtype])
 
 
-def plan_half(types: Mapping[str, ArrayType], threads: int, kernel: Kernel, sizes: LayerSizes) -> Program:
-    """Its result is "out". The caller has checked the arrays against the sizes."""
-    panels = ceil_div(sizes.tokens, PANEL)
-    blocks = min(ceil_div(panels, threads * ceil_div(_BLOCK_TOKENS, PANEL)) * threads, panels)
-    job = LayerJob(**sizes._asdict(), blocks=blocks, panels=ceil_div(panels, blocks))
-    columns = 3 * sizes.inner if kernel is HEAD else sizes.inner + 2 * sizes.hidden
-    out = result((sizes.tokens, columns)) if kernel is HEAD else result(types["x"].shape, zeroed="places" in types)
-    return Program(
-        [Stage(kernel, job, blocks, 2 * sizes.dim * columns * ceil_div(panels, blocks) * PANEL)], {"out": out}, threads
-    )
+@functools.lru_cache(PROGRAMS_KEPT)
+def linear_image(
+    division: Division, dim: int, weights: Weights, x_is_transposed: bool, dtypes: tuple[str, ...]
+) -> Image:
+    """Its inputs are x, out, and the arrays that `weights` names. `dtypes` are theirs."""
+    ranks = {"x": 2, "out": 2} | {
+        name: 1 + (name == weights.weight) for name in (weights.weight, weights.scales, weights.bias) if name
+    }
+    stage = division.project("x", dim, [weights_job(weights, "", "out")], x_is_transposed=x_is_transposed)
+    sources = {name: any_strides(dtype, rank) for (name, rank), dtype in zip(ranks.items(), dtypes, strict=True)}
+    return Image(Program([stage], {}, division.threads), sources)

@@ -3,13 +3,14 @@
 import math
 
 from heedful._cpu.compiler.language import helper, inline
-from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.functions import exp
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.vectors import Vec, absolute, fma, load, maximum, minimum, splat, square_root, store
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.encoder.cpu.panels import Block, entry
-from heedful._ops.encoder.cpu.plan import GELU, GELU_TANH, QUICK_GELU, RELU, LayerJob
+from heedful._ops.encoder.cpu.job import BlocksJob, JoinJob, NormJob
+from heedful._ops.encoder.cpu.panels import Block, Features, read_entries, row_of, width_of
+from heedful._ops.encoder.cpu.weights import project
+from heedful._ops.encoder.spec import GELU, GELU_TANH, IDENTITY, LAYER_NORM, NO_NORM, QUICK_GELU, RELU
 
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -23,53 +24,104 @@ def _gelu(x: Vec) -> Vec:
     return maximum(splat(0.0), x) - t * exp(fma(p, t, splat(-0.693146388)))
 
 
-@helper
-def activate(job: LayerJob, block: Block, size: int) -> None:
-    """Apply the activation to `block.hidden`, and then the gate."""
-    hidden, end, kind = block.hidden, block.panels * size * PANEL, job.activation
+@inline
+def _activation(kind: int, x: Vec) -> Vec:
     if kind == RELU:
-        for index in range(0, end, LANES):
-            store(hidden, index, maximum(splat(0.0), load(hidden, index)))
-    elif kind == GELU:
-        for index in range(0, end, LANES):
-            store(hidden, index, _gelu(load(hidden, index)))
-    else:  # the others are all x * sigmoid(a x + b x^3)
-        a = splat(-_TANH_SLOPE if kind == GELU_TANH else -1.702 if kind == QUICK_GELU else -1.0)
-        b = splat(-0.044715 * _TANH_SLOPE if kind == GELU_TANH else 0.0)
-        for index in range(0, end, LANES):
-            x = load(hidden, index)
-            store(hidden, index, x / (splat(1.0) + exp(minimum(splat(88.0), x * fma(x * b, x, a)))))
-    if job.gate.given:
-        for index in range(0, end, LANES):
-            store(hidden, index, load(hidden, index) * load(block.gate, index))
+        return maximum(splat(0.0), x)
+    if kind == GELU:
+        return _gelu(x)
+    # The others are all x * sigmoid(a x + b x^3).
+    a = splat(-_TANH_SLOPE if kind == GELU_TANH else -1.702 if kind == QUICK_GELU else -1.0)
+    b = splat(-0.044715 * _TANH_SLOPE if kind == GELU_TANH else 0.0)
+    return x / (splat(1.0) + exp(minimum(splat(88.0), x * fma(x * b, x, a))))
+
+
+@inline
+def _activate(block: Block, hidden: Features, kind: int) -> None:
+    for panel in range(block.panels):
+        rows, width = row_of(hidden, panel, 0), width_of(block, panel)
+        if width == PANEL:
+            for index in range(0, hidden.size * PANEL, LANES):
+                store(rows, index, _activation(kind, load(rows, index)))
+        else:
+            for lane in range(0, width, LANES):
+                for index in range(lane, hidden.size * PANEL, PANEL):
+                    store(rows, index, _activation(kind, load(rows, index)))
 
 
 @helper
-def add_branch(job: LayerJob, block: Block, gain: Operand) -> None:
-    x, branch = block.x, block.branch
-    for panel in range(block.panels):
-        for feature in range(job.dim):
-            factor, start = splat(entry(gain, feature, 1.0)), (panel * job.dim + feature) * PANEL
-            for index in range(start, start + PANEL, LANES):
-                store(x, index, fma(load(branch, index), factor, load(x, index)))
+def activate(job: BlocksJob, block: Block, hidden: Features, first_row: int, packed: Features) -> None:
+    """Apply the activation, and then the gate, which is a product of `packed`."""
+    if job.activation == GELU:  # as a constant, which gives the commonest a loop with no branch in it
+        _activate(block, hidden, GELU)
+    elif job.activation != IDENTITY:
+        _activate(block, hidden, job.activation)
+    if job.gate.rows:
+        gate = Features(block.gate, hidden.size)
+        project(block, gate, job.gate, first_row, packed)
+        for panel in range(block.panels):
+            rows, factors, width = row_of(hidden, panel, 0), row_of(gate, panel, 0), width_of(block, panel)
+            for start in range(0, hidden.size * PANEL, PANEL):
+                for index in range(start, start + width, LANES):
+                    store(rows, index, load(rows, index) * load(factors, index))
+
+
+@inline
+def _normalize_lanes(norm: NormJob, block: Block, target: Floats, x: Floats, count: int) -> None:
+    """The variance is of the centred values, so a large mean cannot cancel it."""
+    share, end, factors, terms = splat(1.0) / splat(count), count * PANEL, block.factors, block.terms
+    mean = squares = splat(0.0)
+    if norm.kind == LAYER_NORM:
+        for index in range(0, end, PANEL):
+            mean = mean + load(x, index)
+        mean = mean * share
+    for index in range(0, end, PANEL):
+        centred = load(x, index) - mean
+        squares = fma(centred, centred, squares)
+    inverse, offset = splat(1.0) / square_root(fma(squares, share, splat(norm.epsilon))), norm.weight_offset
+    for feature in range(count):
+        unit = (load(x, feature * PANEL) - mean) * inverse
+        store(target, feature * PANEL, fma(unit, splat(factors[feature] + offset), splat(terms[feature])))
 
 
 @helper
-def normalize(job: LayerJob, block: Block, target: Floats, weight: Operand, bias: Operand, epsilon: float) -> None:
-    """The norm of `block.x`. The variance is of the centred values, so a large mean cannot cancel it."""
-    x, dim, share = block.x, job.dim, splat(1.0) / splat(job.dim)
+def normalized(norm: NormJob, block: Block, room: Floats, x: Features, span: int) -> Features:
+    """Each run of `span` features apart. The result is in `room`, which may be x's own, or without a norm, is x."""
+    if norm.kind == NO_NORM:
+        return x
+    target = Features(room, x.size)
+    read_entries(block.factors, norm.weight, 0, span, 1.0)
+    read_entries(block.terms, norm.bias, 0, span, 0.0)
     for panel in range(block.panels):
-        for first in range(panel * dim * PANEL, (panel * dim + 1) * PANEL, LANES):
-            mean = squares = splat(0.0)
-            if job.centered:
-                for feature in range(dim):
-                    mean = mean + load(x, first + feature * PANEL)
-                mean = mean * share
-            for feature in range(dim):
-                centred = load(x, first + feature * PANEL) - mean
-                squares = fma(centred, centred, squares)
-            inverse = splat(1.0) / square_root(fma(squares, share, splat(epsilon)))
-            for feature in range(dim):
-                index = first + feature * PANEL
-                unit = (load(x, index) - mean) * inverse
-                store(target, index, fma(unit, splat(entry(weight, feature, 1.0)), splat(entry(bias, feature, 0.0))))
+        for first in range(0, x.size, span):
+            for lane in range(0, width_of(block, panel), LANES):
+                _normalize_lanes(norm, block, row_of(target, panel, first) + lane, row_of(x, panel, first) + lane, span)
+    return target
+
+
+@helper
+def join_branch(join: JoinJob, block: Block, x: Features) -> None:
+    branch = normalized(join.of_branch, block, block.branch, Features(block.branch, x.size), x.size)
+    read_entries(block.factors, join.gain, 0, x.size, 1.0)
+    for panel in range(block.panels):
+        rows, changes, width = row_of(x, panel, 0), row_of(branch, panel, 0), width_of(block, panel)
+        for feature in range(x.size):
+            gain = splat(block.factors[feature])
+            for index in range(feature * PANEL, feature * PANEL + width, LANES):
+                store(rows, index, fma(load(changes, index), gain, load(rows, index)))
+    normalized(join.after, block, x.start, x, x.size)
+
+
+@helper
+def rotate_heads(block: Block, heads: Features, head_dim: int) -> None:
+    """Rotary positions, which turn each feature of a head's first half with its like in the second."""
+    half = head_dim // 2 * PANEL
+    for panel in range(block.panels):
+        cos, sin = row_of(Features(block.cos, head_dim), panel, 0), row_of(Features(block.sin, head_dim), panel, 0)
+        for first in range(0, heads.size, head_dim):
+            head, width = row_of(heads, panel, first), width_of(block, panel)
+            for start in range(0, half, PANEL):
+                for index in range(start, start + width, LANES):
+                    a, b = load(head, index), load(head, half + index)
+                    store(head, index, a * load(cos, index) - b * load(sin, index))
+                    store(head, half + index, fma(b, load(cos, half + index), a * load(sin, half + index)))

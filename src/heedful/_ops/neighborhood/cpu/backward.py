@@ -4,16 +4,15 @@ from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.simd.rows import fill, write_row
 from heedful._cpu.simd.vectors import scatter_add, whole_vectors
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.attention.cpu.forward import multiply_scores
 from heedful._ops.attention.cpu.gradients import (
     add_slot_gradients,
-    differentiate_product,
     differentiate_weights,
     finish_tile,
     stage_with_gradients,
     start_tile,
 )
 from heedful._ops.attention.cpu.job import BackwardJob
+from heedful._ops.attention.cpu.products import differentiate_product, multiply_scores
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, sample_address, tile_at
 from heedful._ops.neighborhood.cpu.boxes import box_of, map_of, reach_at
 from heedful._ops.neighborhood.cpu.halo import halo_size, hide_others

@@ -18,7 +18,7 @@ def _aten(names: str) -> frozenset[str]:
 
 _BATCHED_PRODUCTS = _aten("bmm baddbmm")
 _PRODUCTS = _BATCHED_PRODUCTS | _aten("mm addmm _addmm_activation mv addmv convolution convolution_backward _int_mm")
-_PRODUCTS |= {"heedful::encoder_head", "heedful::encoder_tail"}
+_PRODUCTS |= {"heedful::linear"}
 _COPIES = _aten(
     "clone contiguous copy_ _to_copy to type_as reshape flatten cat concat stack repeat repeat_interleave tile index "
     "index_select index_copy_ gather take_along_dim im2col roll flip pad constant_pad_nd to_padded_tensor "
@@ -65,7 +65,8 @@ def _fused_call(index: int, operator: Operator, trains: bool) -> Call | None:
     if name.startswith("heedful::") and " " in name:  # a label, which carries the shapes itself
         kernel, facts = name.split(" ", 1)
         shape, keys, dtype, cause = json.loads(facts)
-        q, path = TensorFacts(tuple(shape), (), getattr(torch, dtype)), LINEAR if "linear" in kernel else FALLBACK
+        q = TensorFacts(tuple(shape), (), getattr(torch, dtype))
+        path = LINEAR if "linear" in kernel else FALLBACK if kernel.endswith("_reference") else FUSED
         return Call(index, index + 1, kernel, path, q, keys, cause if path == FALLBACK else None)
     if not (kernels or (name.startswith("heedful::") and name.endswith("attention"))):
         return None

@@ -1,0 +1,136 @@
+"""Packing float32 rows into a product's words. Words run down the rows, so nothing moves between lanes."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from heedful._cpu.compiler.language import I16, I32, Builder, helper, inline, intrinsic, primitive
+from heedful._cpu.products.choice import ROTATED, instruction_for, int8_format
+from heedful._cpu.products.instructions import PAIRS
+from heedful._cpu.products.product import INT8_HEADER, multiply_add
+from heedful._cpu.products.views import Rows
+from heedful._cpu.runtime.jobs import BFLOAT16
+from heedful._cpu.simd.dtypes import emit_narrow
+from heedful._cpu.simd.memory import Floats
+from heedful._cpu.simd.vectors import (
+    FLOATS,
+    Vec,
+    absolute,
+    bits_of,
+    fma,
+    from_bits,
+    load,
+    maximum,
+    splat,
+    splat_word,
+    store,
+)
+from heedful._cpu.target import LANES, PANEL
+
+_LEVELS, _WEIGHT_OFFSET = int8_format()
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_LEAST_NORMAL = 1e-35
+
+
+def _emit_side_by_side(b: Builder, first: Any, second: Any) -> Any:
+    """Both in bfloat16, as one vector of 16-bit integers."""
+    shorts = ir.VectorType(I16, 2 * LANES)
+    if instruction_for("bfloat16") == "vdpbf16ps":
+        return b.bitcast(intrinsic(b, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", PAIRS, second, first), shorts)
+    halves = emit_narrow(b, BFLOAT16, first), emit_narrow(b, BFLOAT16, second)
+    return b.shuffle_vector(*halves, ir.VectorType(I32, 2 * LANES)(list(range(2 * LANES))))
+
+
+@primitive
+def pair_along(b: Builder, first: Vec, second: Vec) -> Vec:
+    """Words of neighbouring lanes: those of `first`, then those of `second`."""
+    return b.bitcast(_emit_side_by_side(b, first, second), FLOATS)
+
+
+@primitive
+def pair_down(b: Builder, low: Vec, high: Vec) -> Vec:
+    """Each lane's word holds that lane of both."""
+    both, order = _emit_side_by_side(b, low, high), [lane + half for lane in range(LANES) for half in (0, LANES)]
+    return b.bitcast(b.shuffle_vector(both, both, ir.VectorType(I32, 2 * LANES)(order)), FLOATS)
+
+
+@helper
+def pack_pairs(target: Rows, source: Rows, rows: int, columns: int) -> None:
+    """Two rows go into one, and an odd last one is paired with zeros. The target may be the source."""
+    for row in range(0, rows - 1, 2):
+        words, low = target.start + row // 2 * target.stride, source.start + row * source.stride
+        for column in range(0, columns, LANES):
+            store(words, column, pair_down(load(low, column), load(low, source.stride + column)))
+    if rows % 2:
+        words, low = target.start + rows // 2 * target.stride, source.start + (rows - 1) * source.stride
+        for column in range(0, columns, LANES):
+            store(words, column, pair_down(load(low, column), splat(0.0)))
+
+
+@inline
+def _butterflies(target: Rows, source: Rows) -> tuple[Vec, Vec]:
+    """A Hadamard transform of eight rows of one vector. Return its first, and its largest magnitudes."""
+    (start, step), (out, out_step) = source, target
+    a, b, c, d = load(start, 0), load(start, step), load(start, 2 * step), load(start, 3 * step)
+    e, f, g, h = load(start, 4 * step), load(start, 5 * step), load(start, 6 * step), load(start, 7 * step)
+    a, b, c, d, e, f, g, h = a + b, a - b, c + d, c - d, e + f, e - f, g + h, g - h
+    a, b, c, d, e, f, g, h = a + c, b + d, a - c, b - d, e + g, f + h, e - g, f - h
+    # The larger of |x + y| and |x - y| is |x| + |y|.
+    largest = maximum(
+        maximum(absolute(a) + absolute(e), absolute(b) + absolute(f)),
+        maximum(absolute(c) + absolute(g), absolute(d) + absolute(h)),
+    )
+    store(out, 0, a + e)
+    store(out, out_step, b + f)
+    store(out, 2 * out_step, c + g)
+    store(out, 3 * out_step, d + h)
+    store(out, 4 * out_step, a - e)
+    store(out, 5 * out_step, b - f)
+    store(out, 6 * out_step, c - g)
+    store(out, 7 * out_step, d - h)
+    return a + e, largest
+
+
+@inline
+def _rotate(target: Floats, source: Floats, rows: int) -> Vec:
+    """One vector's lanes of a panel, into consecutive vectors. Return their largest magnitudes, or NaN."""
+    largest = check = splat(0.0)
+    for first in range(0, rows, ROTATED):
+        run, given = target + first * LANES, Rows(source + first * PANEL, PANEL)
+        if first + ROTATED > rows:
+            for row in range(ROTATED):
+                store(run, row * LANES, load(given.start, row * PANEL) if first + row < rows else splat(0.0))
+            given = Rows(run, LANES)
+        for row in range(0, ROTATED, 8):
+            _butterflies(Rows(run + row * LANES, LANES), Rows(given.start + row * given.stride, given.stride))
+        for row in range(8):
+            apart = Rows(run + row * LANES, 8 * LANES)
+            total, own_largest = _butterflies(apart, apart)
+            largest, check = maximum(own_largest, largest), fma(total, splat(0.0), check)
+    return fma(largest, splat(0.0), check) + largest
+
+
+@helper
+def pack_quads(target: Floats, source: Floats, rows: int, columns: int, spare: Floats) -> None:
+    """Rotate a panel's rows, padded with zeros to whole runs, and round them with one scale for each lane.
+
+    A lane with NaN or an infinity gets NaN for its scale. `spare` has room for a vector for each padded row.
+    """
+    padded, offsets = rows + -rows % ROTATED, from_bits(splat_word(_WEIGHT_OFFSET * 0x01010101))
+    rounder, byte = splat(_ROUNDER), splat_word(0xFF)
+    for lane in range(0, columns, LANES):
+        largest = _rotate(spare, source + lane, rows)
+        inverse, excess = splat(_LEVELS) / maximum(largest, splat(_LEAST_NORMAL)), splat(0.0)
+        for row in range(0, padded, 4):
+            four = spare + row * LANES
+            a, b = bits_of(fma(load(four, 0), inverse, rounder)), bits_of(fma(load(four, LANES), inverse, rounder))
+            c, d = (
+                bits_of(fma(load(four, 2 * LANES), inverse, rounder)),
+                bits_of(fma(load(four, 3 * LANES), inverse, rounder)),
+            )
+            words = from_bits((a & byte) ^ ((b & byte) << 8) ^ ((c & byte) << 16) ^ (d << 24))
+            store(target, (INT8_HEADER + row // 4) * PANEL + lane, words)
+            if _WEIGHT_OFFSET:
+                excess = multiply_add(offsets, words, excess)
+        store(target, lane, largest * splat(1 / _LEVELS))
+        store(target, PANEL + lane, from_bits(splat_word(0) - bits_of(excess)))

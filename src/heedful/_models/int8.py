@@ -1,0 +1,97 @@
+"""int8 copies of weights, which follow the changes to their originals.
+
+Each row is mixed by a Hadamard transform in runs of 64, and rounded with one scale. The kernels mix the activations
+alike, which leaves the products as they were, and spreads an outlier so thin that nothing needs calibrating.
+"""
+
+import functools
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from heedful._cpu.products.choice import ROTATED, int8_format
+from heedful._frameworks.torch import arrays, private
+from heedful._models.patches import memory_of
+
+QUANTIZES = "_heedful_quantizes"  # set on each module whose weights get copies
+_ELEMENTS_AT_ONCE = 1 << 18
+_copies: "weakref.WeakValueDictionary[int, Int8Copy]" = weakref.WeakValueDictionary()  # by their original's id
+
+
+def _hadamard() -> Tensor:
+    index = torch.arange(ROTATED, device="cpu")
+    shared_bits: Any = sum((index[:, None] & index) >> bit & 1 for bit in range(ROTATED.bit_length()))
+    return torch.where(shared_bits % 2 == 0, 1.0, -1.0).float()
+
+
+def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
+    (rows, columns), (levels, offset) = weight.shape, int8_format()
+    values = weight.new_empty(rows, columns + -columns % ROTATED, dtype=torch.uint8)
+    scales, mixing = weight.new_empty(rows, dtype=torch.float32), _hadamard() / ROTATED
+    step = max(_ELEMENTS_AT_ONCE // columns, 1)
+    for given, target, target_scales in zip(weight.split(step), values.split(step), scales.split(step), strict=True):
+        padded = nn.functional.pad(given.float(), (0, -columns % ROTATED))
+        mixed = (padded.reshape(-1, ROTATED) @ mixing).view(padded.shape)
+        largest = mixed.abs().amax(1, keepdim=True)
+        rounded = (mixed / largest * levels).round_().nan_to_num_(0.0)
+        target.copy_((rounded + offset).to(torch.int16))  # a negative value wraps around to its two's complement
+        target_scales.copy_(torch.where(largest.isfinite(), largest / levels, math.nan)[:, 0])
+    return values, scales
+
+
+def _fingerprint(weight: Tensor) -> tuple[Any, ...]:
+    version = None if weight.is_inference() else private.version_of(weight)
+    return id(weight), version, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+
+
+class Int8Copy:
+    def __init__(self, weight: Tensor) -> None:
+        # The storage itself is watched, since after two casts another may lie at the same address.
+        self._storage, self._original = weakref.ref(weight.untyped_storage()), _fingerprint(weight)
+        self.is_outdated = False
+        with torch.no_grad(), arrays.exact_arithmetic(weight):
+            self.values, self.scales = _quantized(weight.detach())
+
+    def is_of(self, weight: Tensor) -> bool:
+        is_same = self._storage() is weight.untyped_storage() and self._original == _fingerprint(weight)
+        return is_same and not self.is_outdated
+
+
+def outdate(weight: Tensor | None) -> None:
+    if copy := _copies.get(id(weight)):
+        copy.is_outdated = True
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimisers, and those that write to `.data`, leave a weight's version as it was."""
+    if not arrays.is_compiling() and _copies:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                outdate(weight)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+def int8_copy(owner: nn.Module, name: str) -> Int8Copy:
+    """Of one of its parameters, which is plain memory on the CPU. Modules that share that share the copy."""
+    weight, memory = getattr(owner, name), memory_of(owner)
+    for copy in memory.get(name), _copies.get(id(weight)):
+        if copy is not None and copy.is_of(weight):
+            break
+    else:
+        _watch_optimizers()
+        copy = _copies[id(weight)] = Int8Copy(weight)
+    memory[name] = copy
+    return copy
+
+
+def wants_int8(owner: nn.Module) -> bool:
+    """For a call that needs no gradient. A reentrant checkpoint's only seems so, and must match its repeat."""
+    return vars(owner).get(QUANTIZES, False) and not (owner.training and private.is_inside_function())

@@ -1,0 +1,91 @@
+"""x @ weight.T + bias on the CPU kernels, with its gradients."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._cpu.products.choice import product_for
+from heedful._cpu.runtime.layouts import result
+from heedful._cpu.runtime.verdicts import ours_is_faster
+from heedful._frameworks.torch import arrays, private
+from heedful._frameworks.torch.memory import TENSORS
+from heedful._frameworks.torch.storage import is_cpu_memory
+from heedful._models.int8 import Int8Copy
+from heedful._ops.encoder.cpu.plan import Division, linear_image, rounded_up
+from heedful._ops.encoder.spec import Weights
+
+_FEW_TOKENS, _MANY_TOKENS = 16, 512
+_CLEAR_GAIN = 0.9  # alone, a linear layer gains nothing from fusing, so the product itself must be ahead
+
+
+def _is_transposed(matrix: Tensor) -> bool:
+    return matrix.stride(0) == 1 and matrix.stride(1) != 1
+
+
+def multiply(product: str, x: Tensor, weight: Tensor | Int8Copy, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """All are plain memory on the CPU, of sizes that fit, and not empty. The result has this dtype."""
+    rows = x.reshape(-1, x.shape[-1])
+    tokens, dim = rows.shape
+    if isinstance(weight, Int8Copy):
+        given, outputs, is_transposed = [weight.values, weight.scales], len(weight.scales), False
+    else:
+        outputs, is_transposed = weight.shape[0], _is_transposed(weight)
+        given = [weight.T if is_transposed else weight]
+    weights = Weights(
+        outputs, 0, "weight", "scales" if product == "int8" else None, None if bias is None else "bias", is_transposed
+    )
+    x_is_transposed = _is_transposed(rows)
+    out = TENSORS.allocate(result((*x.shape[:-1], outputs), arrays.DTYPE_NAMES[dtype]))[0]
+    inputs = [rows.T if x_is_transposed else rows, out.view(tokens, outputs), *given, *([] if bias is None else [bias])]
+    division = Division(rounded_up(tokens), TENSORS.threads(), product)
+    image = linear_image(division, dim, weights, x_is_transposed, tuple(map(arrays.dtype_name, inputs)))
+    with arrays.labelled("linear"):
+        TENSORS.run(image, inputs, tokens)
+    return out
+
+
+class Linear(torch.autograd.Function):
+    """`dtype` is the result's: the weight's, or autocast's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        for_x, for_weight, _, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
+        ctx.shapes, ctx.dtypes = (x.shape, weight.shape), (x.dtype, weight.dtype)
+        return multiply(product_for(arrays.DTYPE_NAMES[dtype]), x, weight, bias, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        d_rows, product = d_out.reshape(-1, d_out.shape[-1]), product_for(arrays.dtype_name(d_out))
+        # Since the forward pass, a saved tensor may have been offloaded or given other data.
+        are_plain = is_cpu_memory(d_rows) and all(
+            saved is None or (is_cpu_memory(saved) and (saved.shape, saved.dtype) == kind)
+            for saved, kind in zip((x, weight), zip(ctx.shapes, ctx.dtypes, strict=True), strict=True)
+        )
+        is_ours = are_plain and not (torch.is_grad_enabled() or arrays.is_traced() or arrays.under_forward_mode())
+
+        def times(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+            return multiply(product, left, right.T, None, dtype) if is_ours else left @ right.to(left.dtype)
+
+        d_x = times(d_rows, weight, ctx.dtypes[0]).view(ctx.shapes[0]) if for_x else None
+        d_weight = times(d_rows.T, x.reshape(-1, x.shape[-1]), ctx.dtypes[1]) if for_weight else None
+        return d_x, d_weight, d_rows.sum(0) if for_bias else None, None
+
+
+@functools.cache
+def _is_faster(dtype: torch.dtype, threads: int, tokens: int) -> bool:
+    x, weight = (torch.full((rows, 512), 0.01, dtype=dtype, device="cpu") for rows in (tokens, 1024))
+    name = arrays.dtype_name(x)
+    runs = lambda: multiply(product_for(name), x, weight, None, dtype), lambda: private.LINEAR(x, weight)
+    with torch.autocast("cpu", enabled=False):
+        return ours_is_faster(f"linear-{name}-{threads}-threads-{tokens}-tokens-{torch.__version__}", runs, _CLEAR_GAIN)
+
+
+def products_are_faster(dtype: torch.dtype, tokens: int) -> bool:
+    """Than PyTorch's. That depends on the processor, and on whether the tokens are few."""
+    return tokens >= _FEW_TOKENS and _is_faster(
+        dtype, TENSORS.threads(), _FEW_TOKENS if tokens < _MANY_TOKENS // 4 else _MANY_TOKENS
+    )

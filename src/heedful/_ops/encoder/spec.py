@@ -1,0 +1,55 @@
+"""A layer as the kernels' plans know it. Arrays appear by name, and None stands for one that is absent."""
+
+from typing import NamedTuple
+
+ACTIVATIONS = "identity", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"
+IDENTITY, RELU, GELU, GELU_TANH, QUICK_GELU, SILU = range(len(ACTIVATIONS))
+NO_NORM, LAYER_NORM, RMS_NORM = range(3)
+
+
+class Norm(NamedTuple):
+    kind: int = NO_NORM
+    epsilon: float = 0.0
+    weight_offset: float = 0.0  # added to each weight, as in Gemma
+    weight: str | None = None
+    bias: str | None = None
+
+
+class Weights(NamedTuple):
+    """Some consecutive rows of a linear layer."""
+
+    rows: int = 0
+    first_row: int = 0
+    weight: str | None = None
+    scales: str | None = None  # of each row, if the weights are int8
+    bias: str | None = None
+    is_transposed: bool = False  # the array is (inputs, outputs)
+
+
+class Half(NamedTuple):
+    """x = after(x + gain * of_branch(branch(before(x)))), where the branch is the attention or the MLP."""
+
+    before: Norm
+    of_branch: Norm
+    gain: str | None
+    after: Norm
+
+
+class Widths(NamedTuple):
+    dim: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    hidden: int
+
+
+class LayerSpec(NamedTuple):
+    sizes: Widths
+    halves: tuple[Half, Half]
+    qkvo: tuple[Weights, ...]
+    head_norms: tuple[Norm, Norm]  # of each head's queries and keys
+    scale: float
+    up: Weights
+    gate: Weights  # multiplies the activation
+    down: Weights
+    activation: int
