@@ -20,7 +20,13 @@ from heedful._models.trials import Findings, Ordinary, try_layer
 from heedful._ops import stand_in
 
 _LINEARS = nn.Linear, NonDynamicallyQuantizableLinear, nn.MultiheadAttention
-_LIBRARIES = "torch.nn.", "transformers.", "timm.", "peft."
+_LIBRARIES = (
+    "torch.nn.",
+    "transformers.",
+    "kernels.",
+    "timm.",
+    "peft.",
+)  # Transformers marks some classes through `kernels`
 _FLAG_TYPES = bool, int, float, str, type(None)
 _findings: dict[tuple[Any, ...], Findings | str] = {}
 

@@ -1,9 +1,10 @@
-"""Every CPU kernel. Each enters itself in `KERNELS` when the module that launches it is imported."""
+"""Every CPU kernel that this processor uses. Each enters `KERNELS` when the module that launches it is imported."""
 
 import importlib
 from pathlib import Path
 
 from heedful import _ops
+from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.kernel import KERNELS, Kernel
 
 
@@ -11,4 +12,5 @@ def all_kernels() -> list[Kernel]:
     operations = sorted(plan.parents[1].name for plan in Path(_ops.__file__).parent.glob("*/cpu/plan.py"))
     for module in *(f"_ops.{name}.cpu.plan" for name in operations), "_cpu.runtime.ffi.targets", "_cpu.products.peak":
         importlib.import_module(f"heedful.{module}")
-    return sorted(KERNELS.values(), key=lambda kernel: kernel.name)
+    in_use = "float32", product_for("bfloat16"), "int8"
+    return [kernel for _, kernel in sorted(KERNELS.items()) if kernel.source.product in in_use]

@@ -29,6 +29,8 @@ class Workload:
     flops: int  # the useful ones only
     tolerance: float  # for agreement, as a share of the largest value
     streamed: Sequence[Any] = ()  # if memory is the limit, the tensors that must be read once
+    product: str = "float32"  # whose peak is the limit otherwise
+    exact: Tensor | None = None  # float32's embeddings. The results are then judged by their cosines to these
 
 
 class Case(Protocol):
@@ -39,11 +41,11 @@ class Case(Protocol):
         """Make the inputs. With `quick`, leave out peers that take long to set up."""
 
 
-def imported(name: str) -> Any:
+def imported(name: str, extra: str = "heedful[bench]") -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise Unavailable(f"{name} is not installed; `make test` installs every peer") from error
+        raise Unavailable(f"{name} is not installed; {extra} has it") from error
 
 
 def normal_tensors(dtype: str, trained: bool) -> Callable[..., Tensor]:

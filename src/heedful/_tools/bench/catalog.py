@@ -1,7 +1,15 @@
 """Every named case."""
 
-from heedful._tools.bench import exact, in_jax, linear, models, neighborhood
+from heedful._tools.bench import embeddings, exact, in_jax, linear, models, neighborhood, other_models
 from heedful._tools.bench.case import Case
 
-CASES: dict[str, Case] = {**exact.CASES, **linear.CASES, **neighborhood.CASES, **in_jax.CASES, **models.CASES}
+CASES: dict[str, Case] = {
+    **exact.CASES,
+    **linear.CASES,
+    **neighborhood.CASES,
+    **in_jax.CASES,
+    **models.CASES,
+    **embeddings.CASES,
+    **other_models.CASES,
+}
 QUICK = "vision", "encoder", "vision-train", "padded", "bfloat16-train", "window", "decode", "linear-4k", "na2d"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from heedful._cpu.products.choice import product_for
 from heedful._ops.attention import attention
 from heedful._tools.bench import peers
 from heedful._tools.bench.case import Case, Contender, Workload, normal_tensors, with_gradients
@@ -85,6 +86,11 @@ class ExactCase:
             "heedful": lambda: self._contender(lambda p: attention(q, k, v, dropout=p, **ours), trained, d_out),
             "sdpa": lambda: self._contender(lambda p: sdpa(q, k, v, dropout_p=p, **theirs), trained, d_out),
         }
+        if self.dtype == "bfloat16" and not (self.only_sdpa or self.bias) and q.is_cpu:
+            wide = [x.detach().float().requires_grad_(self.train) for x in (q, k, v)]
+            contenders["heedful-float32"] = lambda: self._contender(
+                lambda p: attention(*wide, dropout=p, **ours), wide, d_out.float()
+            )
         inference = not (self.train or self.dropout or self.bias or self.padded or self.only_sdpa)
         if inference and queries == 1 and kv_heads != heads and not self.window:
             contenders["sdpa-folded"] = lambda: peers.sdpa_with_heads_as_queries(q, k, v)
@@ -97,7 +103,9 @@ class ExactCase:
         pairs = batch * int((end - first).sum()) if lengths is None else queries * int(lengths.sum())
         products = 6 if self.train else 2  # recomputing the scores in the backward pass is not useful work
         streamed = (k, v) if queries == 1 and not self.train else ()
-        return Workload(contenders, products * 2 * dim * heads * pairs, TOLERANCES[self.dtype], streamed)
+        return Workload(
+            contenders, products * 2 * dim * heads * pairs, TOLERANCES[self.dtype], streamed, product_for(self.dtype)
+        )
 
 
 @dataclass(frozen=True)
@@ -141,6 +149,11 @@ CASES: dict[str, Case] = {
     "dropout-train": ExactCase(_LONG, train=True, dropout=0.1),
     "bias-train": ExactCase(_LONG, train=True, bias=True),
     "bfloat16-train": ExactCase((1, 8, 1024, 64), train=True, dtype="bfloat16"),
+    **{
+        f"{name}-bfloat16{'-train' * train}": ExactCase(shape, train=train, dtype="bfloat16")
+        for name, shape in (("encoder", _ENCODER), ("long", _LONG))
+        for train in (False, True)
+    },
     "window": ExactCase(_LONG, causal=True, window=256),
     "decode": ExactCase((1, 32, 1, 128), keys=8192, kv_heads=8),
     "growing-cache": GrowingCacheCase(heads=9, kv_heads=3, dim=64, lengths=range(100, 401)),

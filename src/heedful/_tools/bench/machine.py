@@ -5,11 +5,28 @@ import importlib.metadata
 import platform
 from typing import Any
 
+from heedful._cpu.products.choice import PRODUCTS, instruction_for
 from heedful._cpu.target import TARGET
 from heedful._tools.diagnose import proc
 
 _PACKAGES = "heedful", "numpy", "numba", "llvmlite", "torch", "triton", "jax", "transformers", "onnxruntime", "openvino"
-_FEATURES = "avx", "avx2", "fma", "f16c", "avx512f", "avx512dq", "avx512bf16", "amx-bf16", "neon", "sve"
+_FEATURES = (
+    "avx",
+    "avx2",
+    "fma",
+    "f16c",
+    "avx512f",
+    "avx512dq",
+    "avxvnni",
+    "avx512vnni",
+    "avx512bf16",
+    "amx-bf16",
+    "neon",
+    "sve",
+    "dotprod",
+    "i8mm",
+    "bf16",
+)
 
 
 def versions() -> dict[str, str | None]:
@@ -29,4 +46,5 @@ def processor() -> dict[str, Any]:
         "architecture": TARGET.cpu,
         "features": [feature for feature in _FEATURES if feature in TARGET.features],
         "tile_shape": TARGET.shape.name,
+        "products": {product: instruction_for(product) for product in PRODUCTS},
     }

@@ -50,7 +50,7 @@ def nested_encoder(model: Any, ids: Tensor, mask: Tensor) -> Encode:
     return encode
 
 
-class _Exported(nn.Module):
+class Traceable(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -59,11 +59,14 @@ class _Exported(nn.Module):
         return self.model(ids, mask)[0]
 
 
-def exported(model: Any, ids: Tensor, mask: Tensor) -> bytes:
-    """As ONNX, with the batch's own shape fixed, which lets a runtime plan best."""
+def exported(model: Any, ids: Tensor, mask: Tensor, any_shape: bool = False) -> bytes:
+    """As ONNX. With the batch's own shape fixed, a runtime can plan best."""
+    axes = {name: {0: "batch", 1: "length"} for name in ("ids", "mask")} if any_shape else None
     file: Any = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(_Exported(model).eval(), (ids, mask), file, input_names=["ids", "mask"], dynamo=False)
+        torch.onnx.export(
+            Traceable(model).eval(), (ids, mask), file, input_names=["ids", "mask"], dynamic_axes=axes, dynamo=False
+        )
     return file.getvalue()
 
 

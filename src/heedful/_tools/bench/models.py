@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._cpu.products.choice import product_for
 from heedful._models import accelerate, linearize
-from heedful._tools.bench import model_peers
+from heedful._tools.bench import engines, model_peers
 from heedful._tools.bench.case import Contender, Workload, imported
 from heedful._tools.diagnose.checks import TOLERANCES
 
@@ -21,9 +22,16 @@ def _widths(dim: int, heads: int, layers: int) -> dict[str, int]:
     return {"hidden_size": dim, "num_attention_heads": heads, "intermediate_size": 4 * dim, "num_hidden_layers": layers}
 
 
-_MODELS: dict[str, tuple[str, dict[str, int]]] = {
+_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "bert-base": ("BertModel", _widths(768, 12, 12)),
     "MiniLM-L6": ("BertModel", _widths(384, 12, 6)),
+    "ELECTRA of bert-base's size": ("ElectraModel", {**_widths(768, 12, 12), "embedding_size": 768}),
+    # Its MLP has a gate, so two thirds of the width give it as many weights.
+    "ModernBERT of bert-base's size": ("ModernBertModel", {**_widths(768, 12, 12), "intermediate_size": 2048}),
+    "ESM of bert-base's size": (
+        "EsmModel",
+        {**_widths(768, 12, 12), "vocab_size": 30000, "pad_token_id": 0, "position_embedding_type": "rotary"},
+    ),
     "vit-base": ("ViTModel", _widths(768, 12, 12)),
     "CLIP ViT-L/14": ("CLIPVisionModel", {**_widths(1024, 16, 24), "patch_size": 14}),
     "distilgpt2": ("GPT2LMHeadModel", {"num_hidden_layers": 6}),
@@ -37,7 +45,7 @@ class ModelCase:
     batch: int
     length: int = 0  # 0 for pictures
     padded: bool = False  # lengths are from 8 to all
-    task: str = "inference"  # or "fine-tuning", "generation"
+    task: str = "inference"  # or "fine-tuning", "LoRA", "generation"
     linearized: bool = False
     layers: int | None = None  # in place of the checkpoint's number
     dtype: str = "float32"
@@ -56,7 +64,13 @@ class ModelCase:
             config.max_position_embeddings = max(self.length, 512)
         if config.is_encoder_decoder:
             config.num_decoder_layers = config.num_layers
-        return kind(config).to(getattr(torch, self.dtype)).eval()
+        model = kind(config).to(getattr(torch, self.dtype))
+        if self.task == "LoRA":
+            peft = imported("peft", "heedful[engines]")
+            model = peft.get_peft_model(
+                model, peft.LoraConfig(target_modules=["query", "value"], init_lora_weights=False)
+            )
+        return model.eval()
 
     def _inputs(self) -> dict[str, Tensor]:
         if not self.length:
@@ -79,7 +93,7 @@ class ModelCase:
                 loss = model(**inputs, labels=inputs["input_ids"][:, :_TARGET_TOKENS].contiguous()).loss
             else:
                 loss = model(**inputs)[0][real].sin().mean()
-            return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+            return torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], materialize_grads=True)
 
         return Contender(lambda: step(True), lambda: step(False), same_function=not self.linearized)
 
@@ -92,7 +106,10 @@ class ModelCase:
             "heedful": lambda: self._contender(change(copy.deepcopy(model)), inputs),
             "sdpa": lambda: self._contender(model, inputs),
         }
-        if self.task == "inference" and self.length and self.batch > 1:
+        if self.task == "inference" and self.dtype == "bfloat16" and self.length and inputs["input_ids"].is_cpu:
+            if not quick:
+                contenders["openvino"] = lambda: self._openvino_in_bfloat16(model, inputs)
+        elif self.task == "inference" and _MODELS[self.model][0] == "BertModel" and self.batch > 1:
             batch, onnx = (inputs["input_ids"], inputs["attention_mask"]), functools.cache(model_peers.exported)
             real = batch[1].bool()
             if self.padded:
@@ -105,7 +122,12 @@ class ModelCase:
                         lambda run: _inference(run(onnx(model, *batch), *batch), real, own_allocator=True), runtime
                     )
         tolerance = TOLERANCES["float32" if self.dtype == "float32" else "bfloat16"]  # roundings add up over the layers
-        return Workload(contenders, self._flops(model, inputs), tolerance)
+        return Workload(contenders, self._flops(model, inputs), tolerance, product=product_for(self.dtype))
+
+    def _openvino_in_bfloat16(self, model: Any, inputs: dict[str, Tensor]) -> Contender:
+        batch = inputs["input_ids"], inputs["attention_mask"]
+        engine = engines.openvino(model_peers.Traceable(copy.deepcopy(model).float()).eval(), batch, any_shape=False)
+        return _inference(lambda: engine(*batch), batch[1].bool(), own_allocator=True)
 
     def _flops(self, model: Any, inputs: dict[str, Tensor]) -> int:
         """Of the layers' weights against the real tokens; attention and the output layer are left out."""
@@ -121,7 +143,7 @@ class ModelCase:
             for name, weight in weights.items()
             if weight.ndim == 2 and any(part.isdigit() for part in name.split("."))
         )
-        return products * (6 if self.task == "fine-tuning" else 2)
+        return products * {"fine-tuning": 6, "LoRA": 4}.get(self.task, 2)
 
 
 def _inference(encode: Callable[[], Tensor], real: Any, **traits: bool) -> Contender:
@@ -132,9 +154,15 @@ def _inference(encode: Callable[[], Tensor], real: Any, **traits: bool) -> Conte
 CASES = {
     "bert-padded": ModelCase("bert-base", 32, 128, padded=True),
     "bert": ModelCase("bert-base", 32, 128),
+    "bert-bfloat16": ModelCase("bert-base", 8, 128, dtype="bfloat16"),
+    **{
+        f"{name.lower()}-padded": ModelCase(f"{name} of bert-base's size", 32, 128, padded=True)
+        for name in ("ELECTRA", "ModernBERT", "ESM")
+    },
     "minilm-padded": ModelCase("MiniLM-L6", 32, 128, padded=True),
     "minilm": ModelCase("MiniLM-L6", 32, 128),
     "minilm-tuning": ModelCase("MiniLM-L6", 32, 128, padded=True, task="fine-tuning"),
+    "minilm-lora": ModelCase("MiniLM-L6", 32, 128, padded=True, task="LoRA"),
     "minilm-sentence": ModelCase("MiniLM-L6", 1, 16),
     "vit": ModelCase("vit-base", 8),
     "clip": ModelCase("CLIP ViT-L/14", 2),

@@ -43,8 +43,9 @@ def import_openvino() -> Any:
     return imported("openvino")
 
 
-def openvino_compiled(model: Any) -> Any:
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+def openvino_compiled(model: Any, in_float32: bool = True) -> Any:
+    """Left to itself, it computes in bfloat16 where the processor can."""
+    settings = {"PERFORMANCE_HINT": "LATENCY"} | ({"INFERENCE_PRECISION_HINT": "f32"} if in_float32 else {})
     return (
         import_openvino()
         .Core()

@@ -28,12 +28,19 @@ def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
     return max(float(share) for share in shares)
 
 
+def _accuracy(workload: Workload, results: Sequence[Tensor]) -> dict[str, float]:
+    if workload.exact is None:
+        return {}
+    cosines = torch.cosine_similarity(results[0].double(), workload.exact.double(), dim=-1).nan_to_num(-1)
+    return {"mean_cosine": float(cosines.mean()), "least_cosine": float(cosines.min())}
+
+
 def _agreeing(workload: Workload, placing: Any = _IN_PLACE) -> tuple[dict[str, Contender], dict[str, dict[str, Any]]]:
     """The contenders that may be timed, and a report entry for each, timed or not."""
     with placing:
         contenders = {OURS: workload.contenders[OURS]()}
     ours = (contenders[OURS].checked_run or contenders[OURS].run)()
-    entries: dict[str, dict[str, Any]] = {OURS: {"status": "ok"}}
+    entries: dict[str, dict[str, Any]] = {OURS: {"status": "ok", **_accuracy(workload, ours)}}
     for name, set_up in workload.contenders.items():
         if name == OURS:
             continue
@@ -45,11 +52,15 @@ def _agreeing(workload: Workload, placing: Any = _IN_PLACE) -> tuple[dict[str, C
             reason = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
             entries[name] = {"status": "unavailable", "reason": reason.strip().splitlines()[0]}
             continue
-        difference = _difference(ours, theirs) if peer.same_function else None
+        accuracy = _accuracy(workload, theirs)
+        difference = (
+            1 - accuracy["mean_cosine"] if accuracy else _difference(ours, theirs) if peer.same_function else None
+        )
         if difference is None or difference <= workload.tolerance:
-            contenders[name], entries[name] = peer, {"status": "ok", "difference": difference}
+            contenders[name], entries[name] = peer, {"status": "ok", "difference": difference, **accuracy}
         else:
-            reason = f"results differ by {difference:.1e} of the largest value; {workload.tolerance:.0e} is allowed"
+            measure = "in their cosine to float32" if accuracy else "of the largest value"
+            reason = f"results differ by {difference:.1e} {measure}; {workload.tolerance:.0e} is allowed"
             entries[name] = {"status": "disagrees", "reason": reason}
     return contenders, entries
 
@@ -59,7 +70,7 @@ def _ceiling(workload: Workload, device: torch.device) -> tuple[Callable[[], Any
     if workload.streamed:
         return lambda: [tensor.sum() for tensor in workload.streamed], sum(x.nbytes for x in workload.streamed)
     if device.type == "cpu":
-        return lambda: multiply_add(TENSORS), multiply_add(TENSORS)
+        return lambda: multiply_add(TENSORS, workload.product), multiply_add(TENSORS, workload.product)
     square = torch.randn(_GPU_PRODUCT, _GPU_PRODUCT, dtype=torch.bfloat16, device=device)
     return lambda: square @ square, 2 * _GPU_PRODUCT**3
 
@@ -105,6 +116,7 @@ def run_case(
         "peak": {
             "value": ceiling_work / median(seconds[_CEILING]) / 1e9,
             "unit": "GB/s" if workload.streamed else "GFLOP/s",
+            "product": workload.product if on_cpu and not workload.streamed else None,
         },
         "contenders": entries,
     }

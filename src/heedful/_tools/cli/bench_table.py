@@ -18,6 +18,7 @@ def _figures(entry: dict[str, Any], is_ours: bool) -> list[str]:
         "" if is_ours else f"{entry['ratio']:.2f}x",
         *(["", ""] if entry["gflops"] is None else [f"{entry['gflops']:.0f}", f"{entry['share_of_peak']:.0%}"]),
         "" if memory is None else f"{memory / 1e6:,.0f} MB",
+        *([f"{entry['mean_cosine']:.5f} {entry['least_cosine']:.4f}"] if "mean_cosine" in entry else []),
     ]
 
 
@@ -33,7 +34,8 @@ def print_ring(report: dict[str, Any]) -> None:
 def print_report(report: dict[str, Any]) -> None:
     table = Table("case", "", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     notes: dict[str, None] = {}  # each once, in order
-    for heading in "time", "ratio", "GFLOP/s", "of peak", "memory":
+    has_cosines = any("mean_cosine" in entry for case in report["cases"] for entry in case["contenders"].values())
+    for heading in "time", "ratio", "GFLOP/s", "of peak", "memory", *["cosine"] * has_cosines:
         table.add_column(heading, justify="right", no_wrap=True)
     legend = Table.grid(padding=(0, 2))
     for case in report["cases"]:
@@ -43,7 +45,11 @@ def print_report(report: dict[str, Any]) -> None:
             )
             if "reason" in entry:
                 notes[f"{name}: {entry['reason']}"] = None
-        legend.add_row(case["name"], case["description"], f"peak {case['peak']['value']:.0f} {case['peak']['unit']}")
+        peak = case["peak"]
+        product = f" in {peak['product']}" if peak["product"] not in (None, "float32") else ""
+        legend.add_row(case["name"], case["description"], f"peak {peak['value']:.0f} {peak['unit']}{product}")
+    if has_cosines:
+        notes["cosine: to float32's embeddings, the mean and the least."] = None
 
     console = Console(markup=False, highlight=False)
     machine = report["gpu"] or f"{report['cpu']['name']}, {report['threads']} threads"

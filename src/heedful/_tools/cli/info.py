@@ -8,6 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from heedful._cpu.products.choice import PORTABLE
 from heedful._cpu.runtime.threads import process_threads
 from heedful._ops.dispatch import BACKENDS
 
@@ -69,6 +70,8 @@ def _print(facts: dict[str, Any]) -> None:
     table.add_row(
         "features", f"{' '.join(cpu['features']) or 'none listed'}; kernels use the {cpu['tile_shape']} tiles"
     )
+    products = cpu["products"] | ({"bfloat16": "widened to float32"} if cpu["products"]["bfloat16"] == PORTABLE else {})
+    table.add_row("products", "; ".join(f"{name}: {instruction}" for name, instruction in products.items()))
     for name, threads in facts["threads"].items():
         if threads:
             table.add_row(f"threads, {name}", f"{threads['count']}, on {threads['pool']}")
