@@ -117,10 +117,10 @@ def other_backends(request, monkeypatch):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """The names of the kernels that have run, once for each program."""
+    """The names of the kernels that have run, once for each stage."""
     ran, run = [], launch.run
     monkeypatch.setattr(
-        launch, "run", lambda image, *rest: (ran.extend(each.name for each in image.kernels), run(image, *rest))
+        launch, "run", lambda image, *rest: (ran.extend(each.name for each in image.stage_kernels), run(image, *rest))
     )
     return ran
 

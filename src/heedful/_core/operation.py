@@ -1,5 +1,6 @@
 """An operation, as the front ends know it. They derive its operators, derivatives and batching from this."""
 
+import functools
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from heedful._core.signature import Signature, Takes
 
 Wanted = tuple[str, ...]  # names: of the outputs that are formed on request, or of the inputs that need a gradient
 OPERATIONS: dict[str, "Operation"] = {}  # each enters itself
+
+
+_imported = functools.cache(importlib.import_module)
 
 
 class Path(NamedTuple):
@@ -26,7 +30,7 @@ class Path(NamedTuple):
     size_refusal: Callable[[Any], str | None] = lambda call: None
 
     def load(self) -> Any:
-        return importlib.import_module(self.module)
+        return _imported(self.module)
 
 
 class Native(NamedTuple):

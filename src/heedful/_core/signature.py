@@ -43,6 +43,8 @@ class Signature:
             for name, kind in call_type.__annotations__.items()
             if name not in self.inputs
         }
+        self._input_places = tuple((name, call_type._fields.index(name)) for name in self.inputs)
+        self._scalar_places = tuple(map(call_type._fields.index, self.scalars))
         self.main = tuple(name for name, operand in self.inputs.items() if operand.main)
         self.differentiable = tuple(name for name, operand in self.inputs.items() if operand.differentiable)
         self.optional_gradients = tuple(name for name in self.differentiable if name not in self.main)
@@ -64,10 +66,10 @@ class Signature:
 
     def arrays(self, call: Any) -> dict[str, Array]:
         """Those that are given."""
-        return {name: getattr(call, name) for name in self.inputs if getattr(call, name) is not None}
+        return {name: call[index] for name, index in self._input_places if call[index] is not None}
 
     def scalar_values(self, call: Any) -> tuple[Any, ...]:
-        return tuple([getattr(call, name) for name in self.scalars])
+        return tuple([call[index] for index in self._scalar_places])
 
     def call_of(self, arrays: Mapping[str, Array], scalars: Iterable[Any]) -> Any:
         """The reverse of `arrays` and `scalar_values`."""

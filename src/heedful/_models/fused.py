@@ -47,7 +47,9 @@ class BoundLayer:
             raise Undescribed(f"its weights are on {layer.qkvo[0].weight.device.type}, not the CPU")
         if not all(is_cpu_memory(x) and x.dtype in DTYPES for x in self.weights):
             raise Undescribed(NOT_PLAIN)
-        self._fingerprint, spec = _fingerprint(self.weights), self._spec(layer)
+        spec = self._spec(layer)
+        self._read_in_place = [x for x in self.weights if any(x is each for each in self._arrays.values())]
+        self._fingerprint = _fingerprint(self._read_in_place)
         self.kind = layer_kind(spec, tuple((name, arrays.dtype_name(x), x.ndim) for name, x in self._arrays.items()))
         self.frame = [word for x in self._arrays.values() for word in TENSORS.place_of(x)]
 
@@ -106,7 +108,7 @@ class BoundLayer:
         )
 
     def is_current(self) -> bool:
-        is_same = self._fingerprint == _fingerprint(self.weights)
+        is_same = self._fingerprint == _fingerprint(self._read_in_place)
         return is_same and all(map(Int8Copy.is_of, self._copies, self._copies.values()))
 
     def takes(self, x: Tensor, context: Context) -> bool:

@@ -7,9 +7,10 @@ output to the next layer, the list yields deferring stand-ins: they note their c
 import ast
 import functools
 import inspect
+import operator
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -18,8 +19,9 @@ from torch import nn
 
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.transformers import collected_outputs, is_collecting_hook
-from heedful._models.encoder import STEP_OF, Step, fused_call
+from heedful._models.encoder import STEP_OF, fused_call
 from heedful._models.fused import FusedCall, run_fused
+from heedful._models.vetting import vetted
 from heedful._ops import stand_in
 
 # What the other arguments may be made of: nothing that is called.
@@ -72,30 +74,53 @@ def _is_watched(layer: nn.Module) -> bool:
     return bool(hooks) and (not all(map(is_collecting_hook, hooks)) or bool(collected_outputs()))
 
 
+def _are_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
 class _Pending:
     """The calls that have been noted since the last launch."""
 
     def __init__(self) -> None:
-        self.first: Step | None = None
-        self.calls: list[FusedCall] = []
+        self._calls: list[FusedCall] = []
+        self._step: Any = None  # of the last call that was looked into
+        self._arguments: Sequence[Any] = ()
 
     def flushed(self, x: Any) -> Any:
         """The true value of what the last stand-in returned."""
-        first, calls = self.first, self.calls
-        self.first, self.calls = None, []
-        return x if first is None else first.finish(run_fused(calls, first.x))
+        calls, self._calls = self._calls, []
+        return self._step.finish(run_fused(calls, self._step.x)) if calls else x
+
+    def _repeated_call(self, layer: nn.Module) -> FusedCall | None:
+        """For the last call's arguments. If this layer is like that one, all that was found for it holds again."""
+        state, last = vetted(layer), self._calls[-1]
+        bound: Any = state.fused.get(last.product == "int8")
+        is_alike = bound and state.kind is self._step.state.kind and state.config is self._step.state.config
+        if not (is_alike and bound.kind is last.layer.kind and bound.is_current()):
+            return None
+        stand_in.note_call(state.attention, None)
+        return FusedCall(bound, last.product, last.context)
+
+    def _new_call(self, layer: nn.Module, x: Any, args: Any, kwargs: Any) -> FusedCall | None:
+        step = getattr(type(layer), STEP_OF)(layer, x, *args, **kwargs)
+        if isinstance(step, str) or step.layer.returns_tuple or step.keep_keys or not (call := fused_call(step)):
+            return None
+        if self._calls and not (step.finish is self._step.finish and call.joins(self._calls[0])):
+            return None
+        self._step = step
+        return call
 
     def defers(self, layer: nn.Module, x: Any, args: Any, kwargs: Any) -> bool:
-        step_of = getattr(type(layer), STEP_OF, None)
-        step = None if step_of is None or layer.training or _is_watched(layer) else step_of(layer, x, *args, **kwargs)
-        if not isinstance(step, Step) or step.layer.returns_tuple or step.keep_keys or not (call := fused_call(step)):
+        if not hasattr(type(layer), STEP_OF) or layer.training or _is_watched(layer):
             return False
-        if self.first is not None and not (step.finish is self.first.finish and call.joins(self.calls[0])):
-            return False
-        stand_in.note_call(layer, None)
-        self.first = self.first or step
-        self.calls.append(call)
-        return True
+        arguments = *args, *kwargs, *kwargs.values()
+        is_repeat = self._calls and _are_identical(arguments, self._arguments)
+        call = (is_repeat and self._repeated_call(layer)) or self._new_call(layer, x, args, kwargs)
+        if call:
+            stand_in.note_call(layer, None)
+            self._calls.append(call)
+            self._arguments = arguments
+        return bool(call)
 
 
 class _Deferring:

@@ -17,7 +17,7 @@ from heedful._models.int8 import QUANTIZES
 from heedful._models.layer import Layer
 from heedful._models.packing import Context, Packing, Window
 from heedful._models.patches import original_class
-from heedful._models.unfused import run_unfused
+from heedful._models.unfused import magnified, run_unfused
 from heedful._ops.encoder.spec import ACTIVATIONS, LAYER_NORM, RMS_NORM, Norm
 
 # The layer's own result for an input without padding. It is given the twin, and its description.
@@ -61,20 +61,14 @@ def _twin(module: nn.Module, generator: torch.Generator, training: bool) -> Any:
     return twin
 
 
-def _magnified(x: Tensor, rate: float) -> Tensor:
-    return x * (1 + rate)
-
-
 class _WithoutChance(TorchFunctionMode):
-    """Dropout magnifies instead, so that a trial shows where it is, and its rate."""
-
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if function is functional.dropout:
-            return _magnified(args[0], kwargs["p"] * kwargs["training"])
+            return magnified(args[0], kwargs["p"] * kwargs["training"])
         if function is private.SDPA:
             rate = kwargs.pop("dropout_p", 0.0)
-            return _magnified(function(*args, **kwargs), rate)
+            return magnified(function(*args, **kwargs), rate)
         return function(*args, **kwargs)
 
 
@@ -105,7 +99,7 @@ def try_layer(module: nn.Module, family: Family, ordinary: Ordinary, window: Win
             expected = results[0] if isinstance(results, tuple) else results
             for pre_norm in (layer.pre_norm,) if isinstance(module, nn.TransformerEncoderLayer) else (False, True):
                 if _agree(
-                    run_unfused(layer._replace(pre_norm=pre_norm), x, context, training, _magnified), expected, 1e-4
+                    run_unfused(layer._replace(pre_norm=pre_norm), x, context, training, is_trial=True), expected, 1e-4
                 ):
                     return Findings(pre_norm, isinstance(results, tuple))
     except Exception as error:

@@ -1,6 +1,6 @@
 """A described layer on packed tokens, in PyTorch's operations: for training, and for all that the kernels lack."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -17,15 +17,19 @@ def is_adapted(projection: Projection) -> bool:
     return not isinstance(projection.module, (nn.Linear, nn.MultiheadAttention))
 
 
-def _project(rows: Tensor, *projections: Projection) -> list[Tensor]:
+def _whole_output(projection: Projection, rows: Tensor, is_trial: bool) -> Tensor:
+    if is_adapted(projection):
+        return projection.module(rows)
+    if is_trial:
+        return functional.linear(rows, projection.weight, projection.bias)
+    return linears.project(projection.module, projection.weight_name, rows, projection.bias)
+
+
+def _project(is_trial: bool, rows: Tensor, *projections: Projection) -> list[Tensor]:
     whole: dict[nn.Module, Tensor] = {}
     for each in projections:
         if each.module not in whole:
-            whole[each.module] = (
-                each.module(rows)
-                if is_adapted(each)
-                else linears.project(each.module, each.weight_name, rows, each.bias)
-            )
+            whole[each.module] = _whole_output(each, rows, is_trial)
     return [
         whole[each.module].chunk(each.parts, -1)[each.part] if each.parts > 1 else whole[each.module]
         for each in projections
@@ -44,30 +48,33 @@ def _rotated(heads: Tensor, context: Context) -> Tensor:
     return (heads * cos + torch.cat([-second, first], -1) * sin).to(heads.dtype)
 
 
-def run_unfused(
-    layer: Layer, x: Tensor, context: Context, training: bool, stand_in: Callable[[Tensor, float], Tensor] | None = None
-) -> Tensor:
-    """x and the result are padded, (batch, length, dim). For a trial, `stand_in` takes the place of dropout."""
+def magnified(x: Tensor, rate: float) -> Tensor:
+    """In a trial it stands for dropout, and so shows where that is, and its rate."""
+    return x * (1 + rate)
+
+
+def run_unfused(layer: Layer, x: Tensor, context: Context, training: bool, is_trial: bool = False) -> Tensor:
+    """x and the result are padded, (batch, length, dim). A trial runs no kernel, and draws nothing."""
     rates, packing = layer.dropouts if training else (0.0,) * 4, context.packing
+    project = functools.partial(_project, is_trial)
 
     def drop(rows: Tensor, index: int) -> Tensor:
-        return (stand_in or functional.dropout)(rows, rates[index]) if rates[index] else rows
+        return (magnified if is_trial else functional.dropout)(rows, rates[index]) if rates[index] else rows
 
     def attend(rows: Tensor) -> Tensor:
-        q, k, v = (each.unflatten(1, (-1, layer.head_dim)) for each in _project(rows, *layer.qkvo[:3]))
+        q, k, v = (each.unflatten(1, (-1, layer.head_dim)) for each in project(rows, *layer.qkvo[:3]))
         q, k = (
             _rotated(_normalized(norm, heads), context) for norm, heads in zip(layer.head_norms, (q, k), strict=True)
         )
-        out = packing.attend(
-            q, k, v, context.window, context.bias, scale=layer.scale, dropout=0.0 if stand_in else rates[0]
-        )
-        return drop(_project((drop(out, 0) if stand_in else out).flatten(1), layer.qkvo[3])[0], 1)
+        options = {"backend": "reference"} if is_trial else {"dropout": rates[0]}
+        out = packing.attend(q, k, v, context.window, context.bias, scale=layer.scale, **options)
+        return drop(project((drop(out, 0) if is_trial else out).flatten(1), layer.qkvo[3])[0], 1)
 
     def mlp(rows: Tensor) -> Tensor:
         up, activation, down = layer.mlp
-        hidden, *gate = _project(rows, up, *([] if layer.gate is None else [layer.gate]))
+        hidden, *gate = project(rows, up, *([] if layer.gate is None else [layer.gate]))
         hidden = activation(hidden) * gate[0] if gate else activation(hidden)
-        return drop(_project(drop(hidden, 2), down)[0], 3)
+        return drop(project(drop(hidden, 2), down)[0], 3)
 
     rows = packing.pack(x)
     for branch, norm, branch_norm, gain in zip(

@@ -28,6 +28,7 @@ _LIBRARIES = (
     "peft.",
 )  # Transformers marks some classes through `kernels`
 _FLAG_TYPES = bool, int, float, str, type(None)
+_kinds: dict[tuple[Any, ...], object] = {}
 _findings: dict[tuple[Any, ...], Findings | str] = {}
 
 
@@ -117,30 +118,20 @@ class Vetted:
     def __init__(self, module: nn.Module) -> None:
         self._module, self._parts, self._family = module, list(module.modules()), family_of(module)
         self.snapshot, self._layer = Snapshot(self._parts), _described(module, self._family, self._parts)
+        self.attention = None if isinstance(self._layer, str) else self._layer.attention
+        self.config = getattr(self.attention, "config", None)
         self._tried: dict[tuple[Any, ...], Layer | str] = {}
         self.fused: dict[bool, Any] = {}  # its BoundLayers, without and with int8
 
-    @property
-    def attention(self) -> Any:
-        return None if isinstance(self._layer, str) else self._layer.attention
-
-    def _kind(self, layer: Layer) -> tuple[Any, ...]:
-        """Layers that are alike in this share one trial."""
+    @functools.cached_property
+    def kind(self) -> object:
+        """Layers that differ only in their weights' values have the same object here, and share one trial."""
         classes: list[Any] = list(map(original_class, self._parts))
-        flags = [
-            (name, x)
-            for part in self._parts
-            for name, x in vars(part).items()
-            if type(x) in _FLAG_TYPES and name != "layer_idx"
-        ]
-        activation = None if isinstance(layer.mlp[1], nn.Module) else layer.mlp[1]
-        return (
-            *classes,
-            *(kind.forward for kind in classes),
-            *flags,
-            activation,
-            *(x.shape for x in self._module.parameters()),
-        )
+        attributes = [item for part in self._parts for item in vars(part).items()]
+        flags = [(name, x) for name, x in attributes if type(x) in _FLAG_TYPES and name != "layer_idx"]
+        functions = [(name, x) for name, x in attributes if inspect.isroutine(x)]
+        shapes = [x.shape for x in self._module.parameters()]
+        return _kinds.setdefault((*classes, *(kind.forward for kind in classes), *flags, *functions, *shapes), object())
 
     def layer(self, ordinary: Ordinary, is_causal: bool) -> Layer | str:
         """Its description, once a trial has borne that out; or the reason why it takes the ordinary path."""
@@ -151,10 +142,10 @@ class Vetted:
             return "a module in it has hooks"
         # PyTorch hides its attention's dropout from a trial, and its own layer is known.
         training = module.training and not isinstance(module, nn.TransformerEncoderLayer)
-        mode = is_causal, training, implementation_of(getattr(layer.attention, "config", None))
+        mode = is_causal, training, implementation_of(self.config)
         if mode not in self._tried:
             assert self._family is not None
-            key = *self._kind(layer), *mode
+            key = self.kind, *mode
             if key not in _findings:
                 _findings[key] = try_layer(module, self._family, ordinary, CAUSAL if is_causal else WHOLE, training)
             found = _findings[key]

@@ -20,6 +20,9 @@ _FIRST_STAGE, _END_STAGE, _KERNELS, _OUT_OF_MEMORY = (
 _NEXT_ITEM, _END_ITEM = word_of(Queue, "next_item"), word_of(Queue, "end_item")
 
 
+_array_type = functools.lru_cache(PROGRAMS_KEPT)(ArrayType)  # finding one is quicker than making one
+
+
 def run(image: Image, frame: Sequence[int], openmp_parallel: Any) -> None:
     if not image.launches:
         return
@@ -49,7 +52,7 @@ class Launcher:
     runs_now = True  # or else its arrays will exist only when a compiled program runs
 
     def type_of(self, array: Array) -> ArrayType:
-        return ArrayType(self.arrays.dtype_name(array), array.shape)
+        return _array_type(self.arrays.dtype_name(array), array.shape)
 
     def threads(self) -> int:
         raise NotImplementedError

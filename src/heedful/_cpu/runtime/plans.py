@@ -87,7 +87,9 @@ class CpuPath(NamedTuple):
     def forward(self, call: Any, wanted: Wanted) -> dict[str, Array]:
         (plans, launcher), signature = self, self.plans.signature
         inputs = signature.arrays(call)
-        types, length = plans.with_length_class({name: launcher.type_of(array) for name, array in inputs.items()})
+        types, length = {name: launcher.type_of(array) for name, array in inputs.items()}, 0
+        if plans.growing_axis:
+            types, length = plans.with_length_class(types)
         arguments = signature.scalar_values(call), wanted, plans.facts(call, launcher)
         results = launcher.run(launcher.image(plans.forward_program, types, *arguments), list(inputs.values()), length)
         return {name: array for name, array in results.items() if name in signature.outputs}

@@ -111,6 +111,7 @@ class Division(NamedTuple):
             **blocks,
             **{name: weights_job(each, prefix) for name, each in weights.items()},
             x=x,
+            attended="queries",
             out=out,
             dim=dim,
             inner=heads * head_dim,

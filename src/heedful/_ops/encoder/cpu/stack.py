@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from heedful._core.operands import ArrayType
+from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
@@ -14,8 +15,9 @@ from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.encoder.cpu.plan import Division, any_strides, join_job, norm_job, weights_job
 from heedful._ops.encoder.spec import LayerSpec
 
-# Each scratch array with a row for each token, and its name as attention's (batch, heads, length, dim)
-_BY_HEADS = {"queries": "q", "keys": "k", "values": "v", "attended": "attention_out"}
+# Each scratch array with a row for each token, and its name as attention's (batch, heads, length, dim). The attention's
+# output takes the place of the queries, since an item reads a row before it writes it.
+_BY_HEADS = {"queries": "q", "keys": "k", "values": "v"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +49,12 @@ class Batch(NamedTuple):
 def _attention(layer: StackedLayer, prefix: str, results: Mapping[str, Result], threads: int) -> Stage:
     q, k, v = (ArrayType(*results[name][:2]) for name in "qkv")
     call = AttentionCall(q, k, v, left=layer.window[0], right=layer.window[1], scale=layer.kind.spec.scale)
-    return tiled_stage(
-        call, threads, out="attention_out", q_bounds="bounds", k_bounds="bounds", bias=f"{prefix}scores_bias"
-    )
+    return tiled_stage(call, threads, out="q", q_bounds="bounds", k_bounds="bounds", bias=f"{prefix}scores_bias")
 
 
 def _qkv(layer: StackedLayer, prefix: str, division: Division, x: str, **joining: Any) -> Stage:
     spec = layer.kind.spec
-    linears = [weights_job(weights, prefix, target) for weights, target in zip(spec.qkvo[:3], _BY_HEADS, strict=False)]
+    linears = [weights_job(weights, prefix, target) for weights, target in zip(spec.qkvo[:3], _BY_HEADS, strict=True)]
     has_heads = layer.rotary or spec.head_norms[0].kind or spec.head_norms[1].kind
     return division.project(
         x,
@@ -91,7 +91,7 @@ def _stages_by_rows(
         spec, (dim, heads, _, head_dim, hidden) = layer.kind.spec, layer.kind.spec.sizes
         yield _qkv(layer, prefix, division, x, **joining)
         yield attend(prefix)
-        yield division.project("attended", heads * head_dim, [weights_job(spec.qkvo[3], prefix, "branch")])
+        yield division.project("queries", heads * head_dim, [weights_job(spec.qkvo[3], prefix, "branch")])
         yield division.project(
             joining.get("joined", x),
             dim,
@@ -126,9 +126,10 @@ def stack_image(stack: tuple[StackedLayer, ...], batch: Batch, division: Divisio
     """The layers have the same sizes. `_sources` gives the order of the inputs."""
     layers = {f"{index}.": layer for index, layer in enumerate(stack)}
     (dim, heads, kv_heads, head_dim, hidden), rows = stack[0].kind.spec.sizes, (batch.samples, batch.length)
-    dtype = "bfloat16" if division.product == "bfloat16" else "float32"
+    # Beside int8's rounding, bfloat16's is lost.
+    dtype = "float32" if division.product == "float32" else product_for("bfloat16")
     results, by_heads = {}, {}
-    for (name, alias), count in zip(_BY_HEADS.items(), (heads, kv_heads, kv_heads, heads), strict=True):
+    for (name, alias), count in zip(_BY_HEADS.items(), (heads, kv_heads, kv_heads), strict=True):
         results[name] = result((*rows, count * head_dim), dtype, zeroed=batch.returns_keys)
         by_heads[alias] = result((batch.samples, count, batch.length, head_dim), dtype, heads_last=True)
 
