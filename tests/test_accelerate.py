@@ -46,7 +46,7 @@ def test_inference_runs_fused_and_gives_the_same_outputs(family, padding, kernel
     inputs = inputs_for(original, padding)
     assert_close(real_states(fast, inputs), real_states(original, inputs))
     assert kernels.count("encoder_finish") == (0 if family == "bert-mish" else 2)
-    assert not heedful.acceleration_report(fast).left
+    assert list(heedful.acceleration_report(fast).left) == ["head.attention"] * (family == "siglip")
     if original(**inputs).get("pooler_output") is not None:
         assert_close(fast(**inputs).pooler_output, original(**inputs).pooler_output)
 
@@ -233,9 +233,9 @@ def test_restoring_and_failing_part_way_leave_the_model_as_it_was(monkeypatch):
 
 def test_nothing_to_change_and_no_model():
     with pytest.warns(UserWarning, match="nothing to change: heedful found no attention"):
-        heedful.accelerate(nn.Linear(3, 3))
-    with pytest.warns(UserWarning, match="attention interface"):
-        heedful.accelerate(hf.BloomModel(hf.BloomConfig(vocab_size=9, n_layer=1)))
+        heedful.accelerate(nn.Conv1d(3, 3, 1))
+    bloom = heedful.accelerate(hf.BloomModel(hf.BloomConfig(vocab_size=9, n_layer=1)))
+    assert "attention interface" in heedful.acceleration_report(bloom).left[""]
     with pytest.raises(TypeError, match="Module"):
         heedful.accelerate("bert-base-uncased")
 
@@ -360,8 +360,8 @@ def test_a_pipeline_and_sentence_transformers(kernels):
 def test_the_host_is_timed_once(monkeypatch, kernels):
     monkeypatch.undo()
     encoder.kernels_are_faster.cache_clear()
-    state, slow = torch.get_rng_state(), encoder._with_kernels
-    monkeypatch.setattr(encoder, "_with_kernels", lambda *arguments: [slow(*arguments) for _ in range(20)])
-    assert not encoder.kernels_are_faster(1, 16)
+    state, slow = torch.get_rng_state(), encoder.run_fused
+    monkeypatch.setattr(encoder, "run_fused", lambda *arguments: [slow(*arguments) for _ in range(20)])
+    assert not encoder.kernels_are_faster(torch.float32, 1, 16)
     encoder.kernels_are_faster.cache_clear()
     assert torch.equal(state, torch.get_rng_state())

@@ -10,9 +10,11 @@ from typer.testing import CliRunner
 from heedful._cpu.runtime import cache
 from heedful._ops.linear.cpu import plan as linear_plan
 from heedful._ops.neighborhood.cpu import plan as neighborhood_plan
-from heedful._tools.bench import catalog, exact, in_jax, models, peers
+from heedful._tools.bench import catalog, embeddings, exact, in_jax, models, other_models, peers
 from heedful._tools.cli import app
 from heedful._tools.kernels import all_kernels
+
+WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES
 
 
 def invoke(*arguments):
@@ -53,7 +55,7 @@ def test_a_shape_of_ones_own_beside_every_peer(options):
         assert entry["gflops"] * 1e9 * entry["seconds"] == pytest.approx(4 * 16 * 2 * pairs)
 
 
-@pytest.mark.parametrize("name", [name for name in catalog.CASES if name not in models.CASES | in_jax.CASES])
+@pytest.mark.parametrize("name", [name for name in catalog.CASES if name not in WHOLE_MODELS | in_jax.CASES])
 def test_each_case_agrees_with_its_peers_at_a_small_size(name):
     from heedful._tools.bench.runner import _agreeing
 
@@ -89,6 +91,26 @@ def test_each_model_case_agrees_with_its_peers_at_a_small_size(name):
     _, entries = _agreeing(small.prepare(quick=name != "minilm-padded"))
     assert len(entries) > 1
     assert {entry["status"] for entry in entries.values()} == {"ok"}, entries
+
+
+@pytest.mark.pretrained
+@pytest.mark.one_in(4)
+@pytest.mark.filterwarnings("ignore")
+def test_each_engines_int8_agrees_with_float32():
+    from heedful._tools.bench.runner import _agreeing
+
+    _, entries = _agreeing(embeddings.EmbeddingCase("MiniLM-L6", 2, 4).prepare(quick=False))
+    assert len(entries) == 7
+    assert {entry["status"] for entry in entries.values()} == {"ok"}, entries
+
+
+@pytest.mark.one_in(4)
+@pytest.mark.parametrize("name", other_models.CASES)
+def test_each_other_models_int8_agrees_with_float32(name):
+    from heedful._tools.bench.runner import _agreeing
+
+    _, entries = _agreeing(other_models.CASES[name].prepare(quick=True))
+    assert [entry["status"] for entry in entries.values()] == ["ok"] * 3
 
 
 def test_a_missing_peer_is_named_and_a_wrong_result_is_not_timed(monkeypatch):

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
 import heedful
-from heedful._models import encoder, vetting
+from heedful._models import encoder, trials, vetting
 from heedful.hf._mask import MaskRule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -279,22 +279,22 @@ def test_a_layer_with_extra_keys_does_not_share_a_plain_layers_trial():
 
 
 def test_the_trial_is_invisible_to_other_threads(monkeypatch):
-    model, modes, with_pytorch = heedful.accelerate(encoder_layer().train()), [], vetting.with_pytorch
+    model, modes, run_unfused = heedful.accelerate(encoder_layer().train()), [], trials.run_unfused
 
     def look_from_another_thread(*arguments):
         thread = threading.Thread(target=lambda: modes.extend(part.training for part in model.modules()))
         thread.start()
         thread.join()
-        return with_pytorch(*arguments)
+        return run_unfused(*arguments)
 
-    monkeypatch.setattr(vetting, "_verdicts", {})
-    monkeypatch.setattr(vetting, "with_pytorch", look_from_another_thread)
+    monkeypatch.setattr(vetting, "_findings", {})
+    monkeypatch.setattr(trials, "run_unfused", look_from_another_thread)
     model(torch.randn(2, 9, 32))
     assert modes == [True] * len(list(model.modules()))
 
 
 def test_the_trial_may_fall_inside_a_checkpoint(monkeypatch):
-    monkeypatch.setattr(vetting, "_verdicts", {})
+    monkeypatch.setattr(vetting, "_findings", {})
     models, x = pair(encoder_layer), torch.randn(2, 9, 32, requires_grad=True)
     losses = (torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sin().sum() for model in models)
     assert_same(*(torch.autograd.grad(loss, x)[0] for loss in losses))
@@ -398,10 +398,10 @@ def test_a_processors_sdpa_runs_on_heedful(kernels):
 
 def test_the_report_says_what_runs_fused_and_what_does_not(kernels):
     _, fast = pair(ENCODERS["bert"])
-    for dtype, is_fused in (torch.float32, True), (torch.bfloat16, False):
-        summary = heedful.acceleration_report(fast.to(dtype)).changed["encoder.layer.0"]
-        assert ("runs fused" in summary) == is_fused
-    assert "its weights are bfloat16" in summary
+    for dtype in torch.float32, torch.bfloat16:
+        assert "runs fused" in heedful.acceleration_report(fast.to(dtype)).changed["encoder.layer.0"]
+    assert "runs unfused, because" in str(heedful.acceleration_report(pair(ENCODERS["bert-mish"])[1]))
+    assert "float64" in reasons(fast.double())
     torch.ao.quantization.quantize_dynamic(fast.float(), {nn.Linear}, inplace=True)
     assert "quantized.dynamic.modules.linear.Linear, not a plain nn.Linear" in reasons(fast)
 

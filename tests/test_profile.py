@@ -172,7 +172,7 @@ def test_every_code_has_a_test():
         ("long", "baseline", "matmul, softmax, matmul", [1, 4, 2048, 8], 1),
         ("long", "candidate", "heedful::attention", [1, 4, 2048, 8], 1),
         ("padded", "baseline", "aten::_native_multi_head_attention", [4, 4, 20, 8], 2),
-        ("padded", "candidate", "heedful::attention (packed)", [4, 40, 8], 2),
+        ("padded", "candidate", "heedful::attention", [4, 4, 20, 8], 2),
         ("dropout", "baseline", "aten::_scaled_dot_product_attention_math", [1, 4, 100, 8], 1),
         ("short linear", "candidate", "heedful::linear_attention", [1, 4, 64, 8], 1),
     ],

@@ -33,6 +33,11 @@ def memory_of(module: nn.Module) -> dict[str, Any]:
     return memory
 
 
+def forget(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop(_MEMORY, None)
+
+
 class _LikeItsBase(type):
     """Tools look a layer's class up in a table, as PyTorch's quantisation does. They find the subclass too."""
 
@@ -133,8 +138,8 @@ def undo_all(model: nn.Module) -> None:
     for _, module in wrapped:  # a parametrization gave this linear layer a class of its own, which it keeps
         type(module).__bases__ = (nn.Linear,)
         vars(module)[_RECORD] = [change for change in vars(module)[_RECORD] if change.name != "__class__"]
+    forget(model)
     for module in model.modules():
-        vars(module).pop(_MEMORY, None)
         for change in reversed(vars(module).pop(_RECORD, ())):
             change.undo()
 

@@ -22,6 +22,7 @@ from heedful._models.patches import (
     all_or_nothing,
     changed_names,
     checked_model,
+    forget,
     original_class,
     patch_of,
     undo_all,
@@ -177,6 +178,8 @@ def report(model: nn.Module) -> AccelerationReport:
     changed, left = {}, _layers_without_fast_path(checked_model(model))
     for name, finding in _findings(model, for_report=True):
         module = model.get_submodule(name)
+        if family_of(module) and not patch_of(module):  # a report leaves no trace on a plain layer
+            forget(module)
         if finding.is_made and patch_of(module) and "forward" in vars(module):
             left[name] = "its forward has been replaced on the instance, as a device_map does, and may bypass heedful"
         elif finding.is_made:

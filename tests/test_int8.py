@@ -1,0 +1,181 @@
+"""`accelerate(model, quantize="int8")`: how near it stays, and that its copies of the weights are never stale."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+from tiny_models import ENCODERS, build, inputs_for
+from torch import nn
+
+import heedful
+from heedful._models import quantizing
+from heedful._tools.bench import embeddings
+
+
+def quantized(model):
+    return heedful.accelerate(copy.deepcopy(model), quantize="int8")
+
+
+def distance(found, expected):
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+def states(model, inputs):
+    return model(**inputs)[0][inputs.get("attention_mask", torch.tensor(1)).bool()]
+
+
+@pytest.mark.parametrize("family", [name for name in ENCODERS if name != "bert-mish"])
+@pytest.mark.usefixtures("poisoned_memory")
+@torch.no_grad()
+def test_each_family_stays_near_float32_with_many_tokens_and_few(family, kernels):
+    original = build(ENCODERS[family], 0.3 if "t5" in family else 1)  # T5 does not scale its scores
+    fast = quantized(original)
+    for inputs in inputs_for(original), inputs_for(original, batch=1, length=9):
+        assert 1e-5 < distance(states(fast, inputs), states(original, inputs)) < 0.04
+    assert "encoder_finish_int8" in kernels
+    assert "runs fused in inference in int8" in str(heedful.acceleration_report(fast))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 1, 1), (5, 63, 3), (200, 65, 101), (17, 1100, 40)])
+@pytest.mark.usefixtures("poisoned_memory")
+@torch.no_grad()
+def test_a_linear_layer_of_any_width(tokens, inputs, outputs, dtype, kernels):
+    original, x = nn.Linear(inputs, outputs, dtype=dtype), torch.randn(2, inputs, tokens, dtype=dtype).mT
+    found = quantized(original)(x)
+    assert (found.dtype, kernels) == (dtype, ["encoder_project_int8"])
+    assert distance(found, original(x)) < 0.03
+
+
+@torch.no_grad()
+def test_an_outlier_does_not_drown_the_other_features():
+    original, x = nn.Linear(256, 64, bias=False), torch.randn(20, 256)
+    x[:, 7], original.weight[:, 7] = 100, 0
+    assert distance(quantized(original)(x), original(x)) < 0.06  # rounding them unmixed gives 0.23
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@torch.no_grad()
+def test_zeros_stay_zeros_and_what_is_not_finite_stays_so(value):
+    original, x = nn.Linear(70, 5, bias=False), torch.randn(6, 70)
+    x[0], x[1, 69], original.weight[0], original.weight[1, 3] = 0, value, 0, value
+    found, expected = quantized(original)(x), original(x)
+    assert torch.equal(found.isfinite(), expected.isfinite())
+    assert torch.equal(found == 0, expected == 0)
+
+
+@torch.no_grad()
+def test_a_sample_does_not_depend_on_its_batch():
+    fast = quantized(build(ENCODERS["bert"]))
+    inputs = inputs_for(fast)
+    others = inputs | {"input_ids": inputs["input_ids"].clone()}
+    others["input_ids"][1:] = others["input_ids"][1:].where(inputs["attention_mask"][1:] == 0, 5)
+    length = int(inputs["attention_mask"][0].sum())
+    among, alone = fast(**inputs)[0][0, :length], fast(inputs["input_ids"][:1, :length])[0][0]
+    assert torch.equal(fast(**others)[0][0, :length], among)
+    assert distance(alone, among) < 1e-5
+
+
+def load(model, other):
+    model.load_state_dict(other.state_dict())
+
+
+def load_by_assignment(model, other):
+    model.load_state_dict(copy.deepcopy(other.state_dict()), assign=True)
+
+
+def assign(model, other):
+    for name, weight in other.named_parameters():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, copy.deepcopy(weight))
+
+
+def step(model, other, **options):
+    for weight, target in zip(model.parameters(), other.parameters(), strict=True):
+        weight.grad = (weight - target).detach()
+    torch.optim.SGD(model.parameters(), 1.0, **options).step()
+
+
+def fused_step(model, other):
+    step(model, other, fused=True)
+
+
+def edit_data(model, other):
+    for weight, target in zip(model.parameters(), other.parameters(), strict=True):
+        weight.data.copy_(target)
+
+
+def edit_data_and_cast(model, other):
+    edit_data(model, other)
+    model.double().float()
+
+
+def edit_data_and_accelerate(model, other):
+    edit_data(model, other)
+    heedful.accelerate(model, quantize="int8")
+
+
+CHANGES = load, load_by_assignment, assign, step, fused_step, edit_data_and_cast, edit_data_and_accelerate
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", ["linear", "layer"])
+@torch.no_grad()
+def test_no_copy_goes_stale(kind, change):
+    make = {"linear": lambda: nn.Linear(32, 9), "layer": lambda: nn.TransformerEncoderLayer(32, 4, 50)}[kind]
+    fast, other, x = quantized(build(make)), build(make), torch.randn(9, 3, 32)
+    assert distance(fast(x), other(x)) > 0.3
+    change(fast, other)
+    assert 0 < distance(fast(x), other(x)) < 0.04
+
+
+@torch.inference_mode()
+def test_loading_under_inference_mode_leaves_no_stale_copy():
+    fast, other, x = quantized(nn.Linear(32, 9)), nn.Linear(32, 9), torch.randn(9, 32)
+    load(fast, other)
+    assert distance(fast(x), other(x)) < 0.04
+
+
+def test_training_saving_and_restoring_use_the_originals():
+    original = build(ENCODERS["bert"])
+    fast, inputs = quantized(original), inputs_for(original)
+    assert distance(states(fast, inputs).detach(), states(original, inputs).detach()) < 1e-5
+    torch.testing.assert_close(fast.state_dict(), original.state_dict(), rtol=0, atol=0)
+    with torch.no_grad():
+        assert torch.equal(states(pickle.loads(pickle.dumps(fast)), inputs), states(fast, inputs))
+        assert torch.equal(states(heedful.restore(fast), inputs), states(original, inputs))
+
+
+@pytest.mark.parametrize(
+    ("device", "quantize", "message"),
+    [("cpu", "int4", "must be 'int8' or None"), ("cpu", True, "got True"), ("meta", "int8", "1.weight is on meta")],
+)
+def test_a_bad_request_leaves_the_model_untouched(device, quantize, message):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, device=device))
+    with pytest.raises(ValueError, match=message):
+        heedful.accelerate(model, quantize=quantize)
+    assert all(type(layer) is nn.Linear for layer in model)
+
+
+def test_a_long_wait_is_explained(monkeypatch):
+    notices = []
+    monkeypatch.setattr(quantizing, "notify", notices.append)
+    quantized(nn.Linear(4, 4))
+    assert not notices
+    monkeypatch.setattr(quantizing, "_NOTICEABLE_SECONDS", -1)
+    quantized(nn.Linear(4, 4))
+    assert "int8" in notices[0]
+
+
+@pytest.mark.pretrained
+def test_pretrained_embeddings_keep_their_direction():
+    name = embeddings.CHECKPOINTS["MiniLM-L6"]
+    model = hf.AutoModel.from_pretrained(name)
+    batches = embeddings.sorted_batches(hf.AutoTokenizer.from_pretrained(name), embeddings.prose()[:32], 8)
+    cosines = torch.cosine_similarity(
+        *(embeddings.embed(embeddings.in_pytorch(each), batches) for each in (model, quantized(model)))
+    )
+    assert 0.999 < cosines.mean() < 1 - 1e-6
+    assert cosines.min() > 0.996
