@@ -76,7 +76,7 @@ class OtherModelCase:
             return Contender(torch.inference_mode()(lambda: (run(model).flatten(1),)))
 
         with FlopCounterMode(display=False) as counter, torch.no_grad():
-            exact = run(model.eval()).flatten(1)
+            exact = run(model.eval().requires_grad_(False)).flatten(1)
         contenders = {
             "heedful": lambda: contender(accelerate(copy.deepcopy(model), quantize="int8")),
             "sdpa": lambda: contender(model),
