@@ -126,8 +126,8 @@ def stack_image(stack: tuple[StackedLayer, ...], batch: Batch, division: Divisio
     """The layers have the same sizes. `_sources` gives the order of the inputs."""
     layers = {f"{index}.": layer for index, layer in enumerate(stack)}
     (dim, heads, kv_heads, head_dim, hidden), rows = stack[0].kind.spec.sizes, (batch.samples, batch.length)
-    # Beside int8's rounding, bfloat16's is lost.
-    dtype = "float32" if division.product == "float32" else product_for("bfloat16")
+    # Beside int8, attention keeps the model's precision: a head with huge scores suffers more from bfloat16.
+    dtype = product_for(batch.dtype) if division.product == "int8" else division.product
     results, by_heads = {}, {}
     for (name, alias), count in zip(_BY_HEADS.items(), (heads, kv_heads, kv_heads), strict=True):
         results[name] = result((*rows, count * head_dim), dtype, zeroed=batch.returns_keys)
