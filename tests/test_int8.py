@@ -102,22 +102,22 @@ def fused_step(model, other):
     step(model, other, fused=True)
 
 
-def edit_data(model, other):
+def edit_unseen(model, other):
     for weight, target in zip(model.parameters(), other.parameters(), strict=True):
         weight.data.copy_(target)
 
 
-def edit_data_and_cast(model, other):
-    edit_data(model, other)
+def edit_unseen_and_cast(model, other):
+    edit_unseen(model, other)
     model.double().float()
 
 
-def edit_data_and_accelerate(model, other):
-    edit_data(model, other)
+def edit_unseen_and_accelerate(model, other):
+    edit_unseen(model, other)
     heedful.accelerate(model, quantize="int8")
 
 
-CHANGES = load, load_by_assignment, assign, step, fused_step, edit_data_and_cast, edit_data_and_accelerate
+CHANGES = load, load_by_assignment, assign, step, fused_step, edit_unseen_and_cast, edit_unseen_and_accelerate
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -125,7 +125,10 @@ CHANGES = load, load_by_assignment, assign, step, fused_step, edit_data_and_cast
 @torch.no_grad()
 def test_no_copy_goes_stale(kind, change):
     make = {"linear": lambda: nn.Linear(32, 9), "layer": lambda: nn.TransformerEncoderLayer(32, 4, 50)}[kind]
-    fast, other, x = quantized(build(make)), build(make), torch.randn(9, 3, 32)
+    original, other, x = build(make), build(make), torch.randn(9, 3, 32)
+    for weight in *original.parameters(), *other.parameters():
+        weight[0] = 0  # so that the first values do not betray the change
+    fast = quantized(original)
     assert distance(fast(x), other(x)) > 0.3
     change(fast, other)
     assert 0 < distance(fast(x), other(x)) < 0.04
@@ -134,8 +137,23 @@ def test_no_copy_goes_stale(kind, change):
 @torch.inference_mode()
 def test_loading_under_inference_mode_leaves_no_stale_copy():
     fast, other, x = quantized(nn.Linear(32, 9)), nn.Linear(32, 9), torch.randn(9, 32)
+    other.weight[0] = fast.weight[0]
     load(fast, other)
     assert distance(fast(x), other(x)) < 0.04
+
+
+@torch.no_grad()
+def test_merging_an_adapter_leaves_no_stale_copy():
+    peft, original, outputs = pytest.importorskip("peft"), build(ENCODERS["bert"]), []
+    inputs = inputs_for(original)
+    for model in quantized(original), original:
+        before, config = (
+            states(model, inputs),
+            peft.LoraConfig(target_modules=["value", "dense"], init_lora_weights=False),
+        )
+        torch.manual_seed(0)
+        outputs.append(states(peft.get_peft_model(model, config).merge_and_unload(), inputs))
+    assert distance(*outputs) < 0.04 < distance(outputs[1], before) / 2
 
 
 def test_training_saving_and_restoring_use_the_originals():

@@ -4,6 +4,7 @@ Each row is mixed by a Hadamard transform in runs of 64, and rounded with one sc
 alike, which leaves the products as they were, and spreads an outlier so thin that nothing needs calibrating.
 """
 
+import ctypes
 import functools
 import math
 import weakref
@@ -19,6 +20,7 @@ from heedful._models.patches import memory_of
 
 QUANTIZES = "_heedful_quantizes"  # set on each module whose weights get copies
 _ELEMENTS_AT_ONCE = 1 << 18
+_WATCHED_BYTES = 64
 _copies: "weakref.WeakValueDictionary[int, Int8Copy]" = weakref.WeakValueDictionary()  # by their original's id
 
 
@@ -53,12 +55,17 @@ class Int8Copy:
         # The storage itself is watched, since after two casts another may lie at the same address.
         self._storage, self._original = weakref.ref(weight.untyped_storage()), _fingerprint(weight)
         self.is_outdated = False
+        # Libraries edit whole matrices through `.data`, as peft does to merge an adapter. The first values show that.
+        allocated = weight.untyped_storage().nbytes() - int(weight.storage_offset()) * weight.element_size()
+        self._watched = (ctypes.c_char * min(allocated, _WATCHED_BYTES)).from_address(weight.data_ptr())
+        self._first_values = self._watched.raw
         with torch.no_grad(), arrays.exact_arithmetic(weight):
             self.values, self.scales = _quantized(weight.detach())
 
     def is_of(self, weight: Tensor) -> bool:
+        """The watched bytes are read last, once it is known that they are still this weight's."""
         is_same = self._storage() is weight.untyped_storage() and self._original == _fingerprint(weight)
-        return is_same and not self.is_outdated
+        return is_same and not self.is_outdated and self._watched.raw == self._first_values
 
 
 def outdate(weight: Tensor | None) -> None:

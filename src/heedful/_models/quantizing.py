@@ -36,7 +36,7 @@ def check(model: nn.Module, quantize: Any) -> None:
 
 
 def choose(changes: Changes, model: nn.Module, quantize: str | None) -> None:
-    """Copies are made afresh, since an edit through `.data` leaves no trace."""
+    """Copies are made afresh, since an edit through `.data` may leave no trace."""
     weights, start = list(_weights(model)), time.perf_counter()
     for _, module, name in weights:
         outdate(getattr(module, name))
