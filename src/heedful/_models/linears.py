@@ -16,7 +16,7 @@ from heedful._ops import stand_in
 _PYTORCHS_FORWARD = nn.Linear.forward if nn.Linear.forward.__globals__["__name__"] == nn.Linear.__module__ else None
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _LEAST_MULTIPLICATIONS = 1 << 23  # with fewer, the checks and the launch cost more than faster products save
-_LEAST_WIDTH = 32  # and moving the tokens into panels does, for a layer that is this narrow on either side
+_LEAST_WIDTH = 128  # and moving the tokens into panels does, for a layer that is narrower on either side
 
 
 def is_plain_matrix(weight: Any) -> bool:
