@@ -150,7 +150,7 @@ def test_random_cases_and_ring_attention():
 
 
 def test_listing_cases():
-    assert list(json.loads(invoke("bench", "--list", "--json", "long*").stdout)) == ["long", "long-train"]
+    assert list(json.loads(invoke("bench", "--list", "--json", "vision*").stdout)) == ["vision", "vision-train"]
     assert all(name in invoke("bench", "--list", "--quick").stdout for name in catalog.QUICK)
 
 

@@ -281,11 +281,11 @@ def test_a_layer_with_extra_keys_does_not_share_a_plain_layers_trial():
 def test_the_trial_is_invisible_to_other_threads(monkeypatch):
     model, modes, run_unfused = heedful.accelerate(encoder_layer().train()), [], trials.run_unfused
 
-    def look_from_another_thread(*arguments):
+    def look_from_another_thread(*arguments, **options):
         thread = threading.Thread(target=lambda: modes.extend(part.training for part in model.modules()))
         thread.start()
         thread.join()
-        return run_unfused(*arguments)
+        return run_unfused(*arguments, **options)
 
     monkeypatch.setattr(vetting, "_findings", {})
     monkeypatch.setattr(trials, "run_unfused", look_from_another_thread)
@@ -405,9 +405,9 @@ def test_the_report_says_what_runs_fused_and_what_does_not(kernels):
     torch.ao.quantization.quantize_dynamic(fast.float(), {nn.Linear}, inplace=True)
     assert "quantized.dynamic.modules.linear.Linear, not a plain nn.Linear" in reasons(fast)
 
-    _, fast = pair(lambda: hf.ElectraModel(hf.ElectraConfig(**TEXT)))
+    _, fast = pair(lambda: hf.DebertaV2Model(hf.DebertaV2Config(**TEXT)))
     left = heedful.acceleration_report(fast).left
-    assert left == dict.fromkeys(("encoder.layer.0", "encoder.layer.1"), "there is no fast path for ElectraLayer")
+    assert left["encoder.layer.0"] == left["encoder.layer.1"] == "there is no fast path for DebertaV2Layer"
 
 
 class CheckpointsALambda(nn.Module):

@@ -27,7 +27,10 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "MiniLM-L6": ("BertModel", _widths(384, 12, 6)),
     "ELECTRA of bert-base's size": ("ElectraModel", {**_widths(768, 12, 12), "embedding_size": 768}),
     # Its MLP has a gate, so two thirds of the width give it as many weights.
-    "ModernBERT of bert-base's size": ("ModernBertModel", {**_widths(768, 12, 12), "intermediate_size": 2048}),
+    "ModernBERT of bert-base's size": (
+        "ModernBertModel",
+        {**_widths(768, 12, 12), "intermediate_size": 2048, "pad_token_id": 0},
+    ),
     "ESM of bert-base's size": (
         "EsmModel",
         {**_widths(768, 12, 12), "vocab_size": 30000, "pad_token_id": 0, "position_embedding_type": "rotary"},
