@@ -10,6 +10,7 @@ from tiny_models import ENCODERS, build, inputs_for
 from torch import nn
 
 import heedful
+from heedful._cpu.products.choice import int8_format
 from heedful._models import quantizing
 from heedful._tools.bench import embeddings
 
@@ -53,7 +54,9 @@ def test_a_linear_layer_of_any_width(tokens, inputs, outputs, dtype, kernels):
 def test_an_outlier_does_not_drown_the_other_features():
     original, x = nn.Linear(256, 64, bias=False), torch.randn(20, 256)
     x[:, 7], original.weight[:, 7] = 100, 0
-    assert distance(quantized(original)(x), original(x)) < 0.06  # rounding them unmixed gives 0.23
+    step = 100 / int8_format().levels
+    unmixed = original((x / step).round() * step)
+    assert distance(quantized(original)(x), original(x)) < distance(unmixed, original(x)) / 3
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
