@@ -11,13 +11,13 @@ from tiny_models import ENCODERS, GENERATORS, build, inputs_for
 from torch import nn
 
 import heedful
-from heedful._models import encoder, patches
+from heedful._models import patches, steps
 from heedful.compat.bettertransformer import BetterTransformer
 
 
 @pytest.fixture(autouse=True)
 def our_kernels_win(monkeypatch):
-    monkeypatch.setattr(encoder, "kernels_are_faster", lambda *sizes: True)
+    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
     heedful.set_num_threads(2)
 
 
@@ -359,9 +359,9 @@ def test_a_pipeline_and_sentence_transformers(kernels):
 @pytest.mark.usefixtures("no_verdicts")
 def test_the_host_is_timed_once(monkeypatch, kernels):
     monkeypatch.undo()
-    encoder.kernels_are_faster.cache_clear()
-    state, slow = torch.get_rng_state(), encoder.run_fused
-    monkeypatch.setattr(encoder, "run_fused", lambda *arguments: [slow(*arguments) for _ in range(20)])
-    assert not encoder.kernels_are_faster(torch.float32, 1, 16)
-    encoder.kernels_are_faster.cache_clear()
+    steps.kernels_are_faster.cache_clear()
+    state, slow = torch.get_rng_state(), steps.run_fused
+    monkeypatch.setattr(steps, "run_fused", lambda *arguments: [slow(*arguments) for _ in range(20)])
+    assert not steps.kernels_are_faster(torch.float32, 1, 16)
+    steps.kernels_are_faster.cache_clear()
     assert torch.equal(state, torch.get_rng_state())

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
 import heedful
-from heedful._models import encoder, trials, vetting
+from heedful._models import steps, trials, vetting
 from heedful.hf._mask import MaskRule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -254,7 +254,7 @@ def test_weights_that_are_not_plain_dense_memory(form):
 
 @torch.no_grad()
 def test_weights_mapped_from_a_checkpoint_run_fused_though_they_are_not_aligned(kernels, monkeypatch):
-    monkeypatch.setattr(encoder, "kernels_are_faster", lambda *sizes: True)
+    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
     original, fast = pair(ENCODERS["bert"], padding="keep")
     for weight in fast.parameters():
         moved = torch.frombuffer(bytearray(2 + weight.nbytes), dtype=weight.dtype, offset=2)

@@ -12,12 +12,12 @@ from torch import nn
 import heedful
 from heedful._cpu.runtime import launch
 from heedful._cpu.target import TARGET
-from heedful._models import encoder, products
+from heedful._models import products, steps
 
 
 @pytest.fixture(autouse=True)
 def our_products_win(monkeypatch):
-    monkeypatch.setattr(encoder, "kernels_are_faster", lambda *sizes: True)
+    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
     monkeypatch.setattr(products, "products_are_faster", lambda *sizes: True)
     heedful.set_num_threads(2)
 

@@ -66,6 +66,57 @@ GENERATORS = {
     "whisper": lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER, begin_suppress_tokens=None)),
 }
 
+# These are wide enough for the kernel of few tokens, which takes whole vectors.
+WIDE = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 3, "intermediate_size": 416}
+WIDE |= {"vocab_size": 99, "num_key_value_heads": 2, "head_dim": 32, **SPECIAL}
+WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+WIDE_T5 = T5 | {"d_model": 64, "d_kv": 32, "d_ff": 96}
+WIDE_TWO_SIDED = TWO_SIDED | {"d_model": 96, "decoder_ffn_dim": 160}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+PARTIAL = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+
+
+def _causal(name, **options):
+    return lambda: getattr(hf, f"{name}ForCausalLM")(getattr(hf, f"{name}ForCausalLM").config_class(**WIDE | options))
+
+
+def _two_sided(name, **options):
+    kind = getattr(hf, name)
+    return lambda: kind(kind.config_class(**WIDE_TWO_SIDED | SPECIAL | {"decoder_start_token_id": 1} | options))
+
+
+DECODERS = {
+    "llama": _causal("Llama"),
+    "llama-yarn": _causal(
+        "Llama", rope_parameters=YARN, max_position_embeddings=64, attention_bias=True, mlp_bias=True
+    ),
+    "llama-ragged": GENERATORS["llama"],
+    "mistral": _causal("Mistral", sliding_window=9),
+    "ministral": _causal("Ministral", **WINDOWS),
+    "qwen2": _causal("Qwen2", num_key_value_heads=4),
+    "qwen3": _causal("Qwen3", head_dim=64, use_sliding_window=True, **WINDOWS),
+    "gemma": _causal("Gemma", num_key_value_heads=1),
+    "gemma2": _causal("Gemma2", attn_logit_softcapping=0.7, query_pre_attn_scalar=16, **WINDOWS),
+    "gemma3": _causal("Gemma3", **WINDOWS),
+    "phi3": _causal("Phi3"),
+    "phi3-partial": _causal("Phi3", head_dim=64, rope_parameters=PARTIAL),
+    "gpt2": lambda: hf.GPT2LMHeadModel(
+        hf.GPT2Config(vocab_size=99, n_embd=96, n_head=3, n_layer=3, scale_attn_by_inverse_layer_idx=True, **SPECIAL)
+    ),
+    "gpt2-ragged": GENERATORS["gpt2"],
+    "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(**WIDE_T5)),
+    "t5-ragged": GENERATORS["t5"],
+    "mt5": lambda: hf.MT5ForConditionalGeneration(hf.MT5Config(**WIDE_T5, num_decoder_layers=3)),
+    "bart": _two_sided("BartForConditionalGeneration", forced_eos_token_id=None),
+    "mbart": _two_sided("MBartForConditionalGeneration", forced_eos_token_id=None),
+    "marian": _two_sided("MarianMTModel", forced_eos_token_id=None, activation_function="swish"),
+    "pegasus": _two_sided("PegasusForConditionalGeneration", forced_eos_token_id=None),
+    "m2m100": _two_sided("M2M100ForConditionalGeneration"),
+    "whisper": _two_sided(
+        "WhisperForConditionalGeneration", num_mel_bins=8, max_source_positions=60, begin_suppress_tokens=None
+    ),
+}
+
 
 def build(make, spread=1.0):
     """With every weight random and large enough to matter: fresh biases are zeros, and norms ones."""

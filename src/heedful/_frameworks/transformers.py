@@ -5,6 +5,8 @@ Importing this does not import Transformers.
 
 import copy
 import functools
+import inspect
+import traceback
 from types import CodeType
 from typing import Any
 
@@ -54,6 +56,14 @@ def collected_outputs() -> Any:
     from transformers.utils import output_capturing
 
     return output_capturing._active_collector.get() or ()
+
+
+def is_generating() -> bool:
+    """This thread is inside `generate`."""
+    from transformers import GenerationMixin
+
+    code = inspect.unwrap(GenerationMixin.generate).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 @functools.cache

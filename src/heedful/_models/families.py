@@ -1,8 +1,9 @@
-"""Reading an encoder layer's modules into a `Layer`. One function serves every class that is built in its way.
+"""Reading a layer's modules into a `Layer`. One function serves every class that is built in its way.
 
 A function raises AttributeError for a layer of another build. What it returns is believed only after a trial.
 """
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from heedful._models.layer import Layer, Projection, Undescribed
+from heedful._models.layer import Cross, Layer, Projection, Undescribed
 from heedful._models.patches import original_class
 
 CACHE_KEYWORDS = "cache", "past_key_values"
@@ -37,8 +38,8 @@ def _each(*linears: Any) -> tuple[Projection, ...]:
     return tuple(map(Projection, linears))
 
 
-def _parts(linear: Any, count: int, *names: str) -> tuple[Projection, ...]:
-    return tuple(Projection(linear, part, count, *names) for part in range(count))
+def _parts(linear: Any, count: int, weight: str = "weight", bias: str = "bias") -> tuple[Projection, ...]:
+    return tuple(Projection(linear, part, count, weight, bias) for part in range(count))
 
 
 def _projections(attention: Any) -> tuple[Projection, ...]:
@@ -105,15 +106,40 @@ def _modernbert(m: Any) -> Layer:
     return Layer(a, qkvo, a.head_dim, a.head_dim**-0.5, mlp, norms, dropouts, gate=gate, is_rotary=True)
 
 
-def _gemma(m: Any) -> Layer:
-    a, f, norms = m.self_attn, m.mlp, (m.input_layernorm, m.pre_feedforward_layernorm)
+def _llama(m: Any) -> Layer:
+    """Qwen3 and Gemma 3 add norms of the heads."""
+    a, f, norms = m.self_attn, m.mlp, (m.input_layernorm, m.post_attention_layernorm)
     mlp, dropouts = _mlp(f.gate_proj, f.act_fn, f.down_proj), _rates(a.attention_dropout, 0.0, 0.0, 0.0)
-    return Layer(a, _projections(a), a.head_dim, a.scaling, mlp, norms, dropouts)._replace(
-        gate=Projection(f.up_proj),
-        head_norms=(a.q_norm, a.k_norm),
+    layer = Layer(a, _projections(a), a.head_dim, a.scaling, mlp, norms, dropouts, gate=Projection(f.up_proj))
+    return layer._replace(head_norms=(getattr(a, "q_norm", None), getattr(a, "k_norm", None)), is_rotary=True)
+
+
+def _gemma2(m: Any) -> Layer:
+    return _llama(m)._replace(
+        norms=(m.input_layernorm, m.pre_feedforward_layernorm),
         branch_norms=(m.post_attention_layernorm, m.post_feedforward_layernorm),
-        is_rotary=True,
+        softcap=m.self_attn.attn_logit_softcapping,
     )
+
+
+def _phi3(m: Any) -> Layer:
+    a, (up, gate), norms = m.self_attn, _parts(m.mlp.gate_up_proj, 2), (m.input_layernorm, m.post_attention_layernorm)
+    group, mlp = a.num_key_value_groups, (up, m.mlp.activation_fn, Projection(m.mlp.down_proj))
+    q, *_, k, v = _parts(a.qkv_proj, group + 2)
+    qkvo, dropouts = (
+        (q._replace(span=group), k, v, Projection(a.o_proj)),
+        _rates(a.attention_dropout, m.resid_attn_dropout, 0.0, m.resid_mlp_dropout),
+    )
+    return Layer(a, qkvo, a.head_dim, a.scaling, mlp, norms, dropouts, gate=gate, is_rotary=True, may_turn_part=True)
+
+
+def _gpt2(m: Any) -> Layer:
+    a, f = m.attn, m.mlp
+    qkvo, dropouts = (
+        (*_parts(a.c_attn, 3), Projection(a.c_proj)),
+        _rates(a.attn_dropout, a.resid_dropout, 0.0, f.dropout),
+    )
+    return Layer(a, qkvo, a.head_dim, a.scaling, _mlp(f.c_fc, f.act, f.c_proj), (m.ln_1, m.ln_2), dropouts)
 
 
 def _vit(m: Any) -> Layer:
@@ -158,6 +184,13 @@ def _bart(m: Any) -> Layer:
     return Layer(a, _projections(a), a.head_dim, a.scaling, _fc_mlp(m), norms, dropouts, clamps_float16=True)
 
 
+def _bart_decoder(m: Any) -> Layer:
+    a = m.encoder_attn
+    return _bart(m)._replace(
+        cross=Cross(a, _projections(a), a.scaling, m.encoder_attn_layer_norm), clamps_float16=False
+    )
+
+
 def _wav2vec2(m: Any) -> Layer:
     a, f, norms = m.attention, m.feed_forward, (m.layer_norm, m.final_layer_norm)
     mlp = _mlp(f.intermediate_dense, f.intermediate_act_fn, f.output_dense)
@@ -166,7 +199,7 @@ def _wav2vec2(m: Any) -> Layer:
 
 
 def _t5(m: Any) -> Layer:
-    first, second = (m.layer.get_submodule(index) for index in "01")
+    first, second = (m.layer.get_submodule(index) for index in ("02" if m.is_decoder else "01"))
     a, f, norms = first.SelfAttention, second.DenseReluDense, (first.layer_norm, second.layer_norm)
     mlp, gate = _mlp(_either(f, "wi", "wi_0"), f.act, f.wo), Projection(f.wi_1) if hasattr(f, "wi_1") else None
     dropouts, beside = (
@@ -175,6 +208,11 @@ def _t5(m: Any) -> Layer:
     )
     layer = Layer(a, _each(a.q, a.k, a.v, a.o), a.key_value_proj_dim, a.scaling, mlp, norms, dropouts, gate=gate)
     return layer._replace(clamps_float16=True, beside=tuple(beside))
+
+
+def _t5_decoder(m: Any) -> Layer:
+    a, norm = (m.layer.get_submodule(f"1.{name}") for name in ("EncDecAttention", "layer_norm"))
+    return _t5(m)._replace(cross=Cross(a, _each(a.q, a.k, a.v, a.o), a.scaling, norm))
 
 
 def _pytorch(m: Any) -> Layer:
@@ -195,7 +233,7 @@ _FAMILIES: dict[str, tuple[Family, ...]] = {
         _distilbert,
         _mpnet,
         _modernbert,
-        _gemma,
+        _gemma2,
         _vit,
         _dinov2,
         _clip,
@@ -205,6 +243,25 @@ _FAMILIES: dict[str, tuple[Family, ...]] = {
     ),
     "timm.": (_timm,),
     "torch.nn.modules.transformer": (_pytorch,),
+}
+
+
+def _as_decoder(family: Family) -> Family:
+    return lambda module: family(module)._replace(is_decoder=True)
+
+
+# Decoders are listed by name, since a short trial cannot see what they do only at far positions or to large values.
+_DECODERS = {
+    f"transformers.models.{name}.modeling_{name}": _as_decoder(family)
+    for family, names in {
+        _llama: "llama mistral ministral qwen2 qwen3 gemma",
+        _gemma2: "gemma2 gemma3",
+        _phi3: "phi3",
+        _gpt2: "gpt2",
+        _t5_decoder: "t5 mt5",
+        _bart_decoder: "bart mbart marian pegasus m2m_100 whisper",
+    }.items()
+    for name in names.split()
 }
 
 
@@ -223,11 +280,15 @@ def _is_a_decoders(module: nn.Module, attention: Any) -> bool:
 
 
 def family_of(module: nn.Module) -> Family | None:
-    """The function that describes this encoder layer. It may raise Undescribed.
+    """The function that describes this layer. It may raise Undescribed.
 
     Only a known library's classes have one: in someone's own copy, a trial could miss what was changed.
     """
     home = original_class(module).__module__
+    if decoder := _DECODERS.get(home):
+        with contextlib.suppress(AttributeError):
+            if _is_a_decoders(module, decoder(module).attention):
+                return decoder
     for family in next((families for library, families in _FAMILIES.items() if home.startswith(library)), ()):
         try:
             return None if _is_a_decoders(module, family(module).attention) else family
@@ -236,3 +297,7 @@ def family_of(module: nn.Module) -> Family | None:
         except AttributeError:
             continue
     return None
+
+
+def is_decoder_layer(module: nn.Module) -> bool:
+    return family_of(module) in _DECODERS.values()

@@ -1,4 +1,4 @@
-"""The fast path for the encoder layers of Transformers."""
+"""The fast path for the layers of Transformers."""
 
 import functools
 import inspect
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._frameworks.transformers import implementation_of
-from heedful._models import padding
-from heedful._models.encoder import Step, with_fast_path
+from heedful._models import caches, padding
 from heedful._models.families import CACHE_KEYWORDS
 from heedful._models.layer import Layer
-from heedful._models.packing import CAUSAL, WHOLE, Context, Packing
+from heedful._models.packing import CAUSAL, WHOLE, Context, Encoded, Packing, Past
 from heedful._models.patches import original_class
+from heedful._models.steps import Step, with_fast_path
 from heedful._models.vetting import Vetted, input_refusal, vetted
 from heedful._ops import stand_in
 from heedful.hf._attend import is_causal_without_mask
@@ -24,12 +25,18 @@ from heedful.hf._mask import MaskRule
 from heedful.hf._takes import UNREAD_KEYWORDS, keyword_refusal, replacement_refusal, wants_weights
 
 _TAKEN = UNREAD_KEYWORDS | {"hidden_states", "attention_mask", "is_causal", *CACHE_KEYWORDS}
-_TAKEN_WITH_BIAS = _TAKEN | {"position_bias"}
+_NO_KEY = "a query sees no key, and its own code then averages the hidden values"
+_OF_CROSS = "encoder_hidden_states", "encoder_attention_mask", "encoder_decoder_position_bias"
 
 
 @functools.cache
 def _parameters(kind: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(kind.forward).parameters)[1:]
+
+
+@functools.cache
+def _taken(kind: Any) -> frozenset[str]:
+    return _TAKEN | {"position_bias", *_OF_CROSS}.intersection(_parameters(kind))
 
 
 def _is_t5(layer: Layer) -> bool:
@@ -40,6 +47,7 @@ def _ordinary(twin: Any, layer: Layer, x: Tensor, context: Context) -> Any:
     length, parameters = x.shape[1], _parameters(original_class(twin))
     mask = x.new_full((1, 1, length, length), -math.inf if context.window == CAUSAL else 0.0).triu(1)
     given = {"attention_mask": mask, "position_bias": torch.zeros_like(mask), "position_embeddings": context.rotary}
+    given["encoder_hidden_states"] = context.encoded and context.encoded.states
     results = twin.forward(x, **{name: value for name, value in given.items() if name in parameters})
     if isinstance(results, tuple) and len(results) != (3 if _is_t5(layer) else 1):
         raise TypeError(f"it returns {len(results)} results")
@@ -70,81 +78,140 @@ def _described(state: Vetted, is_causal: bool) -> Layer | str:
     return (state.attention is not None and _attention_refusal(state.attention)) or state.layer(_ordinary, is_causal)
 
 
-def _masking(module: nn.Module, mask: Any, x: Tensor) -> Context | None:
-    """None if the mask is more than padding and a window."""
-    batch, length, _ = x.shape
-    if not isinstance(mask, MaskRule) or mask.shape != (batch, 1, length, length) or mask.device != x.device:
+def _structure(mask: Any, x: Tensor) -> dict[str, Any] | None:
+    """Its options, if it is only padding and a window, for these queries."""
+    if not isinstance(mask, MaskRule) or mask.shape[:3] != (len(x), 1, x.shape[1]) or mask.device != x.device:
         return None
     options = mask.options()
-    if "window" not in options or not isinstance(options["q_offset"], int) or options["q_offset"] != 0:
+    if "window" not in options:
+        return None
+    real = options["key_mask"]
+    is_plain = real is None or (real.dtype == torch.bool and real.shape in ((1, mask.shape[3]), mask.shape[::3]))
+    return options if is_plain else None
+
+
+def _masking(module: nn.Module, layer: Layer, mask: Any, x: Tensor, cache: Any) -> Context | None:
+    """None if the mask is more than padding and a window."""
+    (batch, length, _), options = x.shape, _structure(mask, x)
+    if options is None or (cache is None and not isinstance(options["q_offset"], int)):
+        return None
+    rows, real, is_causal = int(options["q_offset"]), options["key_mask"], options["window"][1] == 0
+    spare = mask.shape[3] - rows - length  # a static cache's, which causality hides
+    if (rows and cache is None) or spare < 0 or (spare and not (is_causal and caches.is_static(cache))):
         return None
     if mask.packing is None:
-        keeps = padding.take_kept_positions(module, options["key_mask"], getattr(mask.config, "pad_token_id", None))
-        mask.packing = Packing(batch, length, options["key_mask"], options["window"][1] == 0, keeps)
-    return Context(mask.packing, options["window"])
+        own = None if real is None or rows else real[:, :length]
+        if layer.is_decoder:
+            keeps = padding.kept_in_a_decoder(module, own)
+        else:
+            keeps = padding.take_kept_positions(module, own, getattr(mask.config, "pad_token_id", None))
+        mask.packing = Packing(batch, length, own, is_causal, keeps)
+    if cache is not None and not (real is None or is_cpu_memory(real)):
+        return None
+    return Context(mask.packing, options["window"], past=None if cache is None else Past(cache, rows, real))
 
 
-def _is_rotary_table(table: Any, x: Tensor, head_dim: int) -> bool:
-    is_dense = type(table) is Tensor and table.device == x.device and table.ndim == 3
-    return is_dense and table.shape[1:] == (x.shape[1], head_dim) and table.shape[0] in (1, x.shape[0])
+def _without_mask(layer: Layer, x: Tensor, cache: Any, arguments: dict[str, Any]) -> Context | str:
+    (batch, length, _), attention, own = x.shape, layer.attention, _own_implementation(layer.attention)
+    if getattr(attention, "sliding_window", None) and own is None:
+        return "it has a window, but no mask"
+    is_causal = is_causal_without_mask(own, attention, arguments)
+    context = Context(Packing(batch, length, None, is_causal), CAUSAL if is_causal else WHOLE)
+    if cache is None:
+        return context
+    rows, aligns_starts = int(cache.get_seq_length(attention.layer_idx)), is_causal and length > 1
+    if (rows and aligns_starts) or (caches.is_static(cache) and not aligns_starts):
+        return "it has no mask to tell which of its cache's keys it sees"
+    return context._replace(past=Past(cache, rows, None))
+
+
+def _averages_hidden_values(layer: Layer, mask: MaskRule | None) -> bool:
+    own = _own_implementation(layer.attention)
+    return mask is not None and (own == "eager" or (own == "sdpa" and _is_t5(layer))) and mask.has_empty_row()
+
+
+def _encoded(layer: Layer, x: Tensor, cache: Any, arguments: dict[str, Any]) -> Encoded | str | None:
+    states, mask, bias = map(arguments.get, _OF_CROSS)
+    if layer.cross is None:
+        return None if states is None else "it was given an encoder's states"
+    if not isinstance(states, Tensor) or input_refusal(states) or states.dtype != x.dtype:
+        return "it was not given an encoder's states like its own"
+    if cache is not None and caches.own_part(cache) is cache:
+        return "its cache has no part for the encoder's keys"
+    if mask is None:
+        is_causal = is_causal_without_mask(_own_implementation(layer.attention), layer.cross.attention, arguments)
+        return "its cross attention is causal" if is_causal else Encoded(states, None, bias, cache)
+    options = _structure(mask, x)
+    if options is None or options["window"] != WHOLE or mask.shape[3] != states.shape[1]:
+        return "its encoder's mask is more than padding"
+    return _NO_KEY if _averages_hidden_values(layer, mask) else Encoded(states, options["key_mask"], bias, cache)
+
+
+def _rotary_refusal(layer: Layer, x: Tensor, tables: Any) -> str | None:
+    def fits(table: Any) -> bool:
+        if not (type(table) is Tensor and table.device == x.device and table.ndim == 3):
+            return False
+        batch, length, width = table.shape
+        is_whole = width == layer.head_dim or (layer.may_turn_part and 0 < width < layer.head_dim and width % 2 == 0)
+        return batch in (1, len(x)) and length == x.shape[1] and is_whole
+
+    if isinstance(tables, tuple) and len(tables) == 2 and all(map(fits, tables)) and tables[0].shape == tables[1].shape:
+        return None
+    return "its rotary tables are not one for each position and feature"
+
+
+def _position_bias(layer: Layer, x: Tensor, past: Past | None) -> Tensor:
+    rows, length = past.rows if past else 0, x.shape[1]
+    return layer.attention.compute_bias(length, rows + length, x.device, rows).contiguous()
 
 
 def _step(module: Any, *args: Any, **kwargs: Any) -> Step | str:
     """Or the reason why this call needs the ordinary path."""
     if arrays.is_compiling():
         return "it was being compiled"
-    names = _parameters(original_class(module))
-    arguments = dict(zip(names, args), **kwargs)  # noqa: B905
+    kind = original_class(module)
+    arguments = dict(zip(_parameters(kind), args), **kwargs)  # noqa: B905
     x, mask, bias = arguments.get("hidden_states"), arguments.get("attention_mask"), arguments.get("position_bias")
-    if reason := input_refusal(x) or keyword_refusal(
-        arguments, _TAKEN_WITH_BIAS if "position_bias" in names else _TAKEN
-    ):
+    if reason := input_refusal(x) or keyword_refusal(arguments, _taken(kind)):
         return reason
     assert x is not None
-    context, state = None if mask is None else _masking(module, mask, x), vetted(module)
-    if mask is not None and context is None:
-        return "its mask is more than padding and a window"
-    if isinstance(layer := _described(state, context is not None and context.window[1] == 0), str):
+    state, is_causal = vetted(module), isinstance(mask, MaskRule) and mask.options().get("window", WHOLE)[1] == 0
+    if isinstance(layer := _described(state, is_causal), str):
         return layer
     attention, own = layer.attention, _own_implementation(layer.attention)
     if wants_weights(attention, arguments) or (own != "sdpa" and code_of(attention).always_returns_weights):
         return "its attention weights were asked for"
-    if context is None:
-        if getattr(attention, "sliding_window", None) and own is None:
-            return "it has a window, but no mask"
-        is_causal = is_causal_without_mask(own, attention, arguments)
-        context = Context(Packing(len(x), x.shape[1], None, is_causal), CAUSAL if is_causal else WHOLE)
-    elif (own == "eager" or (own == "sdpa" and _is_t5(layer))) and mask.has_empty_row():  # type: ignore[union-attr]
-        return "a query sees no key, and its own code then averages the hidden values"
+
+    cache = arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
+    if cache is not None:
+        if not (layer.is_decoder or layer.is_rotary):  # EmbeddingGemma fills one, though nothing continues it
+            return "it was given a cache"
+        if reason := caches.refusal(cache):
+            return reason
+    own_cache = caches.own_part(cache)
+    if _is_t5(layer) and caches.is_static(own_cache):
+        return "its position bias spans a static cache"
+    context = (
+        _without_mask(layer, x, own_cache, arguments) if mask is None else _masking(module, layer, mask, x, own_cache)
+    )
+    if context is None or isinstance(context, str):
+        return context or "its mask is more than padding and a window"
+    if _averages_hidden_values(layer, mask):
+        return _NO_KEY
+    if isinstance(encoded := _encoded(layer, x, cache, arguments), str):
+        return encoded
 
     rotary = arguments.get("position_embeddings")
-    if layer.is_rotary and not (
-        isinstance(rotary, tuple)
-        and len(rotary) == 2
-        and all(_is_rotary_table(each, x, layer.head_dim) for each in rotary)
-    ):
-        return "its rotary tables are not one for each position and feature"
-    if not layer.is_rotary and rotary is not None and "position_embeddings" in names:
+    if layer.is_rotary and (reason := _rotary_refusal(layer, x, rotary)):
+        return reason
+    if not layer.is_rotary and rotary is not None and "position_embeddings" in _parameters(kind):
         return "heedful does not take its argument `position_embeddings`"
     if bias is None and layer.beside:
-        bias = attention.compute_bias(x.shape[1], x.shape[1], x.device).contiguous()
-    step = Step(
-        state,
-        layer,
-        x,
-        Context(context.packing, context.window, bias, rotary if layer.is_rotary else None),
-        module.training,
-    )
+        bias = _position_bias(layer, x, context.past)
     stand_in.note_call(attention, None)
-
-    cache = arguments.get("cache", arguments.get("past_key_values"))
-    if cache is not None:  # EmbeddingGemma fills one, though nothing continues it
-        if not layer.is_rotary or type(cache).__name__ != "DynamicCache" or cache.get_seq_length(attention.layer_idx):
-            return "it was given a cache"
-        step = step._replace(keep_keys=lambda keys, values: cache.update(keys, values, attention.layer_idx))
-    if layer.returns_tuple:
-        return step._replace(finish=lambda out: (out, bias, None) if _is_t5(layer) else (out,))
-    return step
+    context = context._replace(bias=bias, rotary=rotary if layer.is_rotary else None, encoded=encoded)
+    extras = (bias, encoded and encoded.bias) if _is_t5(layer) else ()
+    return Step(state, layer, x, context, module.training, extras=extras if layer.returns_tuple else None)
 
 
 def fast_layer(base: Any) -> dict[str, Any]:

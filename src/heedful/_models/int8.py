@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from heedful._cpu.products.choice import ROTATED, int8_format
 from heedful._frameworks.torch import arrays, private
+from heedful._models.layer import is_conv1d
 from heedful._models.patches import memory_of
 
 QUANTIZES = "_heedful_quantizes"  # set on each module whose weights get copies
@@ -51,16 +52,16 @@ def _fingerprint(weight: Tensor) -> tuple[Any, ...]:
 
 
 class Int8Copy:
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, is_transposed: bool) -> None:
         # The storage itself is watched, since after two casts another may lie at the same address.
         self._storage, self._original = weakref.ref(weight.untyped_storage()), _fingerprint(weight)
-        self.is_outdated = False
+        self.is_outdated, self.is_transposed = False, is_transposed
         # Libraries edit whole matrices through `.data`, as peft does to merge an adapter. The first values show that.
         allocated = weight.untyped_storage().nbytes() - int(weight.storage_offset()) * weight.element_size()
         self._watched = (ctypes.c_char * min(allocated, _WATCHED_BYTES)).from_address(weight.data_ptr())
         self._first_values = self._watched.raw
         with torch.no_grad(), arrays.exact_arithmetic(weight):
-            self.values, self.scales = _quantized(weight.detach())
+            self.values, self.scales = _quantized(weight.detach().T if is_transposed else weight.detach())
 
     def is_of(self, weight: Tensor) -> bool:
         """The watched bytes are read last, once it is known that they are still this weight's."""
@@ -88,13 +89,13 @@ def _watch_optimizers() -> None:
 
 def int8_copy(owner: nn.Module, name: str) -> Int8Copy:
     """Of one of its parameters, which is plain memory on the CPU. Modules that share that share the copy."""
-    weight, memory = getattr(owner, name), memory_of(owner)
+    weight, memory, is_transposed = getattr(owner, name), memory_of(owner), is_conv1d(owner)
     for copy in memory.get(name), _copies.get(id(weight)):
-        if copy is not None and copy.is_of(weight):
+        if copy is not None and copy.is_transposed == is_transposed and copy.is_of(weight):
             break
     else:
         _watch_optimizers()
-        copy = _copies[id(weight)] = Int8Copy(weight)
+        copy = _copies[id(weight)] = Int8Copy(weight, is_transposed)
     memory[name] = copy
     return copy
 

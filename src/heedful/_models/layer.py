@@ -1,9 +1,11 @@
-"""One description of an encoder layer, whatever its modules are called."""
+"""One description of an encoder's or a decoder's layer, whatever its modules are called."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from heedful._models.patches import original_class
 
 NOT_PLAIN = "its weights are not plain dense memory"
 
@@ -12,14 +14,21 @@ class Undescribed(Exception):
     """The layer has a feature that a `Layer` cannot express. The message is a reason for the report."""
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is (inputs, outputs)."""
+    kind = original_class(module)
+    return kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
+
+
 class Projection(NamedTuple):
-    """A linear layer, or one of the equal parts of its rows."""
+    """A linear layer; or with its rows in equal parts, `span` of those."""
 
     module: Any
     part: int = 0
     parts: int = 1
     weight_name: str = "weight"
     bias_name: str = "bias"
+    span: int = 1
 
     @property
     def weight(self) -> Tensor:
@@ -30,8 +39,30 @@ class Projection(NamedTuple):
         return getattr(self.module, self.bias_name)
 
     @property
+    def is_transposed(self) -> bool:
+        return is_conv1d(self.module)
+
+    @property
+    def matrix(self) -> Tensor:
+        """(outputs, inputs)."""
+        return self.weight.T if self.is_transposed else self.weight
+
+    @property
+    def first_row(self) -> int:
+        return self.matrix.shape[0] // self.parts * self.part
+
+    @property
     def rows(self) -> int:
-        return self.weight.shape[0] // self.parts
+        return self.matrix.shape[0] // self.parts * self.span
+
+
+class Cross(NamedTuple):
+    """A decoder's attention to its encoder. It comes between the layer's halves, and its norm stands as theirs do."""
+
+    attention: Any
+    qkvo: tuple[Projection, ...]
+    scale: float
+    norm: Any
 
 
 class Layer(NamedTuple):
@@ -51,16 +82,26 @@ class Layer(NamedTuple):
     head_norms: tuple[Any, Any] = (None, None)  # of each head's queries and keys
     branch_norms: tuple[Any, Any] = (None, None)  # of each branch's output
     is_rotary: bool = False
+    may_turn_part: bool = False  # of each head, as wide as the rotary tables are
     clamps_float16: bool = False
     beside: tuple[nn.Module, ...] = ()  # modules with weights that its caller applies
+    is_decoder: bool = False
+    softcap: float | None = None  # of the scores; a trial decides whether it is applied
+    cross: Cross | None = None
 
     @property
     def projections(self) -> list[Projection]:
-        return [*self.qkvo, self.mlp[0], self.mlp[2], *([] if self.gate is None else [self.gate])]
+        return [
+            *self.qkvo,
+            self.mlp[0],
+            self.mlp[2],
+            *([] if self.gate is None else [self.gate]),
+            *(self.cross.qkvo if self.cross else ()),
+        ]
 
     def weights(self) -> Iterator[Tensor]:
         """All that the description accounts for."""
         modules = *(each.module for each in self.projections), *self.norms, *self.head_norms, *self.branch_norms
-        for module in (*modules, *self.beside):
+        for module in (*modules, *self.beside, self.cross and self.cross.norm):
             yield from () if module is None else module.parameters()
         yield from (gain for gain in self.gains if gain is not None)

@@ -11,11 +11,13 @@ from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.storage import PLAIN_TYPES, is_cpu_memory
 from heedful._models import products
 from heedful._models.int8 import int8_copy, outdate, wants_int8
+from heedful._models.layer import is_conv1d
 from heedful._ops import stand_in
 
 _PYTORCHS_FORWARD = nn.Linear.forward if nn.Linear.forward.__globals__["__name__"] == nn.Linear.__module__ else None
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _LEAST_MULTIPLICATIONS = 1 << 23  # with fewer, the checks and the launch cost more than faster products save
+_LEAST_STREAMED = 1 << 18  # weights, for a few tokens: then memory sets the time
 _LEAST_WIDTH = 128  # and moving the tokens into panels does, for a layer that is narrower on either side
 
 
@@ -40,16 +42,19 @@ def on_our_products(owner: nn.Module, name: str, x: Any, bias: Tensor | None) ->
     """`linear(x, owner.<name>, bias)`, or None if PyTorch should compute it."""
     if torch.compiler.is_dynamo_compiling() or type(x) is not Tensor or private.is_jit_tracing():
         return None
-    weight, may_be_int8 = private.own_parameters(owner).get(name), wants_int8(owner)
+    weight: Tensor | None = private.own_parameters(owner).get(name)
+    may_be_int8 = wants_int8(owner)
     if weight is None or type(weight) not in PLAIN_TYPES or weight.ndim != 2 or x.is_nested:
         return None
-    is_large = x.numel() * weight.shape[0] >= _LEAST_MULTIPLICATIONS and min(weight.shape) >= _LEAST_WIDTH
+    weight = weight.T if is_conv1d(owner) else weight
+    is_large = x.numel() * weight.shape[0] >= _LEAST_MULTIPLICATIONS or weight.numel() >= _LEAST_STREAMED
+    is_large &= min(weight.shape) >= _LEAST_WIDTH
     if not (is_large or may_be_int8) or (dtype := _computing_dtype(x, weight, bias)) is None:
         return None
     trains = any(arrays.requires_gradient(each) for each in (x, weight, bias) if each is not None)
     if may_be_int8 and not trains:
         return products.multiply("int8", x, int8_copy(owner, name), bias, dtype)
-    if not (is_large and products.products_are_faster(dtype, x.numel() // x.shape[-1])):
+    if not (is_large and products.products_are_faster(dtype, x.numel() // x.shape[-1], weight, trains)):
         return None
     if trains:
         return products.Linear.apply(x, weight, bias, dtype)
@@ -76,5 +81,14 @@ def fast_linear(base: Any) -> dict[str, Any]:
     def forward(module: Any, input: Tensor) -> Tensor:
         out = on_our_products(module, "weight", input, module.bias) if base.forward is _PYTORCHS_FORWARD else None
         return base.forward(module, input) if out is None else out
+
+    return {"forward": forward, **outdating_on_load(base)}
+
+
+def fast_conv1d(base: Any) -> dict[str, Any]:
+    def forward(module: Any, x: Tensor) -> Tensor:
+        is_stock = base.forward.__globals__["__name__"] == base.__module__
+        out = on_our_products(module, "weight", x, module.bias) if is_stock else None
+        return base.forward(module, x) if out is None else out
 
     return {"forward": forward, **outdating_on_load(base)}

@@ -30,7 +30,7 @@ def _places_of(kept: Tensor, real: Tensor) -> Places:
 
 
 @functools.lru_cache(256)
-def _all_places(batch: int, length: int) -> Places:
+def all_places(batch: int, length: int) -> Places:
     everything = torch.ones(batch, length, dtype=torch.bool, device="cpu")
     return _places_of(everything, everything)
 
@@ -66,7 +66,7 @@ class Packing:
     @cached_property
     def places(self) -> Places:
         if self.key_mask is None:
-            return _all_places(self.batch, self.length)
+            return all_places(self.batch, self.length)
         return _places_of(torch.ones_like(self.key_mask) if self.kept is None else self.kept, self.key_mask)
 
     @cached_property
@@ -100,10 +100,29 @@ class Packing:
         return self.pack(attention(self.pad(q), self.pad(k), self.pad(v), **options))
 
 
+class Past(NamedTuple):
+    """The cache that gets a layer's new keys and values."""
+
+    cache: Any  # Transformers'
+    rows: int  # how many earlier keys the mask and the bias were made for
+    key_mask: Tensor | None  # (batch or 1, earlier and new keys)
+
+
+class Encoded(NamedTuple):
+    """What a decoder's cross attention attends to."""
+
+    states: Tensor  # (batch, length, dim)
+    key_mask: Tensor | None = None
+    bias: Tensor | None = None
+    cache: Any = None
+
+
 class Context(NamedTuple):
     """What a layer's attention is told, beside its input."""
 
     packing: Packing
     window: Window = WHOLE
     bias: Tensor | None = None  # of the scores
-    rotary: tuple[Tensor, Tensor] | None = None  # cosines and sines, (batch or 1, length, head size)
+    rotary: tuple[Tensor, Tensor] | None = None  # cosines and sines, (batch or 1, length, features that turn)
+    past: Past | None = None
+    encoded: Encoded | None = None

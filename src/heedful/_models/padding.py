@@ -1,4 +1,4 @@
-"""Whether an encoder computes the positions whose mask is 0. That depends on who reads its output."""
+"""Whether a layer computes the positions whose mask is 0. That depends on who reads its output."""
 
 import contextlib
 import itertools
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heedful._models.families import family_of, is_pretrained
+from heedful._frameworks.transformers import collected_outputs, is_generating
+from heedful._models.families import family_of, is_decoder_layer, is_pretrained
 from heedful._models.patches import Changes
 
 CHOICES = {"keep": True, "skip": False, None: None}
@@ -102,21 +103,30 @@ def _watch_tokens(changes: Changes, path: tuple[nn.Module, ...]) -> None:
 
 
 def choose(changes: Changes, model: nn.Module, padding: str | None) -> None:
-    """Tell each encoder layer what to do with padding. Without a choice, its nearest known reader decides, and padding
+    """Tell each layer what to do with padding. Without a choice, an encoder's nearest known reader decides, and padding
     that was kept stays kept."""
     choices: dict[nn.Module, set[bool | None]] = {}
     for path in _paths_to_layers((model,)):
         readers = (_reads_padding(parent, child) for child, parent in itertools.pairwise(reversed(path)))
-        keeps = CHOICES[padding] if padding else next((reads for reads in readers if reads is not None), None)
+        is_decoder = is_decoder_layer(path[-1])
+        keeps = CHOICES[padding] if padding or is_decoder else next((x for x in readers if x is not None), None)
         if padding is None and keeps_padding(path[-1]):
             keeps = True
         choices.setdefault(path[-1], set()).add(keeps)
-        if keeps is None:
+        if keeps is None and not is_decoder:
             _watch_tokens(changes, path)
     for layer, chosen in choices.items():
         keeps = True if True in chosen else None if None in chosen else False  # heads may share an encoder
         if keeps is not keeps_padding(layer):
             changes.set(layer, layer, KEEPS_PADDING, keeps)
+
+
+def kept_in_a_decoder(layer: nn.Module, key_mask: Tensor | None) -> Tensor | bool:
+    """It skips at most the padding on the left; without a choice, only for `generate`, which ignores that."""
+    keeps = keeps_padding(layer)
+    if key_mask is None or keeps or (keeps is None and (collected_outputs() or not is_generating())):
+        return True
+    return (key_mask.cumsum(1) > 0) | ~key_mask.any(1, keepdim=True)
 
 
 def take_kept_positions(layer: nn.Module, key_mask: Tensor | None, pad_token: int | None) -> Tensor | bool:

@@ -112,7 +112,9 @@ def _subclass(base: type, patch: Patch) -> type:
         "_heedful_base": base,
         "_heedful_patch": staticmethod(patch),
     }
-    return (_LikeItsBase if base is nn.Linear else type(base))(base.__name__, (base,), {**patch(base), **own})
+    return (_LikeItsBase if base is nn.Linear or base.__name__ == "Conv1D" else type(base))(
+        base.__name__, (base,), {**patch(base), **own}
+    )
 
 
 def original_class(module: nn.Module) -> type:

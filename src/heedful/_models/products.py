@@ -9,14 +9,15 @@ from torch import Tensor
 from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.layouts import result
 from heedful._cpu.runtime.verdicts import ours_is_faster
+from heedful._cpu.target import LANES
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._models.int8 import Int8Copy
-from heedful._ops.encoder.cpu.plan import Division, linear_image, rounded_up
+from heedful._ops.encoder.cpu.plan import FEW_TOKENS, Division, linear_image, rounded_up
 from heedful._ops.encoder.spec import Weights
 
-_FEW_TOKENS, _MANY_TOKENS = 16, 512
+_TIMED_TOKENS = 1, 16, 512
 _CLEAR_GAIN = 0.9  # alone, a linear layer gains nothing from fusing, so the product itself must be ahead
 
 
@@ -33,13 +34,13 @@ def multiply(product: str, x: Tensor, weight: Tensor | Int8Copy, bias: Tensor | 
     else:
         outputs, is_transposed = weight.shape[0], _is_transposed(weight)
         given = [weight.T if is_transposed else weight]
-    weights = Weights(
-        outputs, 0, "weight", "scales" if product == "int8" else None, None if bias is None else "bias", is_transposed
-    )
+    names = "weight", "scales" if product == "int8" else None, None if bias is None else "bias"
+    weights = Weights(outputs, 0, *names, is_transposed, is_dense=given[0].stride(1) == 1)
     x_is_transposed = _is_transposed(rows)
     out = TENSORS.allocate(result((*x.shape[:-1], outputs), arrays.DTYPE_NAMES[dtype]))[0]
     inputs = [rows.T if x_is_transposed else rows, out.view(tokens, outputs), *given, *([] if bias is None else [bias])]
-    division = Division(rounded_up(tokens), TENSORS.threads(), product)
+    is_few = tokens <= FEW_TOKENS and (product != "bfloat16" or given[0].dtype == torch.bfloat16)
+    division = Division(tokens if is_few else rounded_up(tokens), TENSORS.threads(), product, is_few)
     image = linear_image(division, dim, weights, x_is_transposed, tuple(map(arrays.dtype_name, inputs)))
     with arrays.labelled("linear"):
         TENSORS.run(image, inputs, tokens)
@@ -77,15 +78,19 @@ class Linear(torch.autograd.Function):
 
 @functools.cache
 def _is_faster(dtype: torch.dtype, threads: int, tokens: int) -> bool:
-    x, weight = (torch.full((rows, 512), 0.01, dtype=dtype, device="cpu") for rows in (tokens, 1024))
+    x, weight = (
+        torch.full((rows, 512), 0.01, dtype=dtype, device="cpu") for rows in (tokens, 1024 if tokens > 1 else 8192)
+    )
     name = arrays.dtype_name(x)
     runs = lambda: multiply(product_for(name), x, weight, None, dtype), lambda: private.LINEAR(x, weight)
     with torch.autocast("cpu", enabled=False):
         return ours_is_faster(f"linear-{name}-{threads}-threads-{tokens}-tokens-{torch.__version__}", runs, _CLEAR_GAIN)
 
 
-def products_are_faster(dtype: torch.dtype, tokens: int) -> bool:
+def products_are_faster(dtype: torch.dtype, tokens: int, weight: Tensor, trains: bool) -> bool:
     """Than PyTorch's. That depends on the processor, and on whether the tokens are few."""
-    return tokens >= _FEW_TOKENS and _is_faster(
-        dtype, TENSORS.threads(), _FEW_TOKENS if tokens < _MANY_TOKENS // 4 else _MANY_TOKENS
-    )
+    one, some, many = _TIMED_TOKENS
+    if tokens < some:
+        streams = not trains and weight.dtype == dtype and 1 in weight.stride() and weight.shape[1] % (2 * LANES) == 0
+        return streams and _is_faster(dtype, TENSORS.threads(), one)
+    return _is_faster(dtype, TENSORS.threads(), some if tokens < many // 4 else many)

@@ -10,6 +10,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from heedful._cpu.runtime.notice import notify
 from heedful._frameworks.torch import private
 from heedful._models.int8 import QUANTIZES, int8_copy, outdate
+from heedful._models.layer import is_conv1d
 from heedful._models.linears import is_plain_matrix
 from heedful._models.patches import Changes, original_class
 
@@ -19,7 +20,9 @@ _NOTICEABLE_SECONDS = 1.0
 def _weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """The linear layers': each one's full name, its module, and its name there."""
     for path, module in model.named_modules():
-        if original_class(module) in (nn.Linear, NonDynamicallyQuantizableLinear, nn.MultiheadAttention):
+        if original_class(module) in (nn.Linear, NonDynamicallyQuantizableLinear, nn.MultiheadAttention) or is_conv1d(
+            module
+        ):
             for name, weight in private.own_parameters(module).items():
                 if weight is not None and name.endswith("weight"):
                     yield f"{path}.{name}".lstrip("."), module, name

@@ -13,9 +13,9 @@ from torch import nn
 
 from heedful._frameworks.transformers import implementation_of
 from heedful._models import linears, padding, quantizing, stacks, torch_layers
-from heedful._models.encoder import STEP_OF, bound_layer
 from heedful._models.families import family_of, is_pretrained
 from heedful._models.int8 import QUANTIZES
+from heedful._models.layer import is_conv1d
 from heedful._models.patches import (
     Changes,
     Patch,
@@ -27,6 +27,7 @@ from heedful._models.patches import (
     patch_of,
     undo_all,
 )
+from heedful._models.steps import STEP_OF, bound_layer
 from heedful._models.vetting import vetted, weights_refusal
 from heedful._ops import stand_in
 
@@ -86,6 +87,8 @@ def _layer_finding(module: nn.Module, for_report: bool) -> _Finding:
         return _Finding(f"it takes the ordinary path, because {reason}")
     is_int8 = vars(layer.qkvo[0].module).get(QUANTIZES, False)
     bound = bound_layer(vetted(module), layer, is_int8)
+    if layer.is_decoder and isinstance(bound, str):
+        return _Finding(f"it takes the ordinary path, because {bound}")
     products = (
         f"runs unfused, because {bound}" if isinstance(bound, str) else "runs fused in inference" + " in int8" * is_int8
     )
@@ -93,15 +96,21 @@ def _layer_finding(module: nn.Module, for_report: bool) -> _Finding:
     return _patched(
         module,
         patch,
-        products if is_block else f"{_PADDING[keeps if is_of_transformers else bool(keeps)]}, and {products}",
+        products
+        if is_block or layer.is_decoder
+        else f"{_PADDING[keeps if is_of_transformers else bool(keeps)]}, and {products}",
     )
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return original_class(module) is nn.Linear or is_conv1d(module)
 
 
 def _linear_finding(module: nn.Module) -> _Finding:
     is_int8 = vars(module).get(QUANTIZES, False)
     return _patched(
         module,
-        linears.fast_linear,
+        linears.fast_conv1d if is_conv1d(module) else linears.fast_linear,
         "runs in int8 in inference" if is_int8 else "runs on heedful's products where those are faster",
     )
 
@@ -130,7 +139,7 @@ def _finding(module: nn.Module, for_report: bool) -> _Finding | None:
     kind: Any = original_class(module)
     if is_pretrained(module):
         return _model_finding(module, for_report)
-    if kind is nn.Linear:
+    if _is_linear(module):
         return _linear_finding(module)
     if family_of(module) or hasattr(type(module), STEP_OF):
         return _layer_finding(module, for_report)
@@ -192,7 +201,7 @@ def report(model: nn.Module) -> AccelerationReport:
         if is_live and (reason := stand_in.last_refusal(module)):
             left.setdefault(name, f"its last call ran its own code, because {reason}")
     layers = tuple(f"{name}." for name in changed if hasattr(type(model.get_submodule(name)), STEP_OF))
-    unlisted = {name for name, module in model.named_modules() if original_class(module) is nn.Linear}
+    unlisted = {name for name, module in model.named_modules() if _is_linear(module)}
     changed = {name: text for name, text in changed.items() if not (name in unlisted and name.startswith(layers))}
     return AccelerationReport(changed, {name: text for name, text in left.items() if name not in unlisted})
 

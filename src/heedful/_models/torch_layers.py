@@ -14,10 +14,10 @@ from heedful._frameworks.torch import private
 from heedful._frameworks.torch.private import SDPA
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._models import linears
-from heedful._models.encoder import Step, with_fast_path
 from heedful._models.layer import NOT_PLAIN, Layer
 from heedful._models.packing import CAUSAL, WHOLE, Context, Packing
 from heedful._models.padding import keeps_padding
+from heedful._models.steps import Step, with_fast_path
 from heedful._models.vetting import input_refusal, vetted
 from heedful._ops import stand_in
 from heedful._ops.attention import attention
@@ -124,10 +124,6 @@ def described(module: nn.Module) -> Layer | str:
     return vetted(module).layer(_ordinary, False)
 
 
-def _length_first(out: Tensor) -> Tensor:
-    return out.transpose(0, 1).contiguous()
-
-
 def _step(
     module: Any, src: Tensor, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False
 ) -> Step | str:
@@ -146,7 +142,7 @@ def _step(
     packing = Packing(len(x), x.shape[1], options["key_mask"], bool(is_causal), bool(keeps_padding(module)))
     stand_in.note_call(layer.attention, None)
     step = Step(state, layer, x, Context(packing, CAUSAL if is_causal else WHOLE, options["bias"]), module.training)
-    return step if layer.attention.batch_first else step._replace(finish=_length_first)
+    return step._replace(is_length_first=not layer.attention.batch_first)
 
 
 def fast_layer(base: Any) -> dict[str, Any]:

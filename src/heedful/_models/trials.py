@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from heedful._frameworks.transformers import implementation_of, with_implementat
 from heedful._models.families import Family
 from heedful._models.int8 import QUANTIZES
 from heedful._models.layer import Layer
-from heedful._models.packing import Context, Packing, Window
+from heedful._models.packing import Context, Encoded, Packing, Window
 from heedful._models.patches import original_class
 from heedful._models.unfused import magnified, run_unfused
 from heedful._ops.encoder.spec import ACTIVATIONS, LAYER_NORM, RMS_NORM, Norm
@@ -23,6 +24,7 @@ from heedful._ops.encoder.spec import ACTIVATIONS, LAYER_NORM, RMS_NORM, Norm
 # The layer's own result for an input without padding. It is given the twin, and its description.
 Ordinary = Callable[[Any, Layer, Tensor, Context], Any]
 _SAMPLES, _LENGTH = 2, 20
+_TRIAL_SOFTCAP = 1.0  # small enough to show
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -75,10 +77,19 @@ class _WithoutChance(TorchFunctionMode):
 class Findings(NamedTuple):
     pre_norm: bool
     returns_tuple: bool
+    softcap: float | None
 
 
 def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return found.shape == expected.shape and bool((found - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def _trial_input(layer: Layer, window: Window, generator: torch.Generator) -> tuple[Tensor, Context]:
+    x = _random(generator, _SAMPLES, _LENGTH, layer.qkvo[0].matrix.shape[1])
+    angles = _random(generator, 1, _LENGTH, layer.head_dim)
+    rotary = (angles.cos(), angles.sin()) if layer.is_rotary else None
+    encoded = layer.cross and Encoded(_random(generator, _SAMPLES, _LENGTH // 2, layer.cross.qkvo[1].matrix.shape[1]))
+    return x, Context(Packing(_SAMPLES, _LENGTH, None, False), window, None, rotary, None, encoded)
 
 
 def try_layer(module: nn.Module, family: Family, ordinary: Ordinary, window: Window, training: bool) -> Findings | str:
@@ -87,21 +98,18 @@ def try_layer(module: nn.Module, family: Family, ordinary: Ordinary, window: Win
     try:
         twin = _twin(module, generator, training)
         layer = family(twin)
-        x, angles = (
-            _random(generator, _SAMPLES, _LENGTH, layer.qkvo[0].weight.shape[1]),
-            _random(generator, 1, _LENGTH, layer.head_dim),
-        )
-        rotary = (angles.cos(), angles.sin()) if layer.is_rotary else None
-        context = Context(Packing(_SAMPLES, _LENGTH, None, False), window, None, rotary)
+        if softcap := layer.softcap:
+            layer.attention.attn_logit_softcapping = _TRIAL_SOFTCAP
+        x, context = _trial_input(layer, window, generator)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             with _WithoutChance() if training else contextlib.nullcontext():
                 results = ordinary(twin, layer, x, context)
             expected = results[0] if isinstance(results, tuple) else results
-            for pre_norm in (layer.pre_norm,) if isinstance(module, nn.TransformerEncoderLayer) else (False, True):
-                if _agree(
-                    run_unfused(layer._replace(pre_norm=pre_norm), x, context, training, is_trial=True), expected, 1e-4
-                ):
-                    return Findings(pre_norm, isinstance(results, tuple))
+            orders = (layer.pre_norm,) if isinstance(module, nn.TransformerEncoderLayer) else (False, True)
+            for pre_norm, cap in itertools.product(orders, (_TRIAL_SOFTCAP, None) if softcap else (None,)):
+                guess = layer._replace(pre_norm=pre_norm, softcap=cap)
+                if _agree(run_unfused(guess, x, context, training, is_trial=True), expected, 1e-4):
+                    return Findings(pre_norm, isinstance(results, tuple), cap and softcap)
     except Exception as error:
         return f"a trial run failed: {error}"
     return "it computes something other than its family's layer"

@@ -10,18 +10,19 @@ from torch.nn import functional
 from heedful._models import linears
 from heedful._models.layer import Layer, Projection
 from heedful._models.packing import Context
+from heedful._ops.attention import attention
 
 
 def is_adapted(projection: Projection) -> bool:
     """Its module computes more than its weight says, as LoRA's does."""
-    return not isinstance(projection.module, (nn.Linear, nn.MultiheadAttention))
+    return not (isinstance(projection.module, (nn.Linear, nn.MultiheadAttention)) or projection.is_transposed)
 
 
 def _whole_output(projection: Projection, rows: Tensor, is_trial: bool) -> Tensor:
     if is_adapted(projection):
         return projection.module(rows)
     if is_trial:
-        return functional.linear(rows, projection.weight, projection.bias)
+        return functional.linear(rows, projection.matrix, projection.bias)
     return linears.project(projection.module, projection.weight_name, rows, projection.bias)
 
 
@@ -31,9 +32,14 @@ def _project(is_trial: bool, rows: Tensor, *projections: Projection) -> list[Ten
         if each.module not in whole:
             whole[each.module] = _whole_output(each, rows, is_trial)
     return [
-        whole[each.module].chunk(each.parts, -1)[each.part] if each.parts > 1 else whole[each.module]
+        whole[each.module].narrow(-1, each.first_row, each.rows) if each.parts > 1 else whole[each.module]
         for each in projections
     ]
+
+
+def by_heads(projection: Projection, x: Tensor, head_dim: int, is_trial: bool = False) -> Tensor:
+    """From (batch, length, dim) to (batch, heads, length, head size)."""
+    return _project(is_trial, x, projection)[0].unflatten(-1, (-1, head_dim)).transpose(1, 2)
 
 
 def _normalized(norm: Any, x: Tensor) -> Tensor:
@@ -44,8 +50,10 @@ def _rotated(heads: Tensor, context: Context) -> Tensor:
     if context.rotary is None:
         return heads
     cos, sin = (context.packing.pack(x.expand(context.packing.batch, -1, -1))[:, None] for x in context.rotary)
-    first, second = heads.chunk(2, -1)
-    return (heads * cos + torch.cat([-second, first], -1) * sin).to(heads.dtype)
+    turning, still = heads[..., : cos.shape[-1]], heads[..., cos.shape[-1] :]
+    first, second = turning.chunk(2, -1)
+    turned = (turning * cos + torch.cat([-second, first], -1) * sin).to(heads.dtype)
+    return torch.cat([turned, still], -1) if still.numel() else turned
 
 
 def magnified(x: Tensor, rate: float) -> Tensor:
@@ -67,8 +75,19 @@ def run_unfused(layer: Layer, x: Tensor, context: Context, training: bool, is_tr
             _rotated(_normalized(norm, heads), context) for norm, heads in zip(layer.head_norms, (q, k), strict=True)
         )
         options = {"backend": "reference"} if is_trial else {"dropout": rates[0]}
-        out = packing.attend(q, k, v, context.window, context.bias, scale=layer.scale, **options)
+        out = packing.attend(q, k, v, context.window, context.bias, scale=layer.scale, softcap=layer.softcap, **options)
         return drop(project((drop(out, 0) if is_trial else out).flatten(1), layer.qkvo[3])[0], 1)
+
+    def attend_across(rows: Tensor) -> Tensor:
+        """Only a trial needs it: a decoder's layer that is not fused runs its own code."""
+        assert layer.cross is not None
+        assert context.encoded is not None
+        given = packing.pad(rows), context.encoded.states, context.encoded.states
+        q, k, v = (
+            by_heads(each, x, layer.head_dim, is_trial) for each, x in zip(layer.cross.qkvo, given, strict=False)
+        )
+        out = attention(q, k, v, scale=layer.cross.scale, backend="reference").transpose(1, 2)
+        return project(packing.pack(out).flatten(1), layer.cross.qkvo[3])[0]
 
     def mlp(rows: Tensor) -> Tensor:
         up, activation, down = layer.mlp
@@ -76,10 +95,10 @@ def run_unfused(layer: Layer, x: Tensor, context: Context, training: bool, is_tr
         hidden = activation(hidden) * gate[0] if gate else activation(hidden)
         return drop(project(drop(hidden, 2), down)[0], 3)
 
-    rows = packing.pack(x)
-    for branch, norm, branch_norm, gain in zip(
-        (attend, mlp), layer.norms, layer.branch_norms, layer.gains, strict=True
-    ):
+    rows, halves = packing.pack(x), list(zip((attend, mlp), layer.norms, layer.branch_norms, layer.gains, strict=True))
+    if layer.cross:
+        halves.insert(1, (attend_across, layer.cross.norm, None, None))
+    for branch, norm, branch_norm, gain in halves:
         change = _normalized(branch_norm, branch(_normalized(norm, rows) if layer.pre_norm else rows))
         rows = rows + (change if gain is None else change * gain)
         rows = rows if layer.pre_norm else _normalized(norm, rows)

@@ -49,7 +49,7 @@ def _methods(kind: type) -> frozenset[str]:
     return frozenset(name for name in dir(kind) if inspect.isfunction(getattr(kind, name, None)))
 
 
-def _is_stock(function: Any) -> bool:
+def is_stock(function: Any) -> bool:
     """It is a library's own: its code says so, whatever `functools.wraps` has copied onto it."""
     while function is not None:
         if not getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES):
@@ -67,7 +67,7 @@ def _part_refusal(module: nn.Module, part: nn.Module) -> str | None:
     if not _methods(kind).isdisjoint(vars(part)):
         return f"a method of its {type(part).__name__} has been replaced"
     patch = patch_of(part)
-    if not _is_stock(kind.forward) or (patch is not None and patch.__module__.endswith("linearized")):
+    if not is_stock(kind.forward) or (patch is not None and patch.__module__.endswith("linearized")):
         return f"its {kind.__name__} is not the library's own"
     if part.training and isinstance(part, private.Dropout) and kind is not nn.Dropout:
         return f"its {kind.__name__} is not plain dropout"
@@ -88,7 +88,7 @@ def _is_lora(module: nn.Module) -> bool:
 def _description_refusal(module: nn.Module, layer: Layer) -> str | None:
     for projection in layer.projections:
         kind = original_class(projection.module)
-        if kind not in _LINEARS and not _is_lora(projection.module):
+        if not (kind in _LINEARS or projection.is_transposed or _is_lora(projection.module)):
             return f"a projection of it is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear"
     described = set(map(id, layer.weights()))
     if others := [name for name, x in (*module.named_parameters(), *module.named_buffers()) if id(x) not in described]:
@@ -103,7 +103,7 @@ def _description_refusal(module: nn.Module, layer: Layer) -> str | None:
 
 def _described(module: nn.Module, family: Family | None, parts: list[nn.Module]) -> Layer | str:
     if family is None:
-        return "it is no longer built as an encoder's layer of its family is"
+        return "it is no longer built as a layer of its family is"
     try:
         layer = family(module)
     except Undescribed as reason:
@@ -117,8 +117,9 @@ class Vetted:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._parts, self._family = module, list(module.modules()), family_of(module)
-        self.snapshot, self._layer = Snapshot(self._parts), _described(module, self._family, self._parts)
-        self.attention = None if isinstance(self._layer, str) else self._layer.attention
+        self.snapshot = Snapshot(self._parts)
+        self.description: Any = _described(module, self._family, self._parts)  # a Layer, not yet tried; or a reason
+        self.attention: Any = None if isinstance(self.description, str) else self.description.attention
         self.config = getattr(self.attention, "config", None)
         self._tried: dict[tuple[Any, ...], Layer | str] = {}
         self.fused: dict[bool, Any] = {}  # its BoundLayers, without and with int8
@@ -135,13 +136,16 @@ class Vetted:
 
     def layer(self, ordinary: Ordinary, is_causal: bool) -> Layer | str:
         """Its description, once a trial has borne that out; or the reason why it takes the ordinary path."""
-        layer, module = self._layer, self._module
+        layer, module = self.description, self._module
         if isinstance(layer, str):
             return layer
         if private.has_global_hooks():
             return "a module in it has hooks"
+        if layer.is_decoder and module.training:
+            return "it is a decoder's layer in training mode"
         # PyTorch hides its attention's dropout from a trial, and its own layer is known.
         training = module.training and not isinstance(module, nn.TransformerEncoderLayer)
+        is_causal |= layer.is_decoder
         mode = is_causal, training, implementation_of(self.config)
         if mode not in self._tried:
             assert self._family is not None

@@ -9,6 +9,7 @@ PRODUCTS = "float32", "bfloat16", "int8"
 ELEMENTS_PER_WORD = {"float32": 1, "bfloat16": 2, "int8": 4}
 PORTABLE = "portable"  # in LLVM's generic operations, which any processor runs
 ROTATED = 64  # int8 features are mixed in runs of this many, which spreads an outlier over all of them
+GROUP = 384  # features that are multiplied at a time. In int8, a token has one scale for each group
 
 
 def _has(*features: str) -> bool:

@@ -1,26 +1,32 @@
-"""Packing float32 rows into a product's words. Words run down the rows, so nothing moves between lanes."""
+"""Packing float32 into a product's words: down a panel's rows, for the tiles; or along one token's, for `matvec`."""
 
 from typing import Any
 
 from llvmlite import ir
 
-from heedful._cpu.compiler.language import I16, I32, Builder, helper, inline, intrinsic, primitive
-from heedful._cpu.products.choice import ROTATED, instruction_for, int8_format
+from heedful._cpu.compiler.language import I8, I16, I32, Builder, helper, inline, intrinsic, primitive
+from heedful._cpu.products.choice import GROUP, ROTATED, instruction_for, int8_format
 from heedful._cpu.products.instructions import PAIRS
 from heedful._cpu.products.product import INT8_HEADER, multiply_add
 from heedful._cpu.products.views import Rows
 from heedful._cpu.runtime.jobs import BFLOAT16
 from heedful._cpu.simd.dtypes import emit_narrow
-from heedful._cpu.simd.memory import Floats
+from heedful._cpu.simd.memory import Floats, address_of
 from heedful._cpu.simd.vectors import (
     FLOATS,
+    WORDS,
     Vec,
     absolute,
     bits_of,
+    emit_fma,
+    first_lane,
     fma,
     from_bits,
+    lane_maximum,
+    lane_sum,
     load,
     maximum,
+    smaller,
     splat,
     splat_word,
     store,
@@ -134,3 +140,52 @@ def pack_quads(target: Floats, source: Floats, rows: int, columns: int, spare: F
                 excess = multiply_add(offsets, words, excess)
         store(target, lane, largest * splat(1 / _LEVELS))
         store(target, PANEL + lane, from_bits(splat_word(0) - bits_of(excess)))
+
+
+@primitive
+def _butterflies_in_lanes(b: Builder, x: Vec) -> Vec:
+    for size in (1 << level for level in range(LANES.bit_length() - 1)):
+        partners = b.shuffle_vector(x, x, WORDS([lane ^ size for lane in range(LANES)]))
+        x = emit_fma(b, x, FLOATS([-1.0 if lane & size else 1.0 for lane in range(LANES)]), partners)
+    return x
+
+
+@primitive
+def _store_low_bytes(b: Builder, address: int, x: Vec) -> None:
+    low = b.trunc(b.bitcast(x, WORDS), ir.VectorType(I8, LANES))
+    b.store(low, b.inttoptr(address, low.type.as_pointer()), align=1)
+
+
+@inline
+def _rotate_along(target: Floats, source: Floats, count: int) -> Vec:
+    """As `_rotate`, for one token's features, and with the same additions."""
+    for index in range(0, count, LANES):
+        store(target, index, _butterflies_in_lanes(load(source, index)))
+    size = LANES
+    while size < ROTATED:
+        for pair in range(0, count // 2, LANES):
+            index = pair + (pair & -size)
+            a, b = load(target, index), load(target, index + size)
+            store(target, index, a + b)
+            store(target, index + size, a - b)
+        size *= 2
+    largest = check = splat(0.0)
+    for index in range(0, count, LANES):
+        largest, check = maximum(absolute(load(target, index)), largest), fma(load(target, index), splat(0.0), check)
+    return splat(lane_maximum(largest) + lane_sum(check))
+
+
+@helper
+def pack_quads_along(target: Floats, source: Floats, count: int, spare: Floats) -> None:
+    """One token's features, in whole runs. After their words come each group's scale, and the start of its sums."""
+    header = target + count // 4
+    for first in range(0, count, GROUP):
+        size = smaller(count - first, GROUP)
+        largest = _rotate_along(spare, source + first, size)
+        inverse, total = splat(_LEVELS) / maximum(largest, splat(_LEAST_NORMAL)), splat(0.0)
+        for index in range(0, size, LANES):
+            rounded = fma(load(spare, index), inverse, splat(_ROUNDER))
+            _store_low_bytes(address_of(target) + first + index, rounded)
+            total = total + (rounded - splat(_ROUNDER))
+        header[0], header[1] = first_lane(largest * splat(1 / _LEVELS)), lane_sum(total * splat(-_WEIGHT_OFFSET))
+        header = header + 2

@@ -24,6 +24,7 @@ class Weights(NamedTuple):
     scales: str | None = None  # of each row, if the weights are int8
     bias: str | None = None
     is_transposed: bool = False  # the array is (inputs, outputs)
+    is_dense: bool = True  # along its last axis
 
 
 class Half(NamedTuple):
@@ -43,6 +44,15 @@ class Widths(NamedTuple):
     hidden: int
 
 
+class CrossSpec(NamedTuple):
+    """An attention between the two halves, to keys and values that have already been projected."""
+
+    half: Half
+    q: Weights
+    o: Weights
+    scale: float
+
+
 class LayerSpec(NamedTuple):
     sizes: Widths
     halves: tuple[Half, Half]
@@ -53,3 +63,5 @@ class LayerSpec(NamedTuple):
     gate: Weights  # multiplies the activation
     down: Weights
     activation: int
+    softcap: float | None = None
+    cross: CrossSpec | None = None

@@ -28,7 +28,7 @@ BACKWARD = variants_of("heedful._ops.attention.cpu.backward", "attention_backwar
 SINGLE_FORWARD = Kernel("heedful._ops.attention.cpu.single", "single_forward")
 SINGLE_BACKWARD = Kernel("heedful._ops.attention.cpu.single", "single_backward")
 
-_DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
+DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = LENGTH_STEP
 ITEMS_PER_THREAD = 4  # enough that the threads finish close together
 _WINDOW_TILES = 4
@@ -142,7 +142,7 @@ def _plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: _P
         results["arrivals"] = result((items,), "int64", zeroed=True)
     job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
     # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
-    kernel = DECODE if work.rows <= _DECODE_ROWS and "stats" not in wanted else FORWARD[product_for(call.q.dtype)]
+    kernel = DECODE if work.rows <= DECODE_ROWS and "stats" not in wanted else FORWARD[product_for(call.q.dtype)]
     kernel = SINGLE_FORWARD if _is_single(call, work) else kernel
     item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
     return Program([Stage(kernel, job.replace(k_length=RUN_TIME_LENGTH), items * splits, item_flops)], results, threads)

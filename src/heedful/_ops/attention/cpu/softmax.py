@@ -84,6 +84,7 @@ def _merge_splits(job: ForwardJob, work: Workspace, tile: Tile, sums: Floats, it
         partial[width], partial[width + 1] = tile.row_max[lane], tile.row_sum[lane]
     if count_arrival(Longs(job.arrivals.address) + item // job.splits) < job.splits - 1:
         return False
+    Longs(job.arrivals.address)[item // job.splits] = 0  # for a later stage
 
     fill(sums, tile.count * width, 0.0)
     for lane in range(tile.count):

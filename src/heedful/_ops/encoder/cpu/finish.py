@@ -1,12 +1,13 @@
 """The kernel for all of a layer that follows its attention. The MLP's wide activations never leave the cache."""
 
 from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.products.choice import GROUP
 from heedful._cpu.products.product import elements_per_word
 from heedful._cpu.runtime.jobs import Queue
 from heedful._cpu.simd.arena import Arena, kernel_in_arena
 from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import larger, smaller
-from heedful._ops.encoder.cpu.job import GROUP, FinishJob
+from heedful._ops.encoder.cpu.job import FinishJob
 from heedful._ops.encoder.cpu.panels import (
     Block,
     Features,
@@ -17,6 +18,7 @@ from heedful._ops.encoder.cpu.panels import (
     write_tokens,
 )
 from heedful._ops.encoder.cpu.pointwise import activate, join_branch, normalized
+from heedful._ops.encoder.cpu.tokens import Target
 from heedful._ops.encoder.cpu.weights import add_product, pack, project, start_with_bias
 
 
@@ -43,7 +45,7 @@ def _finish_block(job: FinishJob, block: Block) -> None:
         activate(job, block, hidden, first, packed)
         add_product(block, branch, job.down, 0, first, pack(block, block.packed_hidden, hidden))
     join_branch(job.second_join, block, x)
-    write_tokens(job, block, x, job.out, 0)
+    write_tokens(job, block, x, Target(job.out, 0, 0), 0)
 
 
 @inline

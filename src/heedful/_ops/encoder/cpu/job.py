@@ -5,8 +5,6 @@ An operand with a row for each token is (batch, length, features), and `places` 
 
 from heedful._cpu.runtime.jobs import Job, Operand
 
-GROUP = 384  # features that are multiplied at a time. In int8, a token has one scale for each group
-
 
 class NormJob(Job):
     kind: int
@@ -23,7 +21,9 @@ class WeightsJob(Job):
     scales: Operand
     bias: Operand
     is_transposed: bool
+    is_dense: bool
     target: Operand  # where `project` writes their results
+    cache_rows: Operand  # if that is a cache: the first row that attention sees, the end, and the first new row
 
 
 class JoinJob(Job):
@@ -63,6 +63,7 @@ class ProjectJob(BlocksJob):
     head_dim: int
     q_norm: NormJob
     k_norm: NormJob
+    rotary_dim: int  # how many of a head's features turn
     cos: Operand
     sin: Operand
 

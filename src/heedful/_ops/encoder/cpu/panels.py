@@ -3,20 +3,19 @@
 from typing import Annotated, NamedTuple
 
 from heedful._cpu.compiler.language import helper, inline
-from heedful._cpu.products.choice import ROTATED
+from heedful._cpu.products.choice import GROUP, ROTATED
 from heedful._cpu.products.product import elements_per_word
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.arena import Arena, take_floats
 from heedful._cpu.simd.lookahead import Lookahead
-from heedful._cpu.simd.memory import Floats, Longs
+from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.records import Record, record
-from heedful._cpu.simd.rows import fill, read_row, transpose, write_row
+from heedful._cpu.simd.rows import fill, read_row, transpose
 from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.encoder.cpu.job import GROUP, BlocksJob, FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
+from heedful._ops.encoder.cpu.job import BlocksJob
+from heedful._ops.encoder.cpu.tokens import Target, row_address, write_token
 
-for _job in NormJob, WeightsJob, JoinJob, BlocksJob, ProjectJob, FinishJob:
-    record(_job)
 _MOVED_COLUMNS = 128
 PIECE_ROWS = 96  # the most rows of weights that are staged at a time
 
@@ -99,15 +98,6 @@ def row_of(features: Features, panel: int, feature: int) -> Floats:
     return features.start + (panel * features.size + feature) * PANEL
 
 
-@inline
-def _row_address(job: BlocksJob, operand: Operand, token: int) -> int:
-    if not job.places.given:
-        return operand.address + token * operand.row_stride
-    place = job.places.address + token * job.places.row_stride
-    sample, position = Longs(place)[0], Longs(place + job.places.column_stride)[0]
-    return operand.address + sample * operand.head_stride + position * operand.row_stride
-
-
 @helper
 def read_tokens(job: BlocksJob, block: Block, target: Features, operand: Operand) -> None:
     for panel in range(block.panels):
@@ -115,7 +105,7 @@ def read_tokens(job: BlocksJob, block: Block, target: Features, operand: Operand
         for start in range(0, target.size, _MOVED_COLUMNS):
             columns = smaller(target.size - start, _MOVED_COLUMNS)
             for lane in range(count):
-                address = _row_address(job, operand, token + lane) + start * operand.column_stride
+                address = row_address(job, operand, token + lane) + start * operand.column_stride
                 read_row(block.rows + lane * _MOVED_COLUMNS, operand, address, columns, 1.0)
             # A ragged end spills into the next panel, which is written later, or into the array's spare room.
             transpose(row_of(target, panel, start), PANEL, block.rows, _MOVED_COLUMNS, count, columns)
@@ -133,21 +123,11 @@ def read_transposed(block: Block, target: Features, operand: Operand) -> None:
 
 
 @helper
-def write_tokens(job: BlocksJob, block: Block, source: Features, out: Operand, first_column: int) -> None:
+def write_tokens(job: BlocksJob, block: Block, source: Features, out: Target, first_column: int) -> None:
     for panel in range(block.panels):
         count, token = tokens_in(block, panel), block.first + panel * PANEL
         for start in range(0, source.size, _MOVED_COLUMNS):
             columns = smaller(source.size - start, _MOVED_COLUMNS)
             transpose(block.rows, _MOVED_COLUMNS, row_of(source, panel, start), PANEL, columns, count)
             for lane in range(count):
-                address = _row_address(job, out, token + lane) + (first_column + start) * out.column_stride
-                write_row(out, address, block.rows + lane * _MOVED_COLUMNS, columns, 1.0, False)
-
-
-@helper
-def read_entries(target: Floats, vector: Operand, first: int, count: int, otherwise: float) -> None:
-    """Of a vector that may be absent."""
-    if vector.given:
-        read_row(target, vector, vector.address + first * vector.column_stride, count, 1.0)
-    else:
-        fill(target, count, otherwise)
+                write_token(job, out, token + lane, first_column + start, block.rows + lane * _MOVED_COLUMNS, columns)

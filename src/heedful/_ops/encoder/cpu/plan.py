@@ -5,21 +5,25 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from heedful._core.strides import ceil_div
-from heedful._cpu.products.choice import ELEMENTS_PER_WORD, PRODUCTS
+from heedful._cpu.products.choice import ELEMENTS_PER_WORD, GROUP, PRODUCTS
 from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH
 from heedful._cpu.runtime.kernel import variants_of
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.layouts import ELEMENT_BYTES
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.encoder.cpu.job import GROUP, FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
+from heedful._ops.encoder.cpu.job import FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
 from heedful._ops.encoder.spec import IDENTITY, Half, LayerSpec, Norm, Weights
 
 PROJECT = variants_of("heedful._ops.encoder.cpu.project", "encoder_project", PRODUCTS)
 FINISH = variants_of("heedful._ops.encoder.cpu.finish", "encoder_finish", PRODUCTS)
+PROJECT_FEW = variants_of("heedful._ops.encoder.cpu.few", "project_few", PRODUCTS)
+FEW_TOKENS = 16  # with more, the tiled product is faster
 _BLOCK_PANELS = ceil_div(192, PANEL)  # each block reads all the weights once, and should itself stay in the cache
 _ROW_UNIT = 24  # a multiple of most register tiles' heights
 _PARTS_PER_THREAD = 2
+_PART_WEIGHTS = 1 << 19  # with few tokens, a large layer has more parts, so that a slow thread holds up no other
+_FLOPS_PER_READ = 16  # a weight that comes from memory takes about as long
 
 
 def rounded_up(count: int) -> int:
@@ -32,15 +36,15 @@ def _named(record: Any, prefix: str) -> dict[str, Any]:
     return {field: prefix + value if isinstance(value, str) else value for field, value in record._asdict().items()}
 
 
-_NO_NORM, _NO_WEIGHTS = NormJob(**Norm()._asdict()), WeightsJob(**Weights()._asdict(), target=None)
+_NO_NORM, _NO_WEIGHTS = NormJob(**Norm()._asdict()), WeightsJob(**Weights()._asdict(), target=None, cache_rows=None)
 
 
 def norm_job(norm: Norm, prefix: str) -> NormJob:
     return NormJob(**_named(norm, prefix)) if norm.kind else _NO_NORM
 
 
-def weights_job(weights: Weights, prefix: str, target: str | None = None) -> WeightsJob:
-    return WeightsJob(**_named(weights, prefix), target=target) if weights.rows else _NO_WEIGHTS
+def weights_job(weights: Weights, prefix: str, target: str | None = None, cache_rows: str | None = None) -> WeightsJob:
+    return WeightsJob(**_named(weights, prefix), target=target, cache_rows=cache_rows) if weights.rows else _NO_WEIGHTS
 
 
 def join_job(half: Half, prefix: str) -> JoinJob:
@@ -55,7 +59,18 @@ _PROJECT_DEFAULTS = {
     "gate": _NO_WEIGHTS,
     "activation": IDENTITY,
     "x_is_transposed": False,
+    "rotary_dim": 0,
 }
+
+
+def _fills_vectors(job: ProjectJob) -> bool:
+    """`project_few` takes only dense weights, and features in whole vectors."""
+    fields = job.contents
+    linears = [fields[name].contents for name in ("first", "second", "third", "gate")]
+    sizes = [fields["dim"] / 2, fields["rotary_dim"] / 2, 0 if fields["head_dim"] == 1 else fields["head_dim"]]
+    sizes += [linear["rows"] for linear in linears if linear["is_transposed"]]
+    is_dense = all(linear["is_dense"] for linear in linears) and not fields["x_is_transposed"]
+    return is_dense and all(size % LANES == 0 for size in sizes)
 
 
 class Division(NamedTuple):
@@ -64,11 +79,12 @@ class Division(NamedTuple):
     tokens: int
     threads: int
     product: str
+    is_few: bool = False  # the weights stream past the tokens, whose bits then depend on their number
 
     @property
     def is_by_rows(self) -> bool:
         """There are too few tokens to give each thread a panel."""
-        return self.threads > 1 and self.tokens < PANEL * self.threads
+        return self.is_few or (self.threads > 1 and self.tokens < PANEL * self.threads)
 
     def _blocks(self) -> dict[str, int]:
         panels = ceil_div(self.tokens, PANEL)
@@ -101,8 +117,22 @@ class Division(NamedTuple):
             slice_rows=max(GROUP // head_dim, 1) * head_dim,
             head_dim=head_dim,
         )
+        if self.is_few and _fills_vectors(job):
+            return self._streaming(job, rows)
         flops = self._item_flops(blocks["blocks"], dim * part_rows)
         return Stage(PROJECT[self.product], job, blocks["blocks"] * parts, flops)
+
+    def _streaming(self, job: ProjectJob, rows: int) -> Stage:
+        dim, head_dim, first = (job.contents[name] for name in ("dim", "head_dim", "first"))
+        unit = LANES if head_dim == 1 else head_dim
+        if first.contents["is_transposed"]:  # a part is some columns, and memory is fastest in long runs
+            wanted_parts, most_rows = self.threads, 8 * GROUP
+        else:
+            wanted_parts, most_rows = max(_PARTS_PER_THREAD * self.threads, rows * dim // _PART_WEIGHTS), GROUP
+        part_rows = max(ceil_div(rows, (wanted_parts - wanted_parts % self.threads) * unit), 1) * unit
+        parts, slice_rows = max(ceil_div(rows, part_rows), 1), min(max(most_rows // unit, 1) * unit, part_rows)
+        job = job.replace(parts=parts, part_rows=part_rows, slice_rows=slice_rows)
+        return Stage(PROJECT_FEW[self.product], job, parts, dim * part_rows * max(2 * self.tokens, _FLOPS_PER_READ))
 
     def finish(self, layer: LayerSpec, prefix: str, x: str, out: str) -> Stage:
         blocks, (dim, heads, _, head_dim, hidden) = self._blocks(), layer.sizes

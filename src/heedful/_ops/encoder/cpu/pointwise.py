@@ -8,7 +8,8 @@ from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.vectors import Vec, absolute, fma, load, maximum, minimum, splat, square_root, store
 from heedful._cpu.target import LANES, PANEL
 from heedful._ops.encoder.cpu.job import BlocksJob, JoinJob, NormJob
-from heedful._ops.encoder.cpu.panels import Block, Features, read_entries, row_of, width_of
+from heedful._ops.encoder.cpu.panels import Block, Features, row_of, width_of
+from heedful._ops.encoder.cpu.tokens import read_entries
 from heedful._ops.encoder.cpu.weights import project
 from heedful._ops.encoder.spec import GELU, GELU_TANH, IDENTITY, LAYER_NORM, NO_NORM, QUICK_GELU, RELU
 
@@ -25,7 +26,7 @@ def _gelu(x: Vec) -> Vec:
 
 
 @inline
-def _activation(kind: int, x: Vec) -> Vec:
+def activation(kind: int, x: Vec) -> Vec:
     if kind == RELU:
         return maximum(splat(0.0), x)
     if kind == GELU:
@@ -42,11 +43,11 @@ def _activate(block: Block, hidden: Features, kind: int) -> None:
         rows, width = row_of(hidden, panel, 0), width_of(block, panel)
         if width == PANEL:
             for index in range(0, hidden.size * PANEL, LANES):
-                store(rows, index, _activation(kind, load(rows, index)))
+                store(rows, index, activation(kind, load(rows, index)))
         else:
             for lane in range(0, width, LANES):
                 for index in range(lane, hidden.size * PANEL, PANEL):
-                    store(rows, index, _activation(kind, load(rows, index)))
+                    store(rows, index, activation(kind, load(rows, index)))
 
 
 @helper
@@ -113,11 +114,11 @@ def join_branch(join: JoinJob, block: Block, x: Features) -> None:
 
 
 @helper
-def rotate_heads(block: Block, heads: Features, head_dim: int) -> None:
-    """Rotary positions, which turn each feature of a head's first half with its like in the second."""
-    half = head_dim // 2 * PANEL
+def rotate_heads(block: Block, heads: Features, head_dim: int, rotary_dim: int) -> None:
+    """Of a head's first `rotary_dim` features, each in the first half turns with its like in the second."""
+    half = rotary_dim // 2 * PANEL
     for panel in range(block.panels):
-        cos, sin = row_of(Features(block.cos, head_dim), panel, 0), row_of(Features(block.sin, head_dim), panel, 0)
+        cos, sin = row_of(Features(block.cos, rotary_dim), panel, 0), row_of(Features(block.sin, rotary_dim), panel, 0)
         for first in range(0, heads.size, head_dim):
             head, width = row_of(heads, panel, first), width_of(block, panel)
             for start in range(0, half, PANEL):

@@ -5,7 +5,7 @@ from heedful._cpu.runtime.jobs import Queue
 from heedful._cpu.simd.arena import Arena, kernel_in_arena
 from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import larger, smaller
-from heedful._ops.encoder.cpu.job import ProjectJob, WeightsJob
+from heedful._ops.encoder.cpu.job import ProjectJob
 from heedful._ops.encoder.cpu.panels import (
     Block,
     Features,
@@ -17,6 +17,7 @@ from heedful._ops.encoder.cpu.panels import (
     write_tokens,
 )
 from heedful._ops.encoder.cpu.pointwise import activate, join_branch, normalized, rotate_heads
+from heedful._ops.encoder.cpu.tokens import Target, linear_at, target_of
 from heedful._ops.encoder.cpu.weights import pack, project
 
 
@@ -24,8 +25,7 @@ from heedful._ops.encoder.cpu.weights import pack, project
 def _lay_out(job: ProjectJob, work: Block, arena: Arena) -> None:
     lay_out_block(job, work, arena, job.dim, job.slice_rows)
     work.branch = take_features(arena, job, job.dim if job.branch.given else 0)
-    tables = job.head_dim if job.cos.given else 0
-    work.cos, work.sin = take_features(arena, job, tables), take_features(arena, job, tables)
+    work.cos, work.sin = take_features(arena, job, job.rotary_dim), take_features(arena, job, job.rotary_dim)
 
 
 @helper
@@ -40,22 +40,17 @@ def _read_block(job: ProjectJob, block: Block, writes_joined: bool) -> Features:
         read_tokens(job, block, Features(block.branch, job.dim), job.branch)
         join_branch(job.join, block, x)
         if writes_joined:
-            write_tokens(job, block, x, job.joined, 0)
+            write_tokens(job, block, x, Target(job.joined, 0, 0), 0)
     if job.cos.given:
-        read_tokens(job, block, Features(block.cos, job.head_dim), job.cos)
-        read_tokens(job, block, Features(block.sin, job.head_dim), job.sin)
+        read_tokens(job, block, Features(block.cos, job.rotary_dim), job.cos)
+        read_tokens(job, block, Features(block.sin, job.rotary_dim), job.sin)
     return pack(block, block.packed, normalized(job.norm, block, block.x, x, job.dim)) if job.first.rows else x
-
-
-@inline
-def _weights(job: ProjectJob, index: int) -> WeightsJob:
-    return job.first if index == 0 else job.second if index == 1 else job.third
 
 
 @helper
 def _write_rows(job: ProjectJob, block: Block, index: int, first: int, end: int, packed: Features) -> None:
     """Those of the rows from `first` to `end` that the linear layer with this index has."""
-    weights = _weights(job, index)
+    weights = linear_at(job, index)
     end = smaller(end, weights.rows)
     for row in range(larger(first, 0), end, job.slice_rows):
         rows = Features(block.hidden, smaller(end - row, job.slice_rows))
@@ -64,8 +59,8 @@ def _write_rows(job: ProjectJob, block: Block, index: int, first: int, end: int,
         if index < 2:
             normalized(job.k_norm if index else job.q_norm, block, block.hidden, rows, job.head_dim)
             if job.cos.given:
-                rotate_heads(block, rows, job.head_dim)
-        write_tokens(job, block, rows, weights.target, row)
+                rotate_heads(block, rows, job.head_dim, job.rotary_dim)
+        write_tokens(job, block, rows, target_of(job, weights), row)
 
 
 @inline
@@ -79,7 +74,7 @@ def _run(queue: Queue, job: ProjectJob, work: Block) -> None:
         first = item % job.parts * job.part_rows  # among the rows of all three
         for index in range(3 if work.tokens else 0):
             _write_rows(job, work, index, first, first + job.part_rows, packed)
-            first -= _weights(job, index).rows
+            first -= linear_at(job, index).rows
         item = take_item(queue)
 
 

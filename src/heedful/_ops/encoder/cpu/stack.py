@@ -1,7 +1,8 @@
 """The program for a stack of layers: one launch, however many they are."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
 from heedful._ops.attention.cpu.plan import tiled_stage
 from heedful._ops.attention.spec import AttentionCall
+from heedful._ops.encoder.cpu.attending import Cached, cache_stage
 from heedful._ops.encoder.cpu.plan import Division, any_strides, join_job, norm_job, weights_job
-from heedful._ops.encoder.spec import LayerSpec
+from heedful._ops.encoder.spec import Half, LayerSpec, Weights
 
 # Each scratch array with a row for each token, and its name as attention's (batch, heads, length, dim). The attention's
 # output takes the place of the queries, since an item reads a row before it writes it.
@@ -31,11 +33,15 @@ class LayerKind:
 layer_kind = functools.lru_cache(PROGRAMS_KEPT)(LayerKind)
 
 
-class StackedLayer(NamedTuple):
-    kind: LayerKind
+class Attending(NamedTuple):
+    """What a call tells a layer's attention."""
+
     window: tuple[int | None, int | None]
-    bias: str | None  # the dtype of the scores' bias
-    rotary: str | None  # and of the cosines and sines
+    rotary: str | None  # the dtype of the cosines and sines
+    rotary_dim: int
+    bias: str | None  # the dtype of the scores' bias, without a cache
+    cache: Cached | None  # which gets the new keys and values
+    cross: Cached | None
 
 
 class Batch(NamedTuple):
@@ -43,105 +49,132 @@ class Batch(NamedTuple):
     samples: int
     length: int  # at least the true one
     has_key_mask: bool
-    returns_keys: bool  # the caller reads "keys" and "values"
 
 
-def _attention(layer: StackedLayer, prefix: str, results: Mapping[str, Result], threads: int) -> Stage:
-    q, k, v = (ArrayType(*results[name][:2]) for name in "qkv")
-    call = AttentionCall(q, k, v, left=layer.window[0], right=layer.window[1], scale=layer.kind.spec.scale)
-    return tiled_stage(call, threads, out="q", q_bounds="bounds", k_bounds="bounds", bias=f"{prefix}scores_bias")
+def _sources(prefix: str, kind: LayerKind, attending: Attending, dtype: str) -> Iterator[tuple[str, Source]]:
+    yield from ((prefix + name, any_strides(dtype, rank)) for name, dtype, rank in kind.arrays)
+    if attending.rotary:
+        yield from ((prefix + name, any_strides(attending.rotary, 3)) for name in ("cos", "sin"))
+    if attending.bias:
+        yield f"{prefix}scores_bias", any_strides(attending.bias, 4)
+    for name, cached in ("cache.", attending.cache), ("cross.", attending.cross):
+        yield from cached.sources(prefix + name, dtype).items() if cached else ()
 
 
-def _qkv(layer: StackedLayer, prefix: str, division: Division, x: str, **joining: Any) -> Stage:
-    spec = layer.kind.spec
-    linears = [weights_job(weights, prefix, target) for weights, target in zip(spec.qkvo[:3], _BY_HEADS, strict=True)]
-    has_heads = layer.rotary or spec.head_norms[0].kind or spec.head_norms[1].kind
-    return division.project(
-        x,
-        spec.sizes.dim,
-        linears,
-        spec.sizes.head_dim if has_heads else 1,
-        norm=norm_job(spec.halves[0].before, prefix),
-        q_norm=norm_job(spec.head_norms[0], prefix),
-        k_norm=norm_job(spec.head_norms[1], prefix),
-        cos=f"{prefix}cos",
-        sin=f"{prefix}sin",
-        **joining,
-    )
+class _Stack:
+    """Its stages, and the scratch arrays that they use."""
 
+    def __init__(
+        self, kinds: tuple[LayerKind, ...], calls: tuple[Attending, ...], batch: Batch, division: Division
+    ) -> None:
+        self._layers = [
+            (f"{index}.", kind.spec, call) for index, (kind, call) in enumerate(zip(kinds, calls, strict=True))
+        ]
+        self._batch, self._division, self._sizes = batch, division, kinds[0].spec.sizes
+        self.results: dict[str, Result] = {}
+        self.aliases: dict[str, tuple[str, Result]] = {}
+        # Beside int8, attention keeps the model's precision: a head with huge scores suffers more from bfloat16.
+        self._dtype = product_for(batch.dtype) if division.product == "int8" else division.product
+        _, heads, kv_heads, head_dim, _ = self._sizes
+        counts = (heads,) if calls[0].cache else (heads, kv_heads, kv_heads)
+        for (name, alias), count in zip(_BY_HEADS.items(), counts, strict=False):
+            self._scratch(name, count * head_dim, self._dtype)
+            self.aliases[alias] = name, result(self._by_heads(count).shape, self._dtype, heads_last=True)
 
-def _stages_by_blocks(
-    layers: Mapping[str, StackedLayer], division: Division, attend: Callable[[str], Stage], stream: str
-) -> Iterator[Stage]:
-    for index, (prefix, layer) in enumerate(layers.items()):
-        x = stream if index else "x"
-        yield _qkv(layer, prefix, division, x)
-        yield attend(prefix)
-        yield division.finish(layer.kind.spec, prefix, x, "out" if index == len(layers) - 1 else stream)
+    def _by_heads(self, heads: int) -> ArrayType:
+        return ArrayType(self._dtype, (self._batch.samples, heads, self._batch.length, self._sizes.head_dim))
 
+    def _scratch(self, name: str, width: int, dtype: str = "float32") -> str:
+        self.results[name] = result((self._batch.samples, self._batch.length, width), dtype)
+        return name
 
-def _stages_by_rows(
-    layers: Mapping[str, StackedLayer], division: Division, attend: Callable[[str], Stage]
-) -> Iterator[Stage]:
-    """Each branch joins the residual at the start of the next stage. One item writes the sum while others still read
-    the residual, so that alternates between two arrays."""
-    x = "x"
-    joining: dict[str, Any] = {}
-    for prefix, layer in layers.items():
-        spec, (dim, heads, _, head_dim, hidden) = layer.kind.spec, layer.kind.spec.sizes
-        yield _qkv(layer, prefix, division, x, **joining)
-        yield attend(prefix)
-        yield division.project("queries", heads * head_dim, [weights_job(spec.qkvo[3], prefix, "branch")])
-        yield division.project(
-            joining.get("joined", x),
-            dim,
-            [weights_job(spec.up, prefix, "hidden")],
-            branch="branch",
-            join=join_job(spec.halves[0], prefix),
-            joined="middle",
-            norm=norm_job(spec.halves[1].before, prefix),
-            gate=weights_job(spec.gate, prefix),
-            activation=spec.activation,
+    def _qkv(self, prefix: str, spec: LayerSpec, call: Attending, x: str, **joining: Any) -> Stage:
+        q, k, v, _ = spec.qkvo
+        cache, rows = (f"{prefix}cache.", f"{prefix}cache.rows") if call.cache else ("", None)
+        has_heads = call.rotary or call.cache or spec.head_norms[0].kind or spec.head_norms[1].kind
+        return self._division.project(
+            x,
+            spec.sizes.dim,
+            [
+                weights_job(q, prefix, "queries"),
+                weights_job(k, prefix, f"{cache}keys", rows),
+                weights_job(v, prefix, f"{cache}values", rows),
+            ],
+            spec.sizes.head_dim if has_heads else 1,
+            norm=norm_job(spec.halves[0].before, prefix),
+            q_norm=norm_job(spec.head_norms[0], prefix),
+            k_norm=norm_job(spec.head_norms[1], prefix),
+            rotary_dim=call.rotary_dim,
+            cos=f"{prefix}cos",
+            sin=f"{prefix}sin",
+            **joining,
         )
-        yield division.project("hidden", hidden, [weights_job(spec.down, prefix, "branch")])
-        x, joining = "middle", {"branch": "branch", "join": join_job(spec.halves[1], prefix), "joined": "stream"}
-    yield division.project(x, dim, [], branch="branch", join=joining["join"], joined="out")
 
+    def _attention(self, prefix: str, spec: LayerSpec, call: Attending) -> Stage:
+        (left, right), keys, threads = call.window, self._by_heads(spec.sizes.kv_heads), self._division.threads
+        options: dict[str, Any] = {"left": left, "right": right, "scale": spec.scale, "softcap": spec.softcap}
+        attention = AttentionCall(self._by_heads(spec.sizes.heads), keys, keys)._replace(**options)
+        if call.cache:
+            return cache_stage(attention, call.cache, f"{prefix}cache.", threads, self.results)
+        return tiled_stage(
+            attention, threads, out="q", q_bounds="bounds", k_bounds="bounds", bias=f"{prefix}scores_bias"
+        )
 
-def _sources(layers: Mapping[str, StackedLayer], batch: Batch) -> Iterator[tuple[str, Source]]:
-    yield from ((name, any_strides(batch.dtype, 3)) for name in ("x", "out"))
-    yield from (("places", any_strides("int64", 2)), ("bounds", any_strides("int64", 4)))
-    if batch.has_key_mask:
-        yield "key_mask", any_strides("bool", 4)
-    for prefix, layer in layers.items():
-        yield from ((prefix + name, any_strides(dtype, rank)) for name, dtype, rank in layer.kind.arrays)
-        if layer.bias:
-            yield f"{prefix}scores_bias", any_strides(layer.bias, 4)
-        if layer.rotary:
-            yield from ((prefix + name, any_strides(layer.rotary, 3)) for name in ("cos", "sin"))
+    def _by_blocks(self) -> Iterator[Stage]:
+        needs_float32 = len(self._layers) > 1 and self._batch.dtype != "float32"  # for the residual between layers
+        stream = self._scratch("stream", self._sizes.dim) if needs_float32 else "out"
+        for index, (prefix, spec, call) in enumerate(self._layers):
+            x = stream if index else "x"
+            yield self._qkv(prefix, spec, call, x)
+            yield self._attention(prefix, spec, call)
+            yield self._division.finish(spec, prefix, x, "out" if index == len(self._layers) - 1 else stream)
+
+    def _by_products(self) -> Iterator[Stage]:
+        """Each branch joins the residual at the start of the next stage. One item writes the sum while others still
+        read the residual, so that alternates between two arrays."""
+        (dim, heads, _, head_dim, hidden), project = self._sizes, self._division.project
+        streams = itertools.cycle([self._scratch(name, dim) for name in ("stream", "other stream")])
+        branch, wide = self._scratch("branch", dim), self._scratch("hidden", hidden)
+        start: dict[str, Any] = {"x": "x"}  # how the next stage finds the residual
+
+        def end_branch(source: str, width: int, weights: Weights, half: Half, prefix: str) -> Stage:
+            start.update(x=start.get("joined", "x"), branch=branch, join=join_job(half, prefix), joined=next(streams))
+            return project(source, width, [weights_job(weights, prefix, branch)])
+
+        for prefix, spec, call in self._layers:
+            yield self._qkv(prefix, spec, call, **start)
+            yield self._attention(prefix, spec, call)
+            yield end_branch("queries", heads * head_dim, spec.qkvo[3], spec.halves[0], prefix)
+            if call.cross and (cross := spec.cross):
+                norm, queries = norm_job(cross.half.before, prefix), self._by_heads(heads)
+                yield project(dim=dim, linears=[weights_job(cross.q, prefix, "queries")], norm=norm, **start)
+                attention = AttentionCall(queries, queries, queries, scale=cross.scale)
+                yield cache_stage(attention, call.cross, f"{prefix}cross.", self._division.threads, self.results)
+                yield end_branch("queries", heads * head_dim, cross.o, cross.half, prefix)
+            yield project(
+                dim=dim,
+                linears=[weights_job(spec.up, prefix, wide)],
+                norm=norm_job(spec.halves[1].before, prefix),
+                gate=weights_job(spec.gate, prefix),
+                activation=spec.activation,
+                **start,
+            )
+            yield end_branch(wide, hidden, spec.down, spec.halves[1], prefix)
+        start["joined"] = "out"
+        yield project(dim=dim, linears=[], **start)
+
+    def stages(self) -> list[Stage]:
+        is_by_products = self._division.is_by_rows or any(call.cross for _, _, call in self._layers)
+        return list(self._by_products() if is_by_products else self._by_blocks())
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def stack_image(stack: tuple[StackedLayer, ...], batch: Batch, division: Division) -> Image:
-    """The layers have the same sizes. `_sources` gives the order of the inputs."""
-    layers = {f"{index}.": layer for index, layer in enumerate(stack)}
-    (dim, heads, kv_heads, head_dim, hidden), rows = stack[0].kind.spec.sizes, (batch.samples, batch.length)
-    # Beside int8, attention keeps the model's precision: a head with huge scores suffers more from bfloat16.
-    dtype = product_for(batch.dtype) if division.product == "int8" else division.product
-    results, by_heads = {}, {}
-    for (name, alias), count in zip(_BY_HEADS.items(), (heads, kv_heads, kv_heads), strict=True):
-        results[name] = result((*rows, count * head_dim), dtype, zeroed=batch.returns_keys)
-        by_heads[alias] = result((batch.samples, count, batch.length, head_dim), dtype, heads_last=True)
-
-    def attend(prefix: str) -> Stage:
-        return _attention(layers[prefix], prefix, by_heads, division.threads)
-
-    if division.is_by_rows:
-        scratch = {"branch": dim, "middle": dim, "hidden": hidden} | ({"stream": dim} if len(stack) > 1 else {})
-        stages = list(_stages_by_rows(layers, division, attend))
-    else:  # between layers the residual stays in float32
-        scratch = {"stream": dim} if len(stack) > 1 and batch.dtype != "float32" else {}
-        stages = list(_stages_by_blocks(layers, division, attend, "stream" if scratch else "out"))
-    results |= {name: result((*rows, width)) for name, width in scratch.items()}
-    aliases = {alias: (name, by_heads[alias]) for name, alias in _BY_HEADS.items()}
-    return Image(Program(stages, results, division.threads, aliases), dict(_sources(layers, batch)))
+def stack_image(kinds: tuple[LayerKind, ...], calls: tuple[Attending, ...], batch: Batch, division: Division) -> Image:
+    """The layers have the same sizes, and all or none have a cache. The inputs are those below, then `_sources`."""
+    sources = {name: any_strides(batch.dtype, 3) for name in ("x", "out")}
+    sources |= {"places": any_strides("int64", 2), "bounds": any_strides("int64", 4)}
+    sources |= {"key_mask": any_strides("bool", 4)} if batch.has_key_mask else {}
+    for index, (kind, call) in enumerate(zip(kinds, calls, strict=True)):
+        sources.update(_sources(f"{index}.", kind, call, batch.dtype))
+    stack = _Stack(kinds, calls, batch, division)
+    return Image(Program(stack.stages(), stack.results, division.threads, stack.aliases), sources)

@@ -1,7 +1,7 @@
 """Multiplying a block of tokens by weights, in the kernel's product."""
 
 from heedful._cpu.compiler.language import for_each_product, helper, inline
-from heedful._cpu.products.choice import ROTATED
+from heedful._cpu.products.choice import GROUP, ROTATED
 from heedful._cpu.products.matmul import multiply
 from heedful._cpu.products.packing import pack_pairs, pack_quads, pair_along
 from heedful._cpu.products.product import INT8_HEADER, elements_per_word
@@ -12,8 +12,9 @@ from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import read_row
 from heedful._cpu.simd.vectors import load, smaller, splat, store, whole_vectors
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.encoder.cpu.job import GROUP, WeightsJob
-from heedful._ops.encoder.cpu.panels import PIECE_ROWS, Block, Features, read_entries, row_of, width_of
+from heedful._ops.encoder.cpu.job import WeightsJob
+from heedful._ops.encoder.cpu.panels import PIECE_ROWS, Block, Features, row_of, width_of
+from heedful._ops.encoder.cpu.tokens import read_entries
 
 _ROWS = 24  # times the elements in a word: a piece of the weights, which serves all the panels while the next arrives
 

@@ -1,0 +1,119 @@
+"""A described layer's weights, bound once for the CPU kernels."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.memory import TENSORS
+from heedful._frameworks.torch.storage import is_cpu_memory
+from heedful._models.int8 import Int8Copy, int8_copy
+from heedful._models.layer import NOT_PLAIN, Cross, Layer, Projection, Undescribed
+from heedful._models.trials import activation_of, norm_of
+from heedful._models.unfused import is_adapted
+from heedful._ops.encoder.cpu.stack import layer_kind
+from heedful._ops.encoder.spec import CrossSpec, Half, LayerSpec, Norm, Weights, Widths
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+_layout_of = operator.attrgetter("shape", "dtype")
+
+
+def _fingerprint(weights: Sequence[Tensor]) -> list[Any]:
+    """It changes if one of them is cast, moved, given other data or offloaded."""
+    sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, weights))
+    return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(_layout_of, weights), *sizes]
+
+
+class BoundLayer:
+    """A layer's spec and its arrays' places. The kernels check no size, so this does. It raises Undescribed."""
+
+    def __init__(self, layer: Layer, is_int8: bool) -> None:
+        self._arrays: dict[str, Tensor] = {}
+        self._copies: dict[Int8Copy, Tensor] = {}
+        self._is_int8, self.weights = is_int8, list({id(x): x for x in layer.weights()}.values())
+        self.dtype = layer.qkvo[0].weight.dtype
+        if any(map(is_adapted, layer.projections)):
+            raise Undescribed("it has adapters")
+        if not layer.qkvo[0].weight.is_cpu:
+            raise Undescribed(f"its weights are on {layer.qkvo[0].weight.device.type}, not the CPU")
+        if not all(is_cpu_memory(x) and x.dtype in DTYPES for x in self.weights):
+            raise Undescribed(NOT_PLAIN)
+        spec = self._spec(layer)
+        self._read_in_place = [x for x in self.weights if any(x is each for each in self._arrays.values())]
+        self._fingerprint = _fingerprint(self._read_in_place)
+        self.kind = layer_kind(spec, tuple((name, arrays.dtype_name(x), x.ndim) for name, x in self._arrays.items()))
+        self.frame = [word for x in self._arrays.values() for word in TENSORS.place_of(x)]
+
+    def _array(self, tensor: Tensor | None, *shape: int) -> str | None:
+        if tensor is None:
+            return None
+        if tensor.shape != shape or 0 in shape:
+            raise Undescribed("its weights' shapes do not fit together")
+        name = next((name for name, x in self._arrays.items() if x is tensor), f"w{len(self._arrays)}")
+        self._arrays[name] = tensor
+        return name
+
+    def _linear(self, projection: Projection, rows: int, columns: int) -> Weights:
+        weight, first_row, is_transposed = projection.weight, projection.first_row, projection.is_transposed
+        whole = rows * projection.parts // projection.span
+        bias, shape = self._array(projection.bias, whole), (columns, whole) if is_transposed else (whole, columns)
+        if weight.shape != shape or not self._is_int8:
+            name = self._array(weight, *shape)
+            return Weights(rows, first_row, name, None, bias, is_transposed, is_dense=weight.stride(1) == 1)
+        int8 = int8_copy(projection.module, projection.weight_name)
+        self._copies[int8] = weight
+        return Weights(
+            rows, first_row, self._array(int8.values, *int8.values.shape), self._array(int8.scales, whole), bias
+        )
+
+    def _norm(self, module: nn.Module | None, size: int) -> Norm:
+        if module is None:
+            return Norm()
+        if (norm := norm_of(module, size)) is None:
+            raise Undescribed("the kernels lack its norms")
+        weight, bias = (self._array(getattr(module, name, None), size) for name in ("weight", "bias"))
+        return norm._replace(weight=weight, bias=bias)
+
+    def _spec(self, layer: Layer) -> LayerSpec:
+        (q, k, v, o), (up, activation, down), head_dim = layer.qkvo, layer.mlp, layer.head_dim
+        dim, heads, kv_heads, hidden = q.matrix.shape[-1], q.rows // head_dim, k.rows // head_dim, up.rows
+        if kv_heads == 0 or heads % kv_heads or (layer.is_rotary and head_dim % 2):
+            raise Undescribed("its weights' shapes do not fit together")
+        if (code := activation_of(activation)) is None:
+            raise Undescribed("the kernels lack its activation")
+
+        def half(norm: Any, branch_norm: Any = None, gain: Tensor | None = None) -> Half:
+            before, after = (norm, None) if layer.pre_norm else (None, norm)
+            return Half(
+                self._norm(before, dim), self._norm(branch_norm, dim), self._array(gain, dim), self._norm(after, dim)
+            )
+
+        def cross_spec(cross: Cross) -> CrossSpec:
+            q, o = (
+                self._linear(cross.qkvo[0], heads * head_dim, dim),
+                self._linear(cross.qkvo[3], dim, heads * head_dim),
+            )
+            return CrossSpec(half(cross.norm), q, o, float(cross.scale))
+
+        first, second = map(half, layer.norms, layer.branch_norms, layer.gains)
+        qkv = [self._linear(each, count * head_dim, dim) for each, count in ((q, heads), (k, kv_heads), (v, kv_heads))]
+        return LayerSpec(
+            sizes=Widths(dim, heads, kv_heads, head_dim, hidden),
+            halves=(first, second),
+            qkvo=(*qkv, self._linear(o, dim, heads * head_dim)),
+            head_norms=(self._norm(layer.head_norms[0], head_dim), self._norm(layer.head_norms[1], head_dim)),
+            scale=float(layer.scale),
+            up=self._linear(up, hidden, dim),
+            gate=Weights() if layer.gate is None else self._linear(layer.gate, hidden, dim),
+            down=self._linear(down, dim, hidden),
+            activation=code,
+            softcap=layer.softcap and float(layer.softcap),
+            cross=layer.cross and cross_spec(layer.cross),
+        )
+
+    def is_current(self) -> bool:
+        is_same = self._fingerprint == _fingerprint(self._read_in_place)
+        return is_same and all(map(Int8Copy.is_of, self._copies, self._copies.values()))
