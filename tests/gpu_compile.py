@@ -47,6 +47,11 @@ def calls(dtype, dim):
         _, state = heedful.linear_attention(*qkv(length, length, length > 1), **options)
         return heedful.linear_attention(*qkv(length, length, length > 1), state=state, **options)[0]
 
+    def paged(*queries, **options):
+        q, k, v = (rows(*shape, dim, trained=False) for shape in ((*queries, 8), (512, 16, 2), (512, 16, 2)))
+        table, lengths = rows(2, 256, dtype=torch.int32), rows(2, dtype=torch.int32)
+        return heedful.paged_attention(q, k, v, table, lengths, **options)
+
     padding, extra = rows(2, 4096, dtype=torch.bool), rows(2, 4, 4, dim)
     favor = {"feature_map": "favor", "projection": rows(256, dim, dtype=torch.float32)}
     packed = [rows(8192, 8, dim) for _ in range(3)] + [rows(33, dtype=torch.int32)]
@@ -58,6 +63,8 @@ def calls(dtype, dim):
         "bias": lambda: heedful.attention(*qkv(), bias=rows(1, 8, 4096, 4096)),
         "options": every_option,
         "decode": lambda: heedful.attention(*qkv(1, trained=False), key_mask=padding, causal=True),
+        "paged": lambda: paged(2, 1),
+        "paged-prefill": lambda: paged(4096, cu_seqlens_q=rows(3, dtype=torch.int32)),
         "ones": lambda: heedful.attention(*[rows(1, 1, dim)] * 3, window=(1, 1), q_offset=1, dropout=0.5, seed=1),
         "line": lambda: neighborhood(4096),
         "map": lambda: neighborhood(56, 56, rpb=rows(4, 13, 13), extra_keys=extra, extra_values=extra, dilation=2),

@@ -15,8 +15,8 @@ MATRIX_INSTRUCTIONS = {
 }
 # The tilings were chosen with 3.9. With 3.7.1, which PyTorch 2.13's CUDA build brings, some spill a few words.
 MOST_SPILLED_BYTES = 0 if importlib.metadata.version("triton").startswith("3.9.") else 64
-SOFTMAX = ["softcap", "options", "decode"]  # with one and with many options for each pair; and decoding
-WALKS = ["causal", "padded", "packed", "bias", "line", "map", "volume"]
+SOFTMAX = ["softcap", "options", "decode", "paged"]  # with one and with many options for each pair; and decoding
+WALKS = ["causal", "padded", "packed", "paged-prefill", "bias", "line", "map", "volume"]
 LINEAR = {64: ["favor:bfloat16:64"], 128: ["favor:float16:128", "step:bfloat16:128"]}
 
 

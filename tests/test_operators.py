@@ -49,9 +49,15 @@ def neighborhood():
     return heedful.neighborhood_attention(*inputs, 3, dropout=0.1, return_lse=True, **options)
 
 
+def paged():
+    cache = torch.randn(9, 3, 2, 8), torch.randn(9, 3, 2, 6), torch.randint(9, (7, 10)), torch.randint(30, (7,))
+    options = {"scale": torch.rand(4), "sinks": torch.rand(4), "alibi": torch.rand(7, 4)}
+    return [heedful.paged_attention(torch.randn(11, 4, 8), *cache, cu_seqlens_q=torch.arange(8), **options)]
+
+
 @functools.cache
 def recorded(example):
-    """The last forward call and the first backward one, each as (the operator's name, its arguments by name)."""
+    """The last forward call and any first backward one, each as (the operator's name, its arguments by name)."""
     calls = []
 
     class Recorder(TorchDispatchMode):
@@ -63,7 +69,10 @@ def recorded(example):
             return operator(*arguments, **keywords or {})
 
     with Recorder():
-        sum(x.sum() for x in example()).backward()
+        total = sum(x.sum() for x in example())
+        if not total.requires_grad:
+            return calls
+        total.backward()
     return calls[len(calls) // 2 - 1 : len(calls) // 2 + 1]
 
 
@@ -84,11 +93,13 @@ def misfits(x):
 
 # Longer in an axis that no other argument shares: v's width, and the packed rows of q.
 FREE_AXES = {("attention", "v", (2, 2, 7, 8)), ("attention", "v", (2, 7, 8)), ("attention", "q", (4, 7, 8))}
+FREE_AXES |= {("paged_attention", "v_pages", (9, 3, 2, 8)), ("paged_attention", "q", (1, 4, 13, 8))}
+FREE_AXES |= {("paged_attention", "page_table", (7, 1, 1, 12))}  # and the table's width
 both_kernels = pytest.mark.parametrize("prefix", ["", "triton_"])
 
 
 @both_kernels
-@pytest.mark.parametrize("example", [exact, packed, linear, neighborhood])
+@pytest.mark.parametrize("example", [exact, packed, paged, linear, neighborhood])
 def test_each_tensor_is_held_to_its_axes_and_dtype(example, prefix):
     for name, arguments in recorded(example):
         call(name, arguments)
@@ -101,7 +112,7 @@ def test_each_tensor_is_held_to_its_axes_and_dtype(example, prefix):
 
 def test_the_examples_and_the_declarations_cover_every_array():
     given = {}
-    for name, arguments in (recorded(example)[0] for example in (exact, packed, linear, neighborhood)):
+    for name, arguments in (recorded(example)[0] for example in (exact, packed, paged, linear, neighborhood)):
         given.setdefault(name, set()).update(key for key, x in arguments.items() if torch.is_tensor(x))
     for name, operation in OPERATIONS.items():
         assert given[name] == set(map(operation.signature.schema_name, operation.signature.inputs))

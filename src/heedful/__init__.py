@@ -12,6 +12,7 @@ from heedful._ops.dispatch import Explanation
 from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.merge import merge_attention
 from heedful._ops.neighborhood import neighborhood_attention
+from heedful._ops.paged import paged_attention
 from heedful._ops.threads import get_num_threads, set_num_threads
 from heedful._tools.diagnose.profile import profile
 
@@ -30,6 +31,7 @@ __all__ = [
     "linearize",
     "merge_attention",
     "neighborhood_attention",
+    "paged_attention",
     "profile",
     "random_projection",
     "restore",

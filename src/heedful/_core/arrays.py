@@ -35,6 +35,9 @@ class Arrays(Protocol):
     def has_values(self, array: Array) -> bool:
         """Whether its values can be checked now: not while tracing, nor at the price of waiting for a device."""
 
+    def to_numpy(self, array: Array) -> Any:
+        """Integers for which `has_values` holds, without a copy if that can be."""
+
     def refuse_gradient(self, array: Array, message: str) -> Array:
         """The same values. A ValueError is raised as soon as it is known that their gradient is wanted."""
 

@@ -39,6 +39,7 @@ class Input(Operand):
     too_large_to_copy: bool = False
     drawn: bool = False  # it may be drawn at random, after a backend has been chosen
     label: str | None = None  # for messages, if the user knows it by another name
+    own_axis: str | None = None  # a fourth axis, such as a cache's pages. It takes the place of the last batch axis
 
 
 @dataclass(frozen=True)

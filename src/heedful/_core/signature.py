@@ -46,6 +46,7 @@ class Signature:
         self._input_places = tuple((name, call_type._fields.index(name)) for name in self.inputs)
         self._scalar_places = tuple(map(call_type._fields.index, self.scalars))
         self.main = tuple(name for name, operand in self.inputs.items() if operand.main)
+        self.with_own_axis = tuple(name for name, operand in self.inputs.items() if operand.own_axis)
         self.differentiable = tuple(name for name, operand in self.inputs.items() if operand.differentiable)
         self.optional_gradients = tuple(name for name in self.differentiable if name not in self.main)
         self.saved = tuple(name for name, output in self.outputs.items() if output.saved)
@@ -82,6 +83,8 @@ class Signature:
             for axis, length in zip(self.inputs[name].axes, array.shape[-3:], strict=True):
                 if isinstance(axis, str):
                     lengths.setdefault(axis, length)
+            if (own := self.inputs[name].own_axis) and len(array.shape) > 3:
+                lengths.setdefault(own, array.shape[-4])
         return lengths
 
     def output_shapes(self, call: Any, wanted: Collection[str]) -> dict[str, Shape]:
@@ -96,7 +99,7 @@ class Signature:
     def check(self, operator: str, call: Any, results: Mapping[str, ArrayType]) -> None:
         """`call` has ArrayTypes for arrays. `results` are the outputs and gradients that a backward pass is given."""
         given, first = self.arrays(call) | dict(results), call[0]
-        rank = max(len(first.shape), 3)
+        rank = max(len(first.shape), 4 if self.with_own_axis else 3)
         for name, array in given.items():
             operand, label = self.operand(name), f"{operator}: {self.schema_name(name)}"
             dtypes = (first.dtype,) if operand.dtypes == LIKE_FIRST else operand.dtypes
@@ -117,16 +120,23 @@ class Signature:
             raise ValueError(f"{operator}: {problem}")
 
 
+def _named_axes(operand: Operand) -> tuple[str | int, ...]:
+    own = getattr(operand, "own_axis", None)
+    return (own, *operand.axes) if own else operand.axes
+
+
 def _sizes(operand: Operand, lengths: Mapping[str, int]) -> list[int]:
-    return [axis if isinstance(axis, int) else lengths[axis] for axis in operand.axes]
+    return [axis if isinstance(axis, int) else lengths[axis] for axis in _named_axes(operand)]
 
 
 def _shape_problem(operand: Operand, shape: Shape, batch: Shape, lengths: Mapping[str, int]) -> str | None:
-    axes, wanted = (*["batch"] * len(batch), *operand.axes), (*batch, *_sizes(operand, lengths))
+    named = _named_axes(operand)
+    batch = batch[: len(batch) + 3 - len(named)]
+    axes, wanted = (*["batch"] * len(batch), *named), (*batch, *_sizes(operand, lengths))
     for axis, length, expected in zip(axes, shape, wanted, strict=True):
         if length != expected and not (length == 1 and axis in operand.broadcasts):
             or_one = f", or length one in {', '.join(operand.broadcasts)}" if operand.broadcasts else ""
-            return f"must have shape (*batch, {', '.join(map(str, operand.axes))}) = {wanted}{or_one}, got {shape}"
+            return f"must have shape (*batch, {', '.join(map(str, named))}) = {wanted}{or_one}, got {shape}"
     return None
 
 

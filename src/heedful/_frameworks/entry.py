@@ -11,11 +11,16 @@ from heedful._frameworks import import_whole
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def bound(operation: Operation, call_to_bind: Callable[..., Any], takes: str) -> Callable[[Function], Function]:
+def bound(
+    operation: Operation, call_to_bind: Callable[..., Any], takes: str, values_key: Callable[..., Any] | None = None
+) -> Callable[[Function], Function]:
     """For a function whose positional arguments are the operation's main inputs.
 
     `takes` lists the keywords that a bound call may have. `call_to_bind(framework, *arguments, **keywords)` checks them
     as the function does. It gives the call if that asks for the first output alone, on the CPU kernels, or else None.
+
+    If the checks or the plans depend on arrays' values, `values_key(arrays, tensors by name)` looks at those in each
+    call. It gives what the plans need of them, or None to send the call the ordinary way.
     """
     keywords, main_count = frozenset(takes.split()), len(operation.signature.main)
 
@@ -25,7 +30,7 @@ def bound(operation: Operation, call_to_bind: Callable[..., Any], takes: str) ->
             import_whole("heedful._frameworks.torch")
             from heedful._frameworks.torch.bind_cache import BindCache
 
-            return BindCache(operation, call_to_bind, keywords)
+            return BindCache(operation, call_to_bind, keywords, values_key)
 
         @functools.wraps(ordinary)
         def entry(*arguments: Any, **options: Any) -> Any:

@@ -66,6 +66,10 @@ def has_values(array: Array) -> bool:
     return True
 
 
+def to_numpy(array: Array) -> Array:
+    return array
+
+
 def refuse_gradient(array: Array, message: str) -> Array:
     return array
 

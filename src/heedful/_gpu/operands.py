@@ -135,10 +135,15 @@ def _cells(
 
 
 @triton.jit
+def load_rows(array: Operand, rows: tl.tensor, valid: tl.tensor, columns: Columns, part: tl.tensor) -> Tile:
+    """`rows` are pointers into the array."""
+    cells, valid_cells = _cells(rows, valid, array.column, columns, part)
+    return Tile(tl.load(cells, valid_cells, 0.0), rows, valid, tl.cast(array.column, tl.int64))
+
+
+@triton.jit
 def load_tile(array: Operand, sample: tl.tensor, lanes: Lanes, columns: Columns, part: tl.tensor) -> Tile:
-    rows = address(array, sample, lanes.head, lanes.token)
-    cells, valid = _cells(rows, lanes.valid, array.column, columns, part)
-    return Tile(tl.load(cells, valid, 0.0), rows, lanes.valid, tl.cast(array.column, tl.int64))
+    return load_rows(array, address(array, sample, lanes.head, lanes.token), lanes.valid, columns, part)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-FLOAT32, BFLOAT16, FLOAT16, BOOL, INT64, BYTE = range(6)
+FLOAT32, BFLOAT16, FLOAT16, BOOL, INT64, BYTE, INT32 = range(7)
 DTYPE_CODES = {
     "float32": FLOAT32,
     "bfloat16": BFLOAT16,
@@ -11,6 +11,7 @@ DTYPE_CODES = {
     "bool": BOOL,
     "int64": INT64,
     "uint8": BYTE,
+    "int32": INT32,
 }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from heedful._core.checks import Shape
 from heedful._core.strides import dense_strides
 
-ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "bool": 1, "uint8": 1, "int64": 8}
+ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "bool": 1, "uint8": 1, "int32": 4, "int64": 8}
 # As NumPy does for its arrays: faulting a fresh result in 4 KB at a time can cost a tenth of the call, or more.
 WORTH_HUGE_PAGES, MADV_HUGEPAGE = 4 << 20, 14
 

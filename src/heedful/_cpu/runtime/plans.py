@@ -28,7 +28,8 @@ class Plans:
 
     signature: Signature
     forward: Callable[[Any, Wanted, int, Any], Program]  # (call, wanted, threads, facts)
-    backward: Callable[[Any, Collection[str], Wanted, int, Any], Program]  # the names in `saved` come second
+    # The names in `saved` come second. None if no input is differentiable.
+    backward: Callable[[Any, Collection[str], Wanted, int, Any], Program] | None
     facts: Callable[[Any, Launcher], Any] = lambda call, launcher: None  # what plans need of the arrays' values
     finish_gradients: Callable[[Arrays, Any, dict[str, Array], Wanted], dict[str, Array]] | None = None
     # Forward, this axis's length is a run-time value. One program then serves a cache for many steps.
@@ -60,6 +61,7 @@ class Plans:
     def backward_program(
         self, types: Mapping[str, ArrayType], threads: int, scalars: tuple[Any, ...], wanted: Wanted, facts: Any
     ) -> Program:
+        assert self.backward is not None
         saved = [name for name in types if name not in self.signature.inputs]
         return self.backward(self.signature.call_of(types, scalars), saved, wanted, threads, facts)
 

@@ -5,7 +5,8 @@ from typing import Any
 from llvmlite import ir
 
 from heedful._cpu.compiler.language import F32, I8, I16, I32, Builder, inline, intrinsic, primitive
-from heedful._cpu.runtime.jobs import BFLOAT16, BOOL, FLOAT16, FLOAT32
+from heedful._cpu.runtime.jobs import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
+from heedful._cpu.simd.memory import Ints, Longs
 from heedful._cpu.simd.vectors import FLOATS, WORDS, Vec, emit_splat
 from heedful._cpu.target import LANES, TARGET
 
@@ -153,6 +154,11 @@ def write_vector(b: Builder, address: int, dtype: int, value: Vec) -> None:
 @primitive
 def write_element(b: Builder, address: int, dtype: int, value: Vec) -> None:
     _emit_write(b, address, dtype, value, whole=False)
+
+
+@inline
+def read_integer(address: int, dtype: int) -> int:
+    return Ints(address)[0] if dtype == INT32 else Longs(address)[0]
 
 
 @inline

@@ -17,6 +17,7 @@ from heedful._core.dropout import fold, mix
 NAME = "jax"
 KIND = "a JAX array"
 xp: Any = jnp
+_NEVER_CONVERTED = "k", "v", "k_pages", "v_pages"  # that would copy them at each call
 
 
 def is_array(value: object) -> bool:
@@ -66,7 +67,7 @@ def as_jax(value: Any) -> Array:
 
 def adopt(name: str, array: Array) -> Array:
     if not isinstance(array, jax.Array):
-        if name in ("k", "v") or isinstance(array, np.ma.MaskedArray) or array.dtype.kind in "OSUMm":
+        if name in _NEVER_CONVERTED or isinstance(array, np.ma.MaskedArray) or array.dtype.kind in "OSUMm":
             raise TypeError(f"{name} must be {KIND}, as q is, got {type_name(array)}; convert it first")
         if name == "seed" and _is_too_wide(array):
             return jnp.asarray(fold(array.astype(np.int64)[None])[0].astype(np.uint32))
@@ -93,6 +94,10 @@ def device_type(array: Array) -> str:
 def has_values(array: Array) -> bool:
     # Under jit, even what is computed from constants is traced.
     return not isinstance(jnp.logical_not(array), jax.core.Tracer) and device_type(array) == "cpu"
+
+
+def to_numpy(array: Array) -> Any:
+    return np.asarray(array)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

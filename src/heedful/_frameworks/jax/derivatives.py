@@ -52,7 +52,7 @@ def _reference_gradients(setup: Setup, given: Named, upstream: Named) -> Named:
 def _tangent_types(setup: Setup, given: Named, saved: Named, tangents: Named) -> Named:
     kinds, batch = (
         lowering.differentiable(setup, lowering.output_types(setup, given)),
-        lowering.batch_of(given, tangents),
+        lowering.batch_of(setup, given, tangents),
     )
     return {name: jax.ShapeDtypeStruct((*batch, *x.shape[-3:]), x.dtype) for name, x in kinds.items()}
 
@@ -123,4 +123,4 @@ def run_kernels(backend: str, operation: Operation, call: Any, wanted: Wanted) -
     def run(given: Named) -> Named:
         return setup.flipped(_forward(setup, varying_alike(setup.flipped(given))))
 
-    return signature.outputs_type(**on_each_shard(run, signature.arrays(call), signature.main))
+    return signature.outputs_type(**on_each_shard(run, signature.arrays(call), signature))

@@ -60,8 +60,10 @@ class Setup(NamedTuple):
         return self.operation.paths["xla"].load()
 
 
-def batch_of(*groups: Named) -> Shape:
-    return jnp.broadcast_shapes(*(x.shape[:-3] for x in jax.tree.leaves(groups)))
+def batch_of(setup: Setup, *groups: Named) -> Shape:
+    apart = setup.signature.with_own_axis
+    shapes = [(*x.shape[:-4], 1) if name in apart else x.shape[:-3] for group in groups for name, x in group.items()]
+    return jnp.broadcast_shapes(*shapes)
 
 
 def _broadcast(setup: Setup, name: str, array: Array, shape: Shape, in_place: bool) -> Array:
@@ -85,7 +87,7 @@ def _sums_dtype(array: Array) -> Any:
 
 def output_types(setup: Setup, given: Named) -> Named:
     signature, first = setup.signature, given[setup.signature.main[0]]
-    call = _call(setup._replace(gradient_shapes=()), given, batch_of(given), in_place=True)
+    call = _call(setup._replace(gradient_shapes=()), given, batch_of(setup, given), in_place=True)
     return {
         name: jax.ShapeDtypeStruct(
             setup.flipped_shape(name, shape), first.dtype if signature.outputs[name].main else _sums_dtype(first)
@@ -95,7 +97,7 @@ def output_types(setup: Setup, given: Named) -> Named:
 
 
 def forward(setup: Setup, on_cpu: bool, given: Named) -> Named:
-    outputs = setup.path(on_cpu).forward(_call(setup, given, batch_of(given), on_cpu), setup.wanted)
+    outputs = setup.path(on_cpu).forward(_call(setup, given, batch_of(setup, given), on_cpu), setup.wanted)
     return setup.flipped({name: outputs[name] for name in output_types(setup, given)})
 
 
@@ -105,7 +107,7 @@ def differentiable(setup: Setup, outputs: Named) -> Named:
 
 def formula(setup: Setup, given: Named) -> Named:
     """The outputs that take gradients, in operations that JAX can differentiate in every way."""
-    outputs = setup.path(on_cpu=False).formula(arrays, _call(setup, given, batch_of(given), in_place=False))
+    outputs = setup.path(on_cpu=False).formula(arrays, _call(setup, given, batch_of(setup, given), in_place=False))
     return setup.flipped({name: getattr(outputs, name) for name in differentiable(setup, output_types(setup, given))})
 
 
@@ -122,7 +124,7 @@ def _summed_to(gradient: Array, wanted: Any) -> Array:
 
 
 def backward(setup: Setup, on_cpu: bool, given: Named, saved: Named, upstream: Named) -> Named:
-    batch, types = batch_of(given, saved, upstream), gradient_types(setup, given, saved, upstream)
+    batch, types = batch_of(setup, given, saved, upstream), gradient_types(setup, given, saved, upstream)
     known = saved | {f"d_{name}": x for name, x in upstream.items()}
     known = {name: _broadcast(setup, name, x, (*batch, *x.shape[-3:]), on_cpu) for name, x in known.items()}
     wanted = tuple(name for name in setup.signature.optional_gradients if name in types)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import array_api_compat.torch
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -125,6 +126,12 @@ def has_values(array: Tensor) -> bool:
     while private.is_grad_wrapper(array):
         array = private.unwrapped(array)
     return not (private.is_wrapper(array) or _is_intercepted())
+
+
+def to_numpy(array: Tensor) -> Any:
+    if under_transform():  # which hides the storage
+        return np.array(array.tolist()).reshape(array.shape)
+    return array.numpy(force=array.is_neg())
 
 
 def requires_gradient(array: Tensor) -> bool:

@@ -19,7 +19,7 @@ from heedful._core.signature import lies_heads_last
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.plans import length_class, plans_of
 from heedful._frameworks import framework_of
-from heedful._frameworks.torch import private
+from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.arrays import is_plain_eager
 from heedful._frameworks.torch.binding import Binding, apply_bound, argument_for, own_axes
 from heedful._frameworks.torch.memory import TENSORS
@@ -51,9 +51,15 @@ def _growing_axes(operation: Operation, heads_last: bool) -> dict[str, int]:
 class BindCache:
     """Of one public function."""
 
-    def __init__(self, operation: Operation, call_to_bind: Callable[..., Any], keywords: frozenset[str]) -> None:
+    def __init__(
+        self,
+        operation: Operation,
+        call_to_bind: Callable[..., Any],
+        keywords: frozenset[str],
+        values_key: Callable[..., Any] | None = None,
+    ) -> None:
         self._operation, self._call_to_bind, self._keywords = operation, call_to_bind, keywords
-        self._main = operation.signature.main
+        self._main, self._values_key = operation.signature.main, values_key
         self._growing = _growing_axes(operation, heads_last=False), _growing_axes(operation, heads_last=True)
         self._bindings: OrderedDict[tuple[Any, ...], Binding | None] = OrderedDict()
         _caches.add(self)
@@ -96,6 +102,10 @@ class BindCache:
             if private.saved_tensor_hooks():  # a checkpoint's repeat, which might not be bound, must save the same
                 return None
             key.append(length)  # a backward program is for one length
+        if self._values_key is not None:
+            key.append(self._values_key(arrays, dict(zip(names, tensors, strict=True))))
+            if key[-1] is None:
+                return None
 
         binding: Any = self._bindings.get(tuple(key), False)
         if binding is False:

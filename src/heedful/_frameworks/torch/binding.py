@@ -81,7 +81,8 @@ class Binding:
         self._types = {name: argument.operand for name, argument in arguments.items()}
         self._sources = {name: argument.source for name, argument in arguments.items()}
         types, wanted = self._plans.with_length_class(self._types)[0], signature.for_backward if self.needed else ()
-        self._program = self._plans.forward_program(types, self._threads, self._scalars, wanted, None)
+        facts = self._plans.facts(call, TENSORS)
+        self._program = self._plans.forward_program(types, self._threads, self._scalars, wanted, facts)
         self.forward = self._image(self._program, self._sources)
         self.saved = [name for name in signature.saved if name in self._program.results]
 

@@ -5,7 +5,7 @@ First derivatives in reverse mode are fused. Forward mode and higher orders come
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -41,6 +41,13 @@ class Differentiable(Operators):
     def __init__(self, operation: Operation, backend: str) -> None:
         super().__init__(operation, backend)
         title = self.name.title().replace("_", "")
+        if not self.signature.differentiable:  # without a rule, autograd would take the results for constants
+            refusal: dict[str, Any] = {"setup_context": lambda ctx, inputs, output: None, "backward": self._refuse}
+            torch.library.register_autograd(
+                self.forward, self._refuse, setup_context=refusal["setup_context"], lib=LIBRARY
+            )
+            self.function = _function(title, forward=lambda *arguments: self.forward(*arguments), **refusal)
+            return
         first: dict[str, Any] = {"setup_context": self._save_call, "backward": self._first_gradients}
         second: dict[str, Any] = {"setup_context": self._save_gradient_call, "backward": self._second_gradients}
         for operator, rule in (self.forward, first), (self.backward, second):
@@ -53,6 +60,9 @@ class Differentiable(Operators):
         )
         # The older form is far cheaper to apply, but takes no transform.
         self.eager_function = _function(title, forward=self._run_and_save, backward=self._first_gradients)
+
+    def _refuse(self, ctx: Any, *incoming: Tensor) -> NoReturn:
+        raise ValueError(f"{self.operation.name} has no gradients, but one was asked for; detach its inputs")
 
     def _run_and_save(self, ctx: Any, call: Any, wanted: Wanted, *differentiable: Any) -> tuple[Tensor, ...]:
         """Outputs that are not wanted are None."""

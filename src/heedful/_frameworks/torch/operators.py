@@ -96,10 +96,11 @@ class Operators:
         outputs = [f"Tensor {signature.schema_name(name)}" for name in signature.outputs]
         schema = _schema(signature, self.forward_names, fields[self._released :], outputs)
         self.forward = self._define("", schema, self._run_forward, self._forward_shapes, self._forward_vmap)
-        schema = _schema(signature, self.backward_names, (), ["Tensor"] * len(signature.differentiable))
-        self.backward = self._define(
-            "_backward", schema, self._run_backward, self._backward_shapes, self._backward_vmap
-        )
+        if signature.differentiable:
+            schema = _schema(signature, self.backward_names, (), ["Tensor"] * len(signature.differentiable))
+            self.backward = self._define(
+                "_backward", schema, self._run_backward, self._backward_shapes, self._backward_vmap
+            )
 
     def _define(self, suffix: str, schema: str, run: Any, shapes: Any, vmap: Any) -> Any:
         name = self.name + suffix

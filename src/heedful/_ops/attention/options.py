@@ -68,7 +68,7 @@ def _integers(arrays: Arrays, name: str, value: Any, q: Array, axes: str, target
     return array
 
 
-def _as_indices(arrays: Arrays, array: Array) -> Array:
+def as_indices(arrays: Arrays, array: Array) -> Array:
     """In the signed dtype of indices. An unsigned value that does not fit becomes the largest that does."""
     xp, dtype = arrays.xp, index_dtype(arrays)
     signed = xp.astype(array, dtype, copy=False)
@@ -141,7 +141,7 @@ def check_window(arrays: Arrays, window: Any) -> tuple[int | None, int | None]:
     return left, right
 
 
-def _with_score_options(
+def with_score_options(
     arrays: Arrays, call: AttentionCall, scale: Any, softcap: Any, alibi: Any, sinks: Any, dropout: Any, seed: Any
 ) -> AttentionCall:
     """Add the options that dense and packed calls share. A seed of None stays None: the backend draws one."""
@@ -169,7 +169,7 @@ def _with_score_options(
     return call._replace(**changes) if changes else call
 
 
-def _sides(arrays: Arrays, causal: Any, window: Any) -> tuple[int | None, int | None]:
+def window_sides(arrays: Arrays, causal: Any, window: Any) -> tuple[int | None, int | None]:
     left, right = (None, None) if window is None else check_window(arrays, window)
     return left, 0 if check_flag("causal", causal) else right
 
@@ -195,12 +195,12 @@ def dense_call(
 ) -> AttentionCall:
     heads_last = check_layout(layout)
     q, k, v = check_inputs(arrays, q, k, v, heads_last)
-    left, right = _sides(arrays, causal, window)
+    left, right = window_sides(arrays, causal, window)
     offsets = None
     if q_offset is not None and arrays.is_integer(q_offset):
         q_offset = _clamped(arrays, int(q_offset))
     elif q_offset is not None:
-        offsets = _as_indices(arrays, _integers(arrays, "q_offset", q_offset, q, "(*batch,)", tuple(q.shape[:-3])))
+        offsets = as_indices(arrays, _integers(arrays, "q_offset", q_offset, q, "(*batch,)", tuple(q.shape[:-3])))
         if not arrays.has_int64():
             offsets = arrays.xp.clip(offsets, -FARTHEST_IN_32_BITS, FARTHEST_IN_32_BITS)
         offsets, q_offset = with_rank(offsets, q.ndim, trailing=3), None
@@ -216,10 +216,10 @@ def dense_call(
         right=right,
         heads_last=heads_last,
     )
-    return _with_score_options(arrays, call, scale, softcap, alibi, sinks, dropout, seed)
+    return with_score_options(arrays, call, scale, softcap, alibi, sinks, dropout, seed)
 
 
-def _boundaries(arrays: Arrays, name: str, value: Any, q: Array, total: int) -> Array:
+def check_boundaries(arrays: Arrays, name: str, value: Any, q: Array, total: int) -> Array:
     bounds = check_array(arrays, name, value, q)
     check_dtype(arrays, name, bounds, INTEGERS, "an array of integers", "cast it first")
     if bounds.ndim != 1 or bounds.shape[0] == 0:
@@ -233,7 +233,7 @@ def _boundaries(arrays: Arrays, name: str, value: Any, q: Array, total: int) -> 
             raise ValueError(f"{name} must never fall, got {values[at]} after {values[at - 1]} at index {at}; {cure}")
         if values[-1] > total:
             raise ValueError(f"{name} must end within the {total} packed rows, got {values[-1]}; {cure}")
-    return with_rank(_as_indices(arrays, bounds), 3)
+    return with_rank(as_indices(arrays, bounds), 3)
 
 
 def packed_call(
@@ -247,15 +247,17 @@ def packed_call(
                 "for a padded batch, call attention with a key_mask"
             )
     q, k, v = check_inputs(arrays, q, k, v, heads_last=True)
-    q_bounds = _boundaries(arrays, "cu_seqlens_q", cu_seqlens_q, q, q.shape[-2])
+    q_bounds = check_boundaries(arrays, "cu_seqlens_q", cu_seqlens_q, q, q.shape[-2])
     if cu_seqlens_k is None and k.shape[-2] != q.shape[-2]:
         raise ValueError(f"cu_seqlens_k is needed when q and k differ in rows, got {q.shape[-2]} and {k.shape[-2]}")
-    k_bounds = q_bounds if cu_seqlens_k is None else _boundaries(arrays, "cu_seqlens_k", cu_seqlens_k, q, k.shape[-2])
+    k_bounds = (
+        q_bounds if cu_seqlens_k is None else check_boundaries(arrays, "cu_seqlens_k", cu_seqlens_k, q, k.shape[-2])
+    )
     if k_bounds.shape != q_bounds.shape:
         raise ValueError(
             "cu_seqlens_q and cu_seqlens_k must describe the same number of sequences, "
             f"got {q_bounds.shape[-1] - 1} and {k_bounds.shape[-1] - 1}"
         )
-    left, right = _sides(arrays, causal, window)
+    left, right = window_sides(arrays, causal, window)
     call = AttentionCall(q, k, v, q_bounds=q_bounds, k_bounds=k_bounds, left=left, right=right, heads_last=True)
-    return _with_score_options(arrays, call, *scores)
+    return with_score_options(arrays, call, *scores)

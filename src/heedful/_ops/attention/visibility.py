@@ -17,7 +17,7 @@ class Places(NamedTuple):
     is_packed_row: Array
 
 
-def _unpack(arrays: Arrays, bounds: Array, rows: Array) -> tuple[Array, Array, Array]:
+def unpack(arrays: Arrays, bounds: Array, rows: Array) -> tuple[Array, Array, Array]:
     """For each row: its sequence, its index within it, and whether it is in one at all."""
     xp = arrays.xp
     started = xp.sum(xp.astype(bounds <= rows[:, None], index_dtype(arrays)), axis=-1)[..., None, :]
@@ -35,8 +35,8 @@ def places(arrays: Arrays, call: AttentionCall) -> Places:
             offset = xp.clip(call.offsets, -FARTHEST, FARTHEST) if arrays.has_int64() else call.offsets
         return Places(query[:, None], key[None, :], offset, None, None, None)
 
-    q_sequence, query, q_inside = _unpack(arrays, call.q_bounds, query)
-    k_sequence, key, k_inside = _unpack(arrays, call.k_bounds, key)
+    q_sequence, query, q_inside = unpack(arrays, call.q_bounds, query)
+    k_sequence, key, k_inside = unpack(arrays, call.k_bounds, key)
     surplus = xp.clip(call.k_bounds, 0, keys) - xp.clip(call.q_bounds, 0, queries)
     offset = xp.take_along_axis(xp.roll(surplus, -1, axis=-1) - surplus, q_sequence, axis=-1)
     return Places(query.mT, key, offset.mT, q_sequence.mT, xp.where(k_inside, k_sequence, -1), q_inside.mT)

@@ -24,6 +24,7 @@ from heedful._cpu.simd.vectors import (
 from heedful._cpu.target import LANES, PANEL
 from heedful._ops.attention.cpu.dropout import hash_keys
 from heedful._ops.attention.cpu.job import AttentionJob
+from heedful._ops.attention.cpu.pages import head_address, locate_keys, prefetch_pages, row_in_pages
 from heedful._ops.attention.cpu.tiles import read_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, sample_address
 
@@ -51,12 +52,16 @@ def select_block(job: AttentionJob, work: Workspace, start: int, end: int) -> No
         for slot in range(0, count, LANES):
             store_words(slots_before, slot, lane_numbers() + splat_word(slot))
             store_words(slot_keys, slot, lane_numbers() + splat_word(start + slot))
+    if job.page_table.given:
+        locate_keys(job, work, start, end)
     finish_block(job, work, start, end, count)
 
 
 @inline
 def keys_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
-    """Where the current problem starts in an operand that has a row for each key."""
+    """Where the current problem starts in an operand that has a row for each key; or its head, in the first page."""
+    if job.page_table.given:
+        return head_address(job, work, operand)
     return (
         sample_address(job, work, operand)
         + work.problem.kv_head * operand.head_stride
@@ -65,20 +70,31 @@ def keys_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
 
 
 @inline
-def has_holes(work: Workspace) -> bool:
-    return work.block.slot_keys[work.block.slots - 1] - work.block.slot_keys[0] >= work.block.slots
+def slot_offset(job: AttentionJob, work: Workspace, operand: Operand, slot: int) -> int:
+    """Of the slot's row, from `keys_address`."""
+    if job.page_table.given:
+        return row_in_pages(operand, work.block.slot_pages[slot], work.block.slot_places[slot])
+    return work.block.slot_keys[slot] * operand.row_stride
+
+
+@inline
+def is_scattered(job: AttentionJob, work: Workspace) -> bool:
+    """The slots' rows do not follow each other at one stride."""
+    keys, slots = work.block.slot_keys, work.block.slots
+    return job.page_table.given or keys[slots - 1] - keys[0] >= slots
 
 
 @helper
 def copy_slots(job: AttentionJob, work: Workspace, target: Floats, operand: Operand, count: int) -> None:
     """Copy the block's keys or values to float32 rows of whole vectors, one per slot."""
-    address, keys = keys_address(job, work, operand), work.block.slot_keys
+    address = keys_address(job, work, operand)
     if is_plain(operand, count):
         for slot in range(work.block.slots):
-            copy_plain_row(target + slot * count, address + keys[slot] * operand.row_stride, count, 1.0)
+            copy_plain_row(target + slot * count, address + slot_offset(job, work, operand, slot), count, 1.0)
         return
     for slot in range(work.block.slots):
-        read_row(target + slot * whole_vectors(count), operand, address + keys[slot] * operand.row_stride, count, 1.0)
+        row = address + slot_offset(job, work, operand, slot)
+        read_row(target + slot * whole_vectors(count), operand, row, count, 1.0)
 
 
 @inline
@@ -94,6 +110,10 @@ def seen_values(work: Workspace) -> Matrix:
 @helper
 def prefetch_keys(job: AttentionJob, work: Workspace, keys: Operand, values: Operand, first: int, end: int) -> None:
     """Prefetch these rows of k and v, or of their gradients."""
+    if job.page_table.given:
+        prefetch_pages(job, work, values, first, end, job.value_dim)
+        prefetch_pages(job, work, keys, first, end, job.dim)
+        return
     prefetch_operand(
         work.ahead, values, keys_address(job, work, values) + first * values.row_stride, end - first, job.value_dim
     )

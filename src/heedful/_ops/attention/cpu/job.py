@@ -9,6 +9,7 @@ from heedful._cpu.runtime.jobs import NO_EXTENSION, Extension, Job, Numbers, Ope
 from heedful._ops.attention.spec import SIGNATURE
 
 BLOCK_KEYS = 96  # a multiple of every LANES; its scores and a tile's queries fit in the first-level cache
+STEP_KEYS = 32  # the decoding kernel's block
 
 
 class AttentionJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs)):
@@ -35,6 +36,10 @@ class AttentionJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs)):
     first_key: int
     chunk_tiles: int
     chunks: int = 1
+    page_table: Operand  # if it is given, k and v are pages, and `k_length` is the most that a sample can have
+    key_lengths: Operand
+    page_size: int = 0
+    page_count: int = 0
     extension: Extension = NO_EXTENSION  # for an operation that walks the keys in its own way
 
 

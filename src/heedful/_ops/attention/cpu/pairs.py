@@ -16,7 +16,7 @@ from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import read_row, transpose
 from heedful._cpu.simd.vectors import lane_numbers, load, select, smaller, splat, splat_word, store, whole_vectors
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.attention.cpu.blocks import has_holes, keys_address, seen_keys, seen_values
+from heedful._ops.attention.cpu.blocks import is_scattered, keys_address, seen_keys, seen_values, slot_offset
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob
 from heedful._ops.attention.cpu.tiles import read_live_rows, row_offset, rows_address
 from heedful._ops.attention.cpu.workspace import Tile, Workspace
@@ -49,28 +49,29 @@ def _read_words(work: Workspace, target: Floats, operand: Operand, address: int,
 @helper
 def _stage_words(job: AttentionJob, work: Workspace, operand: Operand, count: int, spare: Floats) -> tuple[Floats, int]:
     address, keys, stride = keys_address(job, work, operand), work.block.slot_keys, whole_vectors(_words(count))
-    if operand.column_stride == 2 and operand.row_stride == 2 * count and count % 2 == 0 and not has_holes(work):
+    is_dense = operand.column_stride == 2 and operand.row_stride == 2 * count and count % 2 == 0
+    if is_dense and not is_scattered(job, work):
         return Floats(address + keys[0] * operand.row_stride), count // 2
     for slot in range(work.block.slots):
-        _read_words(work, spare + slot * stride, operand, address + keys[slot] * operand.row_stride, count)
+        _read_words(work, spare + slot * stride, operand, address + slot_offset(job, work, operand, slot), count)
     return spare, stride
 
 
 @helper
 def _pair_slots(job: AttentionJob, work: Workspace, operand: Operand, count: int) -> None:
     """Fill `block.paired`, whose words hold one column of two consecutive slots."""
-    block, width, stride = work.block, whole_vectors(count), operand.row_stride
-    address, keys, rows = keys_address(job, work, operand), block.slot_keys, work.pair_of_rows
+    block, width = work.block, whole_vectors(count)
+    address, rows = keys_address(job, work, operand), work.pair_of_rows
     for slot in range(0, block.slots, 2):
-        target, low = block.paired + slot // 2 * width, address + keys[slot] * stride
+        target, low = block.paired + slot // 2 * width, address + slot_offset(job, work, operand, slot)
         if slot + 1 < block.slots and count == width and operand.column_stride == 2:
-            high = address + keys[slot + 1] * stride
+            high = address + slot_offset(job, work, operand, slot + 1)
             for column in range(0, count, LANES):
                 store(target, column, read_pairs(low + 2 * column, high + 2 * column))
         else:
             read_row(rows, operand, low, count, 1.0)
             if slot + 1 < block.slots:
-                read_row(rows + width, operand, address + keys[slot + 1] * stride, count, 1.0)
+                read_row(rows + width, operand, address + slot_offset(job, work, operand, slot + 1), count, 1.0)
             pack_pairs(Rows(target, width), Rows(rows, width), smaller(block.slots - slot, 2), width)
 
 

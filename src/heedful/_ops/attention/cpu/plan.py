@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from heedful._core import dropout
+from heedful._core.arrays import Array
 from heedful._core.operation import Wanted
 from heedful._core.signature import Takes
 from heedful._core.strides import ceil_div
@@ -39,7 +40,7 @@ _SINGLE_TAKES = Takes(
 AnyJob = TypeVar("AnyJob", bound=AttentionJob)
 
 
-class _Packing(NamedTuple):
+class Packing(NamedTuple):
     """What planning needs to know about the values of `cu_seqlens`."""
 
     queries: int  # in the longest sequence
@@ -48,7 +49,7 @@ class _Packing(NamedTuple):
     is_known: bool = True  # if not, `queries` is a bound and `keys` a guess
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     problems: int
     rows: int  # of the largest problem, as are the keys
     keys: int
@@ -56,30 +57,33 @@ class _Work(NamedTuple):
     has_gaps: bool
 
 
-def _packing(call: AttentionCall, launcher: Launcher) -> _Packing | None:
+def longest_and_gaps(bounds: Array, total: int) -> tuple[int, bool]:
+    values = np.clip(np.asarray(bounds), 0, total)  # unchecked when traced; the kernel clamps them as well
+    lengths = np.diff(values)
+    has_gaps = values[..., 0].any() or (lengths < 0).any() or (values[..., -1] < total).any()
+    return int(lengths.max(initial=0)), bool(has_gaps)
+
+
+def _packing(call: AttentionCall, launcher: Launcher) -> Packing | None:
     if call.q_bounds is None:
         return None
     if not launcher.runs_now:
-        return _Packing(call.q.shape[-2], ceil_div(call.k.shape[-2], max(call.sequences, 1)), True, is_known=False)
-    longest, has_gaps = [], False
-    for bounds, total in (call.q_bounds, call.q.shape[-2]), (call.k_bounds, call.k.shape[-2]):
-        values = np.clip(np.asarray(bounds), 0, total)  # unchecked when traced; the kernel clamps them as well
-        lengths = np.diff(values)
-        longest.append(int(lengths.max(initial=0)))
-        has_gaps |= bool(values[..., 0].any() or (lengths < 0).any() or (values[..., -1] < total).any())
-    return _Packing(longest[0], longest[1], has_gaps)
+        return Packing(call.q.shape[-2], ceil_div(call.k.shape[-2], max(call.sequences, 1)), True, is_known=False)
+    queries, q_has_gaps = longest_and_gaps(call.q_bounds, call.q.shape[-2])
+    keys, k_has_gaps = longest_and_gaps(call.k_bounds, call.k.shape[-2])
+    return Packing(queries, keys, q_has_gaps or k_has_gaps)
 
 
-def _measure(call: AttentionCall, packing: _Packing | None) -> _Work:
+def measure(call: AttentionCall, packing: Packing | None) -> Work:
     *batch, heads, queries, dim = call.q.shape
     kv_heads, keys, value_dim = call.v.shape[-3:]
     queries, keys, has_gaps = packing[:3] if packing else (queries, keys, False)
     seen = keys if call.left is None or call.right is None else min(keys, call.left + call.right + PANEL)
     problems = math.prod(batch) * call.sequences * kv_heads
-    return _Work(problems, queries * (heads // kv_heads), keys, 2 * (seen + 1) * (dim + value_dim), has_gaps)
+    return Work(problems, queries * (heads // kv_heads), keys, 2 * (seen + 1) * (dim + value_dim), has_gaps)
 
 
-def _is_single(call: AttentionCall, work: _Work) -> bool:
+def _is_single(call: AttentionCall, work: Work) -> bool:
     return work.rows == 1 and not _SINGLE_TAKES.untaken(call)
 
 
@@ -121,25 +125,37 @@ def _cut_rows(rows: int, row_floats: int, row_flops: float, least_chunks: int) -
     return chunk_tiles, ceil_div(tiles, chunk_tiles)
 
 
-def _plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: _Packing | None) -> Program:
-    work, value_dim = _measure(call, packing), call.v.shape[-1]
+def count_splits(work: Work, items: int, threads: int) -> int:
+    """Into how many shares to cut the keys of each of these items, so that the threads stay busy."""
+    if threads == 1 or items == 0:
+        return 1
+    return max(min(work.keys // _LEAST_SPLIT_KEYS, ceil_div(ITEMS_PER_THREAD**2 * threads, items)), 1)
+
+
+def forward_results(call: AttentionCall, wanted: Wanted, work: Work, chunks: int, splits: int) -> dict[str, Result]:
+    """The outputs, and the scratch in which the splits of each chunk meet. `chunks` counts those of all problems."""
+    results = output_results(SIGNATURE, call, wanted, zeroed=work.has_gaps)
+    if work.has_gaps and "lse" in results:
+        results["lse"] = results["lse"]._replace(fill=-math.inf)
+    if splits > 1:
+        results["partials"] = result((chunks * splits, min(work.rows, PANEL), padded(call.v.shape[-1]) + 2))
+        results["arrivals"] = result((chunks,), "int64", zeroed=True)
+    return results
+
+
+def plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: Packing | None) -> Program:
+    work, value_dim = measure(call, packing), call.v.shape[-1]
     wanted_items = ITEMS_PER_THREAD * threads if threads > 1 else 1
     least_chunks = ceil_div(wanted_items, max(work.problems, 1))
     chunk_tiles, chunks = _cut_rows(work.rows, call.q.shape[-1] + value_dim, work.row_flops, least_chunks)
-    items, splits = work.problems * chunks if work.rows else 0, 1
-    if threads > 1 and chunk_tiles == 1 and items:
-        splits = max(min(work.keys // _LEAST_SPLIT_KEYS, ceil_div(ITEMS_PER_THREAD * wanted_items, items)), 1)
+    items = work.problems * chunks if work.rows else 0
+    splits = count_splits(work, items, threads) if chunk_tiles == 1 else 1
     if packing and not packing.is_known and splits == 1 and items:
         # Items for the longest possible sequence would nearly all be empty. With fewer, each item repeats until
         # its sequence ends.
         chunks = min(chunks, ceil_div(wanted_items, work.problems // call.sequences))
         items = work.problems * chunks
-    results = output_results(SIGNATURE, call, wanted, zeroed=work.has_gaps)
-    if work.has_gaps and "lse" in results:
-        results["lse"] = results["lse"]._replace(fill=-math.inf)
-    if splits > 1:
-        results["partials"] = result((items * splits, min(work.rows, PANEL), padded(value_dim) + 2))
-        results["arrivals"] = result((items,), "int64", zeroed=True)
+    results = forward_results(call, wanted, work, items, splits)
     job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
     # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
     kernel = DECODE if work.rows <= DECODE_ROWS and "stats" not in wanted else FORWARD[product_for(call.q.dtype)]
@@ -150,7 +166,7 @@ def _plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: _P
 
 def tiled_stage(call: AttentionCall, threads: int, **operands: str) -> Stage:
     """The forward pass for a program of someone else's. A sample's bits depend on neither the batch nor the threads."""
-    work, row_floats = _measure(call, None), call.q.shape[-1] + call.v.shape[-1]
+    work, row_floats = measure(call, None), call.q.shape[-1] + call.v.shape[-1]
     least_chunks = ceil_div(ITEMS_PER_THREAD * threads, work.problems) if threads > 1 else 1
     chunk_tiles, chunks = _cut_rows(work.rows, row_floats, work.row_flops, least_chunks)
     if call.left is not None:  # a chunk's first row then decides where its blocks of keys start
@@ -169,7 +185,7 @@ def _bias_groups(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Number
     return Numbers(order.ravel().tolist()), math.prod(shape[axis] for axis in shared)
 
 
-def _count_parts(bias_groups: int, work: _Work, threads: int) -> int:
+def _count_parts(bias_groups: int, work: Work, threads: int) -> int:
     """The fewest parts that keep the threads nearly as busy as any number would."""
     most = max(min(ceil_div(work.rows, PANEL), ceil_div(work.keys, BLOCK_KEYS), threads), 1)
     busy = [bias_groups * parts / ceil_div(bias_groups * parts, threads) for parts in range(1, most + 1)]
@@ -185,10 +201,10 @@ def _bias_gradient(call: AttentionCall) -> Result:
 
 
 def _plan_backward(
-    call: AttentionCall, saved: Collection[str], wanted: Wanted, threads: int, packing: _Packing | None
+    call: AttentionCall, saved: Collection[str], wanted: Wanted, threads: int, packing: Packing | None
 ) -> Program:
     """A gradient that is added to more than once is float32."""
-    work, rows, dtype = _measure(call, packing), call.q.shape[:-1], call.q.dtype
+    work, rows, dtype = measure(call, packing), call.q.shape[:-1], call.q.dtype
     d_bias = _bias_gradient(call) if "bias" in wanted else None
     order, bias_group_size = _bias_groups(call, d_bias.shape) if d_bias else (Numbers(), 1)
     bias_groups = work.problems // bias_group_size
@@ -219,4 +235,4 @@ def _plan_backward(
     )
 
 
-PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward, facts=_packing, growing_axis="keys")
+PLANS = Plans(SIGNATURE, plan_forward, _plan_backward, facts=_packing, growing_axis="keys")

@@ -9,7 +9,7 @@ from heedful._cpu.simd.rows import transpose
 from heedful._cpu.simd.vectors import whole_vectors
 from heedful._cpu.target import PANEL
 from heedful._ops.attention.cpu import pairs
-from heedful._ops.attention.cpu.blocks import copy_slots, has_holes, keys_address, seen_keys, seen_values
+from heedful._ops.attention.cpu.blocks import copy_slots, is_scattered, keys_address, seen_keys, seen_values
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob
 from heedful._ops.attention.cpu.tiles import lane_dots, read_live_rows, read_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace
@@ -19,7 +19,7 @@ from heedful._ops.attention.cpu.workspace import Tile, Workspace
 def _dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int, spare: Floats) -> tuple[Floats, int]:
     # Tiles read these rows many times over, and rows that lie far apart would evict each other from the cache.
     dense = operand.dtype == FLOAT32 and operand.column_stride == 4 and operand.row_stride == 4 * count
-    if dense and not has_holes(work):
+    if dense and not is_scattered(job, work):
         return Floats(keys_address(job, work, operand)) + work.block.slot_keys[0] * count, count
     copy_slots(job, work, spare, operand, count)
     return spare, whole_vectors(count)

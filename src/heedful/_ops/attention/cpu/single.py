@@ -7,6 +7,7 @@ from heedful._cpu.simd.functions import INFINITY, exp
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import fill, write_row
 from heedful._cpu.simd.vectors import (
+    Vec,
     first_lane,
     fma,
     lane_maximum,
@@ -65,6 +66,24 @@ def _score_block(job: AttentionJob, work: Workspace, tile: Tile, start: int) -> 
     return True
 
 
+@inline
+def weigh_row(work: Workspace, tile: Tile, old_max: Vec, row_sums: Vec) -> tuple[Vec, Vec]:
+    """Turn the final scores into weights, and rescale the tile's sums. Gives the new maximum and each lane's sum."""
+    scores, row_max = work.scores, old_max
+    for slot in range(0, work.seen.count, LANES):
+        row_max = maximum(load(scores, slot), row_max)
+    row_max = splat(lane_maximum(row_max))
+    rescale = exp(old_max - row_max)
+    row_sums = row_sums * rescale
+    for slot in range(0, work.seen.count, LANES):
+        weights = exp(load(scores, slot) - row_max)
+        store(scores, slot, weights)
+        row_sums = row_sums + weights
+    for column in range(0, work.value_dim, LANES):
+        store(tile.sums, column, load(tile.sums, column) * rescale)
+    return row_max, row_sums
+
+
 @helper
 def _attend(job: ForwardJob, work: Workspace, item: int) -> None:
     start_item(job, work, item, 0)
@@ -75,20 +94,9 @@ def _attend(job: ForwardJob, work: Workspace, item: int) -> None:
     row_max, row_sums = splat(tile.row_max[0]), splat(0.0)
     for start in range(work.chunk.first_key, work.chunk.end_key, BLOCK_KEYS):
         if _score_block(job, work, tile, start):
-            old_max = row_max
-            for slot in range(0, work.seen.count, LANES):
-                row_max = maximum(load(scores, slot), row_max)
-            row_max = splat(lane_maximum(row_max))
-            rescale = exp(old_max - row_max)
-            row_sums = row_sums * rescale
-            for slot in range(0, work.seen.count, LANES):
-                weights = exp(load(scores, slot) - row_max)
-                store(scores, slot, weights)
-                row_sums = row_sums + weights
+            row_max, row_sums = weigh_row(work, tile, row_max, row_sums)
             if job.seeds.given:
                 drop_along_keys(job, work, tile, scores)
-            for column in range(0, work.value_dim, LANES):
-                store(tile.sums, column, load(tile.sums, column) * rescale)
             add_row_sums(job, work, job.v, job.value_dim, tile.sums, 1, scores)
     tile.row_max[0], tile.row_sum[0] = first_lane(row_max), lane_sum(row_sums)
     finish_tile(job, work, tile, tile.sums, item)

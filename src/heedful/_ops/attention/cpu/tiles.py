@@ -108,23 +108,30 @@ def select_chunk(job: AttentionJob, work: Workspace, chunk: int) -> None:
 
 
 @helper
+def fill_tile(job: AttentionJob, work: Workspace, tile: Tile, first_row: int, count: int) -> None:
+    """Give the tile these rows of the problem."""
+    group, first_head = job.group, work.problem.kv_head * job.group
+    query, member = first_row // group, first_row % group
+    tile.count, tile.width = count, whole_vectors(count)
+    queries, heads = tile.queries, tile.heads
+    for lane in range(count):
+        queries[lane], heads[lane] = query, first_head + member
+        member += 1
+        if member == group:
+            query, member = query + 1, 0
+    read_head_options(job, work, tile)
+
+
+@helper
 def deal_tiles(job: AttentionJob, work: Workspace) -> None:
     """Deal the chunk's rows out evenly, by whole vectors: 257 rows would else end in a tile too narrow to be fast."""
-    group, first_head, rows = job.group, work.problem.kv_head * job.group, work.chunk.rows
-    query, member = work.chunk.first_row // group, work.chunk.first_row % group
+    first_row, rows = work.chunk.first_row, work.chunk.rows
     work.chunk.tiles = (rows + PANEL - 1) // PANEL
     for index in range(work.chunk.tiles):
-        tile, tiles_left = tile_at(work, index), work.chunk.tiles - index
-        tile.width = whole_vectors((rows + tiles_left - 1) // tiles_left)
-        tile.count = smaller(rows, tile.width)
-        rows -= tile.count
-        queries, heads = tile.queries, tile.heads
-        for lane in range(tile.count):
-            queries[lane], heads[lane] = query, first_head + member
-            member += 1
-            if member == group:
-                query, member = query + 1, 0
-        read_head_options(job, work, tile)
+        tiles_left = work.chunk.tiles - index
+        count = smaller(rows, whole_vectors((rows + tiles_left - 1) // tiles_left))
+        fill_tile(job, work, tile_at(work, index), first_row, count)
+        first_row, rows = first_row + count, rows - count
 
 
 @helper

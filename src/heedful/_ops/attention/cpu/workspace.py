@@ -11,6 +11,7 @@ from heedful._cpu.compiler.language import helper, inline, typed_like
 from heedful._cpu.products.product import elements_per_word
 from heedful._cpu.runtime.jobs import Operand, Queue
 from heedful._cpu.simd.arena import Arena, kernel_in_arena, take_bytes, take_floats
+from heedful._cpu.simd.dtypes import read_integer
 from heedful._cpu.simd.lookahead import Lookahead
 from heedful._cpu.simd.memory import Floats, Ints, Longs
 from heedful._cpu.simd.records import Record, batch_strides, record, size_of
@@ -57,6 +58,7 @@ class Problem(Record):
     q_start: int
     k_start: int
     k_length: int
+    table: int  # with pages, the address of its row of the page table
     row_count: int
     offset: int
     lowest: int
@@ -90,6 +92,10 @@ class Block(Record):
     d_values: Floats
     slot_keys: Annotated[Ints, BLOCK_KEYS]
     slot_hashes: Annotated[Ints, BLOCK_KEYS]
+    slot_pages: Annotated[Longs, BLOCK_KEYS]  # with pages, where each slot's key lies
+    slot_places: Annotated[Ints, BLOCK_KEYS]
+    row_offsets: Longs  # for `stream.LISTED`: of each slot's row, and the address to prefetch as that is read
+    row_prefetches: Longs
     slots_before: Annotated[Ints, BLOCK_KEYS + 1]  # for each key of the span
 
 
@@ -238,6 +244,12 @@ def _packed_rows(job: AttentionJob, work: Workspace, bounds: Operand, total: int
     return start, smaller(larger(Longs(address + bounds.column_stride)[0], start), total) - start
 
 
+@inline
+def _sequence_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
+    """In an operand whose last batch axis runs over the samples, or over the sequences if they are packed."""
+    return sample_address(job, work, operand) + work.problem.sequence * batch_strides(operand)[0]
+
+
 @helper
 def select_problem(job: AttentionJob, work: Workspace, problem: int) -> None:
     work.problem.kv_head = problem % job.kv_heads
@@ -245,6 +257,10 @@ def select_problem(job: AttentionJob, work: Workspace, problem: int) -> None:
     work.problem.sample = problem // (job.kv_heads * job.sequences)
     work.problem.q_start, q_length = _packed_rows(job, work, job.q_bounds, job.q_length)
     work.problem.k_start, k_length = _packed_rows(job, work, job.k_bounds, job.k_length)
+    if job.page_table.given:
+        work.problem.table = _sequence_address(job, work, job.page_table)
+        length = read_integer(_sequence_address(job, work, job.key_lengths), job.key_lengths.dtype)
+        k_length = smaller(larger(length, 0), k_length)
     work.problem.k_length, work.problem.row_count = k_length, q_length * job.group
 
     offset = k_length - q_length if job.align_ends else job.q_offset

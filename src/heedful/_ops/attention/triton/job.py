@@ -59,6 +59,8 @@ class AttentionJob(NamedTuple):
     extra_values: Any = None
     extra_count: int | None = None
 
+    pages: Any = None  # then k and v are the first page, and `k_length` is the most that a sample can have
+
     out: Any = None
     lse: Any = None
     stats: Any = None  # each query's largest score and the inverse of its sum of weights, which is 0 if it saw no key
@@ -75,6 +77,17 @@ class AttentionJob(NamedTuple):
     d_scales: Any = None
     d_sinks: Any = None
     shares_bias: tl.constexpr = None  # several weights add to one element of `d_bias`
+
+
+class Pages(NamedTuple):
+    """A paged cache."""
+
+    table: Any  # Operands, with a row for each sequence
+    lengths: Any
+    size: tl.constexpr
+    total: int
+    k_stride: int  # from page to page
+    v_stride: int
 
 
 class Problem(NamedTuple):

@@ -110,13 +110,18 @@ def forward_results(call: AttentionCall, wanted: Wanted) -> dict[str, Tensor | N
 
 
 def forward(call: AttentionCall, wanted: Wanted) -> dict[str, Any]:
+    return run_forward(call, job_for(call), wanted, call.k.shape[-2] // max(call.sequences, 1))
+
+
+def run_forward(call: AttentionCall, job: AttentionJob, wanted: Wanted, keys: int) -> dict[str, Any]:
+    """`keys` is a guess at the length of one sequence."""
     results = forward_results(call, wanted)
-    job = with_tensors(job_for(call), **results)
+    job = with_tensors(job, **results)
     has_few_rows = job.q_length * job.group.value <= 2 * LEAST_TILE * job.sequences
     tiling = tiling_of(job, tilings.DECODE if has_few_rows else tilings.FORWARD)
     job = _tiled(job, tiling, owns_keys=False)
     programs, enough = programs_of(job), 2 * devices.describe(call.q.device).processors
-    splits = min(enough // max(programs, 1), job.k_length // (_LEAST_SPLIT_KEYS * max(job.sequences, 1)), _MOST_SPLITS)
+    splits = min(enough // max(programs, 1), keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS)
     if splits > 1:
         *batch, heads, length, _ = call.q.shape
         sums, stats = (allocate(call.q, (*batch, heads * splits, length, size)) for size in (call.v.shape[-1], 2))

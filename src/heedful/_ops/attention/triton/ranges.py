@@ -59,6 +59,8 @@ def locate(job: AttentionJob, program: tl.tensor, owns_keys: tl.constexpr) -> Pr
 
     q_start, queries = _span(job.q_bounds, sample, sequence, job.q_length)
     k_start, keys = _span(job.k_bounds, sample, sequence, job.k_length)
+    if job.pages is not None:
+        keys = clamp(tl.load(element(job.pages.lengths, sample, 0, sequence, 0)), 0, keys).to(tl.int32)
     offset, lowest, highest = (keys - queries).to(tl.int64), -queries, keys
     if job.offsets is not None:
         offset = clamp(tl.load(element(job.offsets, sample, 0, 0, 0)), -_FARTHEST, _FARTHEST)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from heedful._gpu.arithmetic import any_of
-from heedful._gpu.operands import Lanes, Tile, load_tile, unpadded
+from heedful._gpu.arithmetic import any_of, clamp
+from heedful._gpu.operands import Lanes, Tile, address, element, load_rows, load_tile, unpadded
 from heedful._ops.attention.triton import ranges
 from heedful._ops.attention.triton.job import EDGE, EXTRA, WHOLE, AttentionJob, Block, Problem, Walk
 from heedful._ops.attention.triton.scores import pair_element
@@ -66,7 +66,22 @@ def is_seen(block: Block) -> tl.tensor:
 
 
 @triton.jit
+def _in_pages(job: AttentionJob, problem: Problem, keys: Lanes) -> tuple[Tile, Tile]:
+    """Whatever the table holds, the rows lie inside the cache."""
+    pages = job.pages
+    entries = element(pages.table, problem.sample, 0, problem.sequence, keys.place // pages.size)
+    page, place = clamp(tl.load(entries, keys.valid, 0), 0, pages.total - 1).to(tl.int64), keys.place % pages.size
+    k_rows = address(job.k, problem.sample, keys.head, place) + page * pages.k_stride
+    v_rows = address(job.v, problem.sample, keys.head, place) + page * pages.v_stride
+    k = load_rows(job.k, k_rows, keys.valid, job.dim, problem.part)
+    return k, load_rows(job.v, v_rows, keys.valid, job.value_dim, problem.part)
+
+
+@triton.jit
 def keys_and_values(job: AttentionJob, problem: Problem, keys: Lanes, phase: tl.constexpr = EDGE) -> tuple[Tile, Tile]:
-    k = load_tile(job.extra_keys if phase == EXTRA else job.k, problem.sample, keys, job.dim, problem.part)
-    v = load_tile(job.extra_values if phase == EXTRA else job.v, problem.sample, keys, job.value_dim, problem.part)
+    if job.pages is None:
+        k = load_tile(job.extra_keys if phase == EXTRA else job.k, problem.sample, keys, job.dim, problem.part)
+        v = load_tile(job.extra_values if phase == EXTRA else job.v, problem.sample, keys, job.value_dim, problem.part)
+    else:
+        k, v = _in_pages(job, problem, keys)
     return k, v

@@ -1,0 +1,1 @@
+"""Paged attention. `plan` and `job` run in the interpreter; `decode` is compiled."""

@@ -1,0 +1,1 @@
+"""Paged attention is the softmax engine, told where the pages are."""
