@@ -68,6 +68,23 @@ def test_kvcache_appends_and_attends(storage, interleaved, causal):
         assert_close(out[sample], dense(new_q, *rows[:, first:], causal=causal)[0])
 
 
+@pytest.mark.parametrize("name", ["block_table", "cache_batch_idx"])
+def test_kvcache_reads_in_place_and_gathers_only_for_what_needs_it(name, kernels):
+    q, (k, v), order = torch.randn(2, 1, 4, 8), torch.randn(2, 3, 16, 2, 8), torch.tensor([2, 0])
+    options = {name: order[:, None] if name == "block_table" else order, "cache_seqlens": 9}
+    expected = dense(q.requires_grad_(), k[order, :9], v[order, :9])
+    assert_close(flash.flash_attn_with_kvcache(q.detach(), k, v, **options, return_softmax_lse=True), expected)
+    assert kernels == ["paged_decode"]
+
+    out = flash.flash_attn_with_kvcache(q, k, v, **options)
+    assert_close(*(torch.autograd.grad(x.square().sum(), q) for x in (out, expected[0])))
+    out = flash.flash_attn_with_kvcache(q.detach(), k, v, **options, cache_leftpad=torch.tensor([2, 2]))
+    assert_close(out, dense(q, k[order, 2:9], v[order, 2:9])[0])
+    with torch.autocast("cpu"):
+        out = flash.flash_attn_with_kvcache(q.detach(), k, v, **options)
+    assert_close(out, expected[0].bfloat16(), atol=0.03, rtol=0.03)
+
+
 def test_kvcache_without_new_rows():
     q, (k, v) = torch.randn(2, 1, 4, 8), torch.randn(2, 2, 16, 2, 8)
     assert_close(flash.flash_attn_with_kvcache(q, k, v, return_softmax_lse=True), dense(q, k, v))

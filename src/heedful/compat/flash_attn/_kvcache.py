@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch.arrays import has_values
+from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.storage import check_has_values
 from heedful._layers.rotary import rotate
 from heedful._ops.attention import attention, explain
+from heedful._ops.paged import paged_attention
 from heedful.compat.flash_attn._functions import translated
 
 
@@ -23,7 +24,7 @@ def _check_range(name: str, values: Tensor, shape: tuple[int, ...], highest: int
         raise ValueError(
             f"{name} must be integers, one row per sample of {shape[0]}, got {values.dtype} {tuple(values.shape)}"
         )
-    if has_values(values) and ((values < 0) | (values > highest)).any():
+    if arrays.has_values(values) and ((values < 0) | (values > highest)).any():
         raise ValueError(f"{name} must be from 0 to {highest}, {meaning}, got {values.tolist()}")
 
 
@@ -34,6 +35,14 @@ def _check_new_rows(name: str, rows: Tensor, cache: Tensor, batch: int, count: i
             f"{name} must be {cache.dtype} {expected} on {cache.device} to fit its cache, "
             f"got {rows.dtype} {tuple(rows.shape)} on {rows.device}"
         )
+
+
+def _can_read_in_place(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Paged attention has no gradients, and never casts a cache."""
+    if arrays.under_transform() or any(map(arrays.requires_gradient, (q, k_cache, v_cache))):
+        return False
+    is_cast = arrays.is_autocasting(q) and torch.get_autocast_dtype(arrays.device_type(q)) != k_cache.dtype
+    return not is_cast and k_cache.dtype == v_cache.dtype and k_cache.shape[1] > 0
 
 
 def flash_attn_with_kvcache(
@@ -60,7 +69,8 @@ def flash_attn_with_kvcache(
     """Write `k` and `v` into the caches after `cache_seqlens` rows, then attend to all that the caches hold.
 
     A call that raises leaves the caches as they were. heedful splits the keys over threads by itself, so `num_splits`
-    has no effect. With `cache_batch_idx` or `block_table`, the rows in use are gathered into a copy.
+    has no effect. With `cache_batch_idx` or `block_table` the caches are read in place, unless the call has
+    `cache_leftpad`, needs gradients, or is cast by autocast: then their rows are gathered into a copy.
     """
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
         raise ValueError("k, v and cache_seqlens must be given together, to say what is appended and where")
@@ -83,26 +93,23 @@ def flash_attn_with_kvcache(
     filled = torch.as_tensor(room if cache_seqlens is None else cache_seqlens, device=q.device)
     filled = filled.expand(batch) if filled.ndim == 0 else filled
     _check_range("cache_seqlens", filled, (batch,), room - new, f"leaving room for {new} new rows")
-    index = torch.arange(room, device=q.device)
-    key_mask = index < (filled + new)[:, None]
+    lengths = filled + new
     if table is not None:
-        table = (
-            torch.where(key_mask[:, ::page_size], table, 0) if len(table) == batch else table
-        )  # spare entries are junk
+        in_use = torch.arange(table.shape[-1], device=q.device) * page_size < lengths[:, None]
+        table = torch.where(in_use, table, 0) if len(table) == batch else table  # spare entries are junk
         _check_range(
             "block_table" if cache_batch_idx is None else "cache_batch_idx", table, (batch,), pages - 1, "in the cache"
         )
     if cache_leftpad is not None:
         _check_range("cache_leftpad", cache_leftpad, (batch,), room, "in the cache")
-        key_mask &= index >= cache_leftpad[:, None]
     options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"layout": "blhd", "return_lse": return_softmax_lse, "q_offset": filled + new - queries}
+    options["return_lse"] = return_softmax_lse
 
     if k is not None and v is not None:
         _check_new_rows("k", k, k_cache, batch, new)
         _check_new_rows("v", v, v_cache, batch, new)
-        explain(q, k, v, **options)  # raises for whatever attention would refuse, before the caches change
-        positions = filled[:, None] + index[:new]
+        explain(q, k, v, layout="blhd", **options)  # raises for what attention would refuse, before the caches change
+        positions = filled[:, None] + torch.arange(new, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             steps = torch.arange(queries, device=q.device) * (causal or options["window"] != (None, None))
             _check_range("cache_seqlens", filled, (batch,), len(rotary_cos) - max(new, queries), "within rotary_cos")
@@ -114,5 +121,11 @@ def flash_attn_with_kvcache(
         )
         with torch.no_grad():
             k_cache[places], v_cache[places] = k, v
+    if table is not None and cache_leftpad is None and _can_read_in_place(q, k_cache, v_cache):
+        return paged_attention(q, k_cache, v_cache, table, lengths, **options)
+    index = torch.arange(room, device=q.device)
+    key_mask = index < lengths[:, None]
+    if cache_leftpad is not None:
+        key_mask &= index >= cache_leftpad[:, None]
     keys, values = (cache[:batch] if table is None else cache[table].flatten(1, 2) for cache in (k_cache, v_cache))
-    return attention(q, keys, values, key_mask=key_mask, **options)
+    return attention(q, keys, values, key_mask=key_mask, q_offset=lengths - queries, layout="blhd", **options)
