@@ -1,13 +1,14 @@
 """Each outside library's private API is used in one file, and what that file uses is still there."""
 
 import ast
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from tiny_models import ENCODERS, build, inputs_for
+from tiny_models import ENCODERS, GENERATORS, build, inputs_for
 from transformers import masking_utils
 
 import heedful
@@ -116,6 +117,31 @@ def test_transformers_still_names_its_attention_and_collects_outputs_as_it_did()
 )
 def test_transformers_mask_functions_can_still_be_read(function, window):
     assert of_transformers.window_of(function) == window
+
+
+def test_transformers_continuous_batching_can_still_be_wrapped_and_its_pages_read(monkeypatch):
+    importlib.import_module("heedful.hf")
+    batching, compared = transformers.generation.continuous_batching, []
+    assert hasattr(batching.ContinuousBatchingManager.switch_to_cb_friendly_attn, "__wrapped__")
+    stock = batching.PagedAttentionCache.update.__wrapped__
+
+    def update(cache, key_states, value_states, layer_idx, kwargs):
+        found = of_transformers.is_known_batch(cache, kwargs) and of_transformers.pages_to_read(
+            cache, layer_idx, kwargs
+        )
+        key, value = stock(cache, key_states, value_states, layer_idx, kwargs)
+        if found:
+            k_pages, v_pages, rows = found
+            ours = torch.cat([k_pages[rows[::4] // 4], v_pages[rows[::4] // 4]], -1).flatten(0, 1)[: len(rows)]
+            is_known = of_transformers.is_continuous_batch(kwargs) and set(kwargs) >= of_transformers.BATCHING_KEYWORDS
+            compared.append(is_known and torch.equal(ours, torch.cat([key, value], -1)[0].transpose(0, 1)))
+        return key, value
+
+    monkeypatch.setattr(batching.PagedAttentionCache, "update", update)
+    options = transformers.GenerationConfig(max_new_tokens=2, do_sample=False, eos_token_id=-1)
+    paging = transformers.ContinuousBatchingConfig(page_size=4, num_blocks=8, max_batch_tokens=32)
+    build(GENERATORS["llama"]).generate_batch([[5] * 9], options, continuous_batching_config=paging, progress_bar=False)
+    assert compared == [True, True]
 
 
 def test_numba_still_has_what_the_compiler_imports():

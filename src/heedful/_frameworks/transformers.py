@@ -7,6 +7,7 @@ import copy
 import functools
 import inspect
 import traceback
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -14,6 +15,9 @@ import torch
 
 IMPLEMENTATION_PROPERTY = "_attn_implementation"
 IMPLEMENTATION = "_attn_implementation_internal"  # in a config; the property would set it in sub-configs too
+# What continuous batching hands down to every layer, beside the boundaries. Only its cache reads them.
+BATCHING_KEYWORDS = frozenset({"read_index", "write_index", "logits_indices", "logits_processor_args"})
+_UPDATE_PARAMETERS = "self", "key_states", "value_states", "layer_idx", "kwargs"
 Sides = tuple[int | None, int | None]
 
 
@@ -99,3 +103,70 @@ def window_of(mask_function: Any) -> Sides | None:
         return None
     left, right = (min((size for w in windows if (size := w[side]) is not None), default=None) for side in (0, 1))
     return left, right
+
+
+def is_continuous_batch(keywords: dict[str, Any]) -> bool:
+    """Of a release whose cache is updated before the attention is called, and not by it."""
+    return "read_index" in keywords and keywords.get("cache") is None
+
+
+def wrap_continuous_batching(update: Callable[..., Any], choose_attention: Callable[..., None]) -> None:
+    """Continuous batching has no registry, so wrap two of its methods. Each wrapper gets the original first.
+
+    In a release where they are not as expected, nothing changes.
+    """
+    try:
+        from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
+        from transformers.generation.continuous_batching.cache_allocators import full_attention  # noqa: F401
+    except ImportError:
+        return
+    stock_update = getattr(PagedAttentionCache, "update", None)
+    stock_choice = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
+    if not (stock_update and stock_choice) or tuple(inspect.signature(stock_update).parameters) != _UPDATE_PARAMETERS:
+        return
+
+    @functools.wraps(stock_update)
+    def wrapped_update(self: Any, key_states: Any, value_states: Any, layer_idx: int, kwargs: dict[str, Any]) -> Any:
+        return update(stock_update, self, key_states, value_states, layer_idx, kwargs)
+
+    @functools.wraps(stock_choice)
+    def wrapped_choice(*arguments: Any, **options: Any) -> None:
+        choose_attention(stock_choice, *arguments, **options)
+
+    PagedAttentionCache.update = wrapped_update
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = wrapped_choice
+
+
+def is_known_batch(cache: Any, keywords: dict[str, Any]) -> bool:
+    """The cache and the keywords of its `update` are those that the functions below can read."""
+    has_indices = keywords.keys() >= {"read_index", "cu_seq_lens_q"} and keywords.get("block_table") is None
+    return has_indices and hasattr(cache, "layer_to_allocator")
+
+
+def pages_to_read(cache: Any, layer: int, keywords: dict[str, Any]) -> tuple[torch.Tensor, ...] | None:
+    """The layer's key and value pages, and the rows that the batch reads; each request's start at a page's first.
+
+    None if it reads none, or if the layer keeps anything but all its keys in order, as a sliding window's does.
+    """
+    from transformers.generation.continuous_batching.cache_allocators.full_attention import FullAttentionCacheAllocator
+
+    allocator = cache.layer_to_allocator[layer]
+    if type(allocator) is not FullAttentionCacheAllocator:
+        return None
+    rows = keywords["read_index"][allocator.index]
+    return (*allocator.get_cache_for_block_table(layer), rows) if len(rows) else None
+
+
+def store_only(
+    stock_update: Callable[..., Any], cache: Any, key: Any, value: Any, layer: int, keywords: dict[str, Any]
+) -> None:
+    """With no rows to read, the cache gathers none."""
+    rows = keywords["read_index"]
+    keywords["read_index"] = [each[:0] for each in rows]
+    stock_update(cache, key, value, layer, keywords)
+    keywords["read_index"] = rows
+
+
+def cached_window(cache: Any, layer: int) -> int | None:
+    """How many keys a query of this layer sees, its own included; None for all."""
+    return getattr(cache.layer_to_allocator[layer], "sliding_window", None)

@@ -12,8 +12,10 @@ from torch import Tensor
 from heedful._core.checks import with_rank
 from heedful._frameworks.torch.arrays import is_compiling, random_seed
 from heedful._frameworks.torch.private import SDPA
+from heedful._frameworks.transformers import is_continuous_batch
 from heedful._ops import stand_in
 from heedful._ops.attention import attention, attention_weights, varlen_attention
+from heedful.hf import _batching as batching
 from heedful.hf import _packed as packed
 from heedful.hf._implementation import code_of, stood_in_for
 from heedful.hf._mask import MaskRule
@@ -88,12 +90,15 @@ def attend(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     inputs, mask, bias = (query, key, value), attention_mask, keywords.get("position_bias")
+    own = stood_in_for(getattr(module, "config", None))
+    if is_continuous_batch(keywords):
+        keywords.update(dropout=dropout, scaling=scaling)
+        return batching.attend(own, module, inputs, mask, keywords, _by_own_code)
     if "heedful_attend" in keywords:  # a linearized layer
         rows = [x.transpose(1, 2) for x in inputs]
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         return keywords["heedful_attend"](*rows, mask, scale=scale, dropout=dropout, biases=bias), None
 
-    own = stood_in_for(getattr(module, "config", None))
     with_weights = wants_weights(module, keywords) or (own is None and code_of(module).always_returns_weights)
     if own == "sdpa" and mask is None and not with_weights and _is_short_step(*inputs, mask, keywords):
         # Its own function runs the kernel that heedful would choose, and this spares each token the checks below.

@@ -1,0 +1,176 @@
+"""Continuous batching, as in `generate_batch`: requests laid end to end, whose past lies in a paged cache.
+
+A layer first asks the cache for a copy of all the batch's keys, and then attends under a dense mask. For a model on
+heedful the cache only stores the new keys, and attention reads the pages in place.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._core.strides import ceil_div
+from heedful._frameworks import transformers as private
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.private import tree_map_only
+from heedful._ops import stand_in
+from heedful._ops.attention import Window, varlen_attention
+from heedful._ops.paged import paged_attention
+from heedful.hf._implementation import NAME, stood_in_for
+from heedful.hf._takes import refusal, sinks_in, wants_weights
+
+_BATCH = "heedful_batch"  # the keyword under which the cache describes the batch to the attention
+_checked = threading.local()  # `masks`: by window, the last mask that was found to be the usual one, and its batch
+
+
+class Batch(NamedTuple):
+    """A request's queries are its last positions, and see the keys up to their own."""
+
+    q_bounds: Tensor
+    k_bounds: Tensor
+    window: Window
+
+    def mask(self, queries: int, keys: int, like: Tensor) -> Tensor:
+        """The same rule as an additive mask. Rows past the last request see nothing."""
+        query, key = torch.arange(queries, device=like.device), torch.arange(keys, device=like.device)
+        after = torch.bucketize(query, self.q_bounds, right=True).clamp(max=len(self.q_bounds) - 1)
+        last = torch.where(query < self.q_bounds[-1], query - self.q_bounds[after] + self.k_bounds[after], -1)
+        first = self.k_bounds[after - 1]
+        if self.window[0] is not None:
+            first = torch.maximum(first, last - self.window[0])
+        is_visible = (key >= first[:, None]) & (key <= last[:, None])
+        return torch.where(is_visible, like.new_zeros(()), torch.finfo(like.dtype).min)[None, None]
+
+
+class CachedRows(Tensor):
+    """The batch's keys or values, still in their pages. Any use of it as a tensor gathers them, as the cache would."""
+
+    new_rows: Tensor
+    pages: Tensor
+    rows: Tensor  # which of the pages' rows, counted through all of them
+
+    @functools.cached_property
+    def gathered(self) -> Tensor:
+        return self.pages.flatten(0, 1).index_select(0, self.rows).transpose(0, 1)[None]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda rows: rows.gathered, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _cached_rows(new_rows: Tensor, pages: Tensor, rows: Tensor) -> CachedRows:
+    cached: Any = new_rows.as_subclass(CachedRows)
+    cached.new_rows, cached.pages, cached.rows = new_rows, pages, rows
+    return cached
+
+
+def _runs_eagerly_on_cpu(rows: Tensor) -> bool:
+    """Elsewhere the batch may be captured as a graph, which could not look at its lengths."""
+    return not arrays.is_compiling() and rows.is_cpu and not rows.requires_grad and not stand_in.observer_refusal()
+
+
+def update(
+    stock: Callable[..., Any], cache: Any, key: Tensor, value: Tensor, layer: int, keywords: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """In place of the cache's own `update`, which changes the keywords too."""
+    if private.implementation_of(cache.config) != NAME or not private.is_known_batch(cache, keywords):
+        return stock(cache, key, value, layer, keywords)
+    is_eager = _runs_eagerly_on_cpu(key)
+    if stood_in_for(cache.config) and not is_eager:
+        return stock(cache, key, value, layer, keywords)
+    if is_eager and (found := private.pages_to_read(cache, layer, keywords)):
+        k_pages, v_pages, rows = found
+        private.store_only(stock, cache, key, value, layer, keywords)
+        key, value = _cached_rows(key, k_pages, rows), _cached_rows(value, v_pages, rows)
+    else:
+        key, value = stock(cache, key, value, layer, keywords)
+    window = private.cached_window(cache, layer)
+    reach = None if window is None else window - 1
+    keywords[_BATCH] = Batch(keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"], (reach, 0))
+    return key, value
+
+
+def choose_attention(stock: Callable[..., None], manager: Any, model: Any, *arguments: Any, **options: Any) -> None:
+    """In place of the manager's own choice, which refuses names that it does not know. It then builds no masks."""
+    if private.implementation_of(model.config) != NAME or stood_in_for(model.config):
+        stock(manager, model, *arguments, **options)
+
+
+def _is_usual(mask: Tensor, batch: Batch, query: Tensor, keys: int) -> bool:
+    """A model may have added to the mask on its way. Layers share one, so it is compared once for each batch."""
+    known, bounds = vars(_checked).setdefault("masks", {}), (batch.q_bounds.tolist(), batch.k_bounds.tolist())
+    if batch.window in known and known[batch.window][0]() is mask and known[batch.window][1] == bounds:
+        return True
+    if not (mask.is_floating_point() and torch.equal(mask, batch.mask(query.shape[2], keys, mask))):
+        return False
+    known[batch.window] = weakref.ref(mask), bounds
+    return True
+
+
+def _in_pages(q: Tensor, key: CachedRows, value: CachedRows, batch: Batch, options: dict[str, Any]) -> Tensor:
+    page_size, lengths = key.pages.shape[1], batch.k_bounds.diff()
+    width = 1 << ceil_div(int(lengths.max()), page_size).bit_length()  # seldom new, so that one bound call serves long
+    page_starts = batch.k_bounds[:-1, None] + torch.arange(0, width * page_size, page_size)
+    cache = key.pages, value.pages, key.rows[page_starts.clamp(max=len(key.rows) - 1)] // page_size, lengths
+    if batch.q_bounds.tolist() == list(range(len(q) + 1)):  # one token for each request
+        return paged_attention(q[:, None], *cache, **options)[:, 0]
+    return paged_attention(q, *cache, cu_seqlens_q=batch.q_bounds, **options)
+
+
+def _attend(
+    batch: Batch, own: str | None, module: Any, inputs: tuple[Any, Any, Any], mask: Any, keywords: dict[str, Any]
+) -> Tensor | None:
+    """None if heedful does not take the call."""
+    query, key, value = inputs
+    if not _runs_eagerly_on_cpu(query):
+        return None
+    is_paged = type(key) is CachedRows and type(value) is CachedRows
+    k, v = ((x.new_rows if is_paged else x.gathered) if type(x) is CachedRows else x for x in (key, value))
+    rest = {name: x for name, x in keywords.items() if name not in private.BATCHING_KEYWORDS}
+    dropout, scaling = rest.pop("dropout"), rest.pop("scaling")
+    if dropout or wants_weights(module, rest) or rest.get("position_bias") is not None or arrays.is_autocasting(query):
+        return None
+    if refusal(own, module, (query, k, v), None, dropout, scaling, rest) or len(query) != 1:
+        return None
+    keys = len(key.rows) if is_paged else k.shape[2]
+    if batch.q_bounds[-1] > query.shape[2] or batch.k_bounds[-1] > keys:
+        return None
+    if not (_is_usual(mask, batch, query, keys) if isinstance(mask, Tensor) else own is None):
+        return None
+
+    q = query[0].transpose(0, 1)
+    options = {"window": batch.window, "scale": scaling, "softcap": rest.get("softcap"), "sinks": sinks_in(rest)}
+    if is_paged:
+        return _in_pages(q, key, value, batch, options)[None]
+    k, v = k[0].transpose(0, 1), v[0].transpose(0, 1)
+    return varlen_attention(q, k, v, batch.q_bounds, batch.k_bounds, **options)[None]
+
+
+def attend(
+    own: str | None,
+    module: Any,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    mask: Any,
+    keywords: dict[str, Any],
+    by_own_code: Callable[..., Any],
+) -> tuple[Tensor, Tensor | None]:
+    """`keywords` include the dropout and the scaling."""
+    batch = keywords.pop(_BATCH, None)
+    if own is None and (batch is None or "heedful_attend" in keywords):
+        raise ValueError(
+            f"heedful cannot serve {type(module).__name__} in continuous batching, since it does not attend to a cache "
+            "of its own keys; load the model without attn_implementation, and call heedful.accelerate on it"
+        )
+    out = None if batch is None else _attend(batch, own, module, inputs, mask, keywords)
+    stand_in.note_call(module, "heedful does not take this call of continuous batching" if out is None else None)
+    if out is not None:
+        return out, None
+    query, key, value = (x.gathered if type(x) is CachedRows else x for x in inputs)
+    if own is None and not isinstance(mask, Tensor):
+        mask = batch.mask(query.shape[2], key.shape[2], query)
+    return by_own_code(own, module, (query, key, value), mask, keywords)

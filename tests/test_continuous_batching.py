@@ -1,0 +1,144 @@
+"""Transformers' `generate_batch` on heedful gives the stock model's tokens."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from tiny_models import GENERATORS, SPECIAL, TEXT, build
+from transformers.models.llama import modeling_llama
+
+import heedful
+import heedful.hf
+from heedful.hf import _batching as batching
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+HYBRID = TEXT | SPECIAL | {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 7}
+HYBRID |= {"layer_types": ["sliding_attention", "full_attention"]}
+MODELS = {
+    "llama": GENERATORS["llama"],
+    "mistral": GENERATORS["mistral"],
+    "gemma3": lambda: hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(**HYBRID, tie_word_embeddings=False)),
+}
+# A shared prefix, and more than one batch holds, so that prompts are cut and meet requests that are decoding.
+PROMPTS = [list(range(3, 44)), [9], [*range(3, 20), 70, 71], list(range(90, 60, -1))]
+EACH_WAY = pytest.mark.parametrize("way", ["accelerate", "by name"])
+
+
+def tokens(model, prompts=PROMPTS, new_tokens=8, **paging):
+    options = hf.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    paging = hf.ContinuousBatchingConfig(**{"page_size": 4, "num_blocks": 64, "max_batch_tokens": 24} | paging)
+    found = model.generate_batch(prompts, options, continuous_batching_config=paging, progress_bar=False)
+    rows = [result.generated_tokens for result in found.values()]
+    assert [len(row) for row in rows] == [new_tokens] * len(prompts)
+    return rows
+
+
+def on_heedful(model, way):
+    model = copy.deepcopy(model)
+    if way == "accelerate":
+        return heedful.accelerate(model)
+    model.set_attn_implementation("heedful")
+    return model
+
+
+@pytest.fixture
+def gathers(monkeypatch):
+    """An entry for each copy of a layer's keys or values."""
+    made, index_select = [], torch.index_select
+    for owner in torch, torch.Tensor:
+        monkeypatch.setattr(
+            owner, "index_select", lambda x, *rest: made.extend([x] * (x.ndim == 3)) or index_select(x, *rest)
+        )
+    return made
+
+
+@EACH_WAY
+@pytest.mark.parametrize("family", MODELS)
+def test_the_tokens_are_the_stock_models(family, way, kernels, gathers):
+    original = build(MODELS[family], spread=2.0)
+    fast = on_heedful(original, way)
+    found = tokens(fast)
+    assert ("paged_decode" in kernels) == (family != "mistral")  # a sliding window's cache is a ring, and is gathered
+    assert bool(gathers) == (family != "llama")
+    assert any(name.startswith("attention_forward") for name in kernels)
+    assert "last call" not in str(heedful.acceleration_report(fast))
+    assert str(fast.config._attn_implementation) == "heedful"
+    kernels.clear()
+    assert found == tokens(original)
+    assert not kernels
+
+
+def test_by_name_it_has_softcaps_and_sinks(kernels):
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1}
+    capped = {"attn_logit_softcapping": 0.5, "tie_word_embeddings": False}
+    for make in (
+        lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(**HYBRID, **capped)),
+        lambda: hf.GptOssForCausalLM(
+            hf.GptOssConfig(**HYBRID | {"hidden_size": 32, "intermediate_size": 32}, **experts)
+        ),
+    ):
+        original, options = build(make, spread=2.0), {"max_new_tokens": 8, "do_sample": False, "eos_token_id": -1}
+        original.set_attn_implementation("eager")
+        expected = [original.generate(torch.tensor([row]), **options)[0, -8:].tolist() for row in PROMPTS]
+        kernels.clear()
+        assert tokens(on_heedful(original, "by name")) == expected
+        assert "paged_decode" in kernels
+
+
+@EACH_WAY
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_an_unknown_keyword_takes_the_models_own_code(family, way, kernels):
+    original = build(MODELS[family], spread=2.0)
+    fast = on_heedful(original, way)
+    for layer in fast.model.layers:
+        layer.self_attn.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"new": 1}), with_kwargs=True)
+    assert tokens(fast) == tokens(original)
+    assert not [name for name in kernels if name.startswith(("paged", "attention"))]
+    assert "continuous batching" in str(heedful.acceleration_report(fast))
+
+
+def test_a_mask_that_the_model_has_changed_is_obeyed():
+    def tilt(module, args, kwargs):
+        mask = kwargs["attention_mask"]
+        return args, kwargs | {"attention_mask": mask if mask is None else mask + torch.arange(mask.shape[-1]) % 3}
+
+    original = build(MODELS["llama"], spread=2.0)
+    plain = tokens(original)
+    original.model.layers[1].self_attn.register_forward_pre_hook(tilt, with_kwargs=True)
+    assert tokens(on_heedful(original, "accelerate")) == tokens(original) != plain
+
+
+@EACH_WAY
+def test_a_model_that_works_on_the_cached_values_gets_them(way, monkeypatch):
+    class Doubling:
+        def get_interface(self, *names):
+            attend = interface.get_interface(*names)
+            return lambda module, q, k, v, *rest, **keywords: attend(module, q, k, 2 * v.flip(-1), *rest, **keywords)
+
+        def __getitem__(self, name):
+            return interface[name]
+
+    interface, original = modeling_llama.ALL_ATTENTION_FUNCTIONS, build(MODELS["llama"], spread=2.0)
+    plain = tokens(original)
+    monkeypatch.setattr(modeling_llama, "ALL_ATTENTION_FUNCTIONS", Doubling())
+    assert tokens(on_heedful(original, way)) == tokens(original) != plain
+
+
+def test_by_name_a_layer_without_a_cache_of_its_own_is_refused():
+    rows = [torch.ones(1, 1, 2, 4)] * 3
+    with pytest.raises(ValueError, match="continuous batching"):
+        batching.attend(None, torch.nn.Identity(), rows, None, {"read_index": []}, None)
+
+
+@pytest.mark.pretrained
+@pytest.mark.exhaustive
+@EACH_WAY
+def test_smollm2(way, kernels):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    original = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    texts = "The capital of France is", "def fibonacci(n):", "Once upon a time, in a village by the sea, there lived"
+    prompts = hf.AutoTokenizer.from_pretrained(name)(list(texts)).input_ids
+    found = tokens(on_heedful(original, way), prompts, 20, page_size=16)
+    assert "paged_decode" in kernels
+    assert found == tokens(original, prompts, 20, page_size=16)
