@@ -1,10 +1,11 @@
 """Every named case."""
 
-from heedful._tools.bench import embeddings, exact, in_jax, linear, models, neighborhood, other_models
+from heedful._tools.bench import embeddings, exact, in_jax, linear, models, neighborhood, other_models, paged
 from heedful._tools.bench.case import Case
 
 CASES: dict[str, Case] = {
     **exact.CASES,
+    **paged.CASES,
     **linear.CASES,
     **neighborhood.CASES,
     **in_jax.CASES,

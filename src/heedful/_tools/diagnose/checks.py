@@ -87,6 +87,8 @@ def _in_jax(sample: Sample, inputs: dict[str, Any], platform: Platform, dtype: s
         return sample.function(**dict(zip(inputs, arrays, strict=True)), **sample.options, backend=platform.backend)
 
     def results(arrays: list[Any]) -> list[Any]:
+        if not sample.has_gradients:
+            return [attend(arrays)]
         out, pull_back = jax.vjp(attend, arrays)
         return [attend(arrays), out, *pull_back(_upstream(out.shape).astype(dtype))[0]]
 
@@ -105,6 +107,8 @@ def _in_torch(sample: Sample, inputs: dict[str, Any], platform: Platform, dtype:
     }
     with torch.no_grad():  # inference may take another kernel
         inferred = sample.function(**trained, **options, backend=platform.backend)
+    if not sample.has_gradients:
+        return [inferred.cpu().double().numpy()]
     out = sample.function(**trained, **options, backend=platform.backend)
     d_out = torch.tensor(_upstream(out.shape), dtype=kind, device=device)
     gradients = torch.autograd.grad(out, list(trained.values()), d_out)

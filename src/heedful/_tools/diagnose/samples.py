@@ -9,13 +9,15 @@ from heedful._ops.attention import attention, varlen_attention
 from heedful._ops.cosine import cosine_attention
 from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.neighborhood import neighborhood_attention
+from heedful._ops.paged import paged_attention
 
 
 class Sample(NamedTuple):
     function: Callable[..., Any]
-    shapes: Mapping[str, tuple[int, ...]]  # of the random inputs, all of which take gradients
+    shapes: Mapping[str, tuple[int, ...]]  # of the random inputs
     options: dict[str, Any]  # NumPy arrays among them are converted, and keep their dtypes
     has_native_kernel: bool = False
+    has_gradients: bool = True  # for all the random inputs
 
 
 def _qkv(*shape: int) -> dict[str, tuple[int, ...]]:
@@ -29,6 +31,13 @@ def _last_token(q: Any, k: Any, v: Any, **options: Any) -> Any:
 
 def _decayed(rates: Any, **arguments: Any) -> Any:
     return linear_attention(log_decay=-rates * rates, **arguments)
+
+
+def _paged(queries: int, heads: int, **options: Any) -> Sample:
+    shapes = {"q": (2, queries, heads, 32), **dict.fromkeys(("k_pages", "v_pages"), (30, 7, 2, 32))}
+    table = np.random.default_rng(0).integers(30, size=(2, 20))
+    options |= {"page_table": table, "key_lengths": np.array([131, 45])}
+    return Sample(paged_attention, shapes, options, has_gradients=False)
 
 
 def samples() -> dict[str, Sample]:
@@ -45,6 +54,9 @@ def samples() -> dict[str, Sample]:
         "attention, decoding": Sample(attention, {**_qkv(1, 2, 1100, 32), "q": (1, 4, 1, 32)}, {}, True),
         "attention, one query": Sample(attention, {**_qkv(1, 2, 300, 24), "q": (1, 2, 1, 24), "bias": (1, 300)}, {}),
         "varlen": Sample(varlen_attention, _qkv(150, 2, 32), {"cu_seqlens_q": np.array([0, 5, 5, 150])}),
+        "paged": _paged(queries=40, heads=4, window=(50, 0)),
+        "paged, decoding": _paged(queries=1, heads=6, softcap=5.0),
+        "paged, one query": _paged(queries=1, heads=2),
         "cosine": Sample(cosine_attention, rows, {}, True),
         "linear, favor": Sample(linear_attention, grouped, {**favor, "key_mask": padding(2, 131)}),
         "linear, decay": Sample(_decayed, {**rows, "rates": (4, 131)}, {"causal": True}),

@@ -73,6 +73,8 @@ def _fused_call(index: int, operator: Operator, trains: bool) -> Call | None:
     if len(operator.tensors) < 3:  # nested tensors have no shape
         return Call(index, index + 1, (kernels or [name])[0], FUSED, TensorFacts((0, 0), (), torch.float32), 0)
     q, k = operator.tensors[:2]
+    if name.endswith("paged_attention"):  # its keys are as many as the table has room for
+        return Call(index, index + 1, name, FUSED, q, operator.tensors[3].shape[-1] * k.shape[-3])
     if not kernels:
         name += " (packed)" if name in _EXACT_KERNELS and operator.inputs[_BOUNDS] else ""
         return Call(index, index + 1, name, LINEAR if "linear" in name else FUSED, q, k.shape[-2])
