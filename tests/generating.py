@@ -10,9 +10,10 @@ import heedful
 NEW_TOKENS = 14
 
 
-def pair(name, dtype=torch.float32, implementation="sdpa", **options):
+def pair(name, dtype=torch.float32, implementation=None, **options):
     stock = build(DECODERS[name]).to(dtype)
-    stock.set_attn_implementation(implementation)
+    if implementation:
+        stock.set_attn_implementation(implementation)
     return stock, heedful.accelerate(copy.deepcopy(stock), **options)
 
 

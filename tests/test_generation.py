@@ -193,7 +193,7 @@ CHANGES = {
 def test_a_change_in_the_middle_of_a_generation_takes_effect_at_once(change):
     def changing(model):
         def processor(ids, scores):
-            if ids.shape[1] == 25:
+            if ids.shape[1] == 24:
                 CHANGES[change](model.model.layers[1])
             return scores
 

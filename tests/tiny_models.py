@@ -106,7 +106,7 @@ DECODERS = {
     "gpt2-ragged": GENERATORS["gpt2"],
     "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(**WIDE_T5)),
     "t5-ragged": GENERATORS["t5"],
-    "mt5": lambda: hf.MT5ForConditionalGeneration(hf.MT5Config(**WIDE_T5, num_decoder_layers=3)),
+    "mt5": lambda: hf.MT5ForConditionalGeneration(hf.MT5Config(**WIDE_T5)),
     "bart": _two_sided("BartForConditionalGeneration", forced_eos_token_id=None),
     "mbart": _two_sided("MBartForConditionalGeneration", forced_eos_token_id=None),
     "marian": _two_sided("MarianMTModel", forced_eos_token_id=None, activation_function="swish"),

@@ -14,12 +14,12 @@ record(PeakJob)
 
 
 @inline
-def _advance(a: Vec, b: Vec, c: Vec, d: Vec) -> tuple[Vec, Vec, Vec, Vec]:
-    x = splat(1e-9)
+def _advance(x: Vec, a: Vec, b: Vec, c: Vec, d: Vec) -> tuple[Vec, Vec, Vec, Vec]:
     return multiply_add(x, a, a), multiply_add(x, b, b), multiply_add(x, c, c), multiply_add(x, d, d)
 
 
 def fma_peak(queue: Queue, job: PeakJob) -> None:
+    x = splat(1.0) / splat(job.steps)  # with a constant, the compiler could work out the result
     item = take_item(queue)
     while item >= 0:
         # Twelve chains hide the latency. They start apart, or the compiler would merge them.
@@ -27,8 +27,8 @@ def fma_peak(queue: Queue, job: PeakJob) -> None:
         e, f, g, h = splat(6.0), splat(7.0), splat(8.0), splat(9.0)
         i, j, k, m = splat(10.0), splat(11.0), splat(12.0), splat(13.0)
         for _ in range(job.steps):
-            a, b, c, d = _advance(a, b, c, d)
-            e, f, g, h = _advance(e, f, g, h)
-            i, j, k, m = _advance(i, j, k, m)
+            a, b, c, d = _advance(x, a, b, c, d)
+            e, f, g, h = _advance(x, e, f, g, h)
+            i, j, k, m = _advance(x, i, j, k, m)
         store(Floats(job.sums.address), item * LANES, a + b + c + d + e + f + g + h + i + j + k + m)
         item = take_item(queue)

@@ -30,7 +30,7 @@ class Workload:
     tolerance: float  # for agreement, as a share of the largest value
     streamed: Sequence[Any] = ()  # if memory is the limit, the tensors that must be read once
     product: str = "float32"  # whose peak is the limit otherwise
-    exact: Tensor | None = None  # float32's embeddings. The results are then judged by their cosines to these
+    exact: Tensor | None = None  # float32's embeddings or logits. The results are then judged by their cosines to these
 
 
 class Case(Protocol):

@@ -1,6 +1,16 @@
 """Every named case."""
 
-from heedful._tools.bench import embeddings, exact, in_jax, linear, models, neighborhood, other_models, paged
+from heedful._tools.bench import (
+    embeddings,
+    exact,
+    generation,
+    in_jax,
+    linear,
+    models,
+    neighborhood,
+    other_models,
+    paged,
+)
 from heedful._tools.bench.case import Case
 
 CASES: dict[str, Case] = {
@@ -12,5 +22,6 @@ CASES: dict[str, Case] = {
     **models.CASES,
     **embeddings.CASES,
     **other_models.CASES,
+    **generation.CASES,
 }
 QUICK = "vision", "encoder", "vision-train", "padded", "bfloat16-train", "window", "decode", "linear-4k", "na2d"

@@ -23,7 +23,7 @@ _EXTRA = "heedful[engines]"
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     logging.disable(logging.ERROR)
     try:
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
@@ -44,7 +44,7 @@ def _on_openvino(model: Any) -> Engine:
 def _openvino_model(traceable: torch.nn.Module, example: Batch, any_shape: bool = True) -> Any:
     """Straight from PyTorch, which keeps each attention one operator."""
     shape = [-1, -1] if any_shape else list(example[0].shape)
-    with _quietly():
+    with quietly():
         return peers.import_openvino().convert_model(traceable, example_input=example, input=[shape, shape])
 
 
@@ -55,7 +55,7 @@ def openvino(traceable: torch.nn.Module, example: Batch, any_shape: bool = True)
 def openvino_int8(traceable: torch.nn.Module, calibration: Sequence[Batch]) -> Engine:
     os.environ.setdefault("NNCF_CI", "1")  # no telemetry
     model = _openvino_model(traceable, calibration[0])
-    with _quietly():
+    with quietly():
         nncf = imported("nncf", _EXTRA)
         samples = nncf.Dataset([_feed(*batch) for batch in calibration])
         return _on_openvino(
@@ -65,7 +65,7 @@ def openvino_int8(traceable: torch.nn.Module, calibration: Sequence[Batch]) -> E
 
 def onnx_runtime_int8(onnx: bytes, config: Any) -> Engine:
     """After its optimiser for transformers, with dynamic quantisation."""
-    with tempfile.TemporaryDirectory() as folder, _quietly():
+    with tempfile.TemporaryDirectory() as folder, quietly():
         plain, fused, quantized = (str(Path(folder, name)) for name in ("plain", "fused", "int8"))
         Path(plain).write_bytes(onnx)
         sizes = {"num_heads": config.num_attention_heads, "hidden_size": config.hidden_size}
@@ -82,7 +82,7 @@ def onnx_runtime_int8(onnx: bytes, config: Any) -> Engine:
 
 def ctranslate2_int8(checkpoint: str) -> Engine:
     library = imported("ctranslate2", _EXTRA)
-    with tempfile.TemporaryDirectory() as folder, _quietly():
+    with tempfile.TemporaryDirectory() as folder, quietly():
         library.converters.TransformersConverter(checkpoint).convert(folder, quantization="int8", force=True)
         encoder = library.Encoder(folder, compute_type="int8", intra_threads=torch.get_num_threads())
 

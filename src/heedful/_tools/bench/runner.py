@@ -52,7 +52,7 @@ def _agreeing(workload: Workload, placing: Any = _IN_PLACE) -> tuple[dict[str, C
             reason = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
             entries[name] = {"status": "unavailable", "reason": reason.strip().splitlines()[0]}
             continue
-        accuracy = _accuracy(workload, theirs)
+        accuracy = _accuracy(workload, theirs) if peer.same_function else {}
         difference = (
             1 - accuracy["mean_cosine"] if accuracy else _difference(ours, theirs) if peer.same_function else None
         )

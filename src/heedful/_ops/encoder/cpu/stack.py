@@ -133,12 +133,13 @@ class _Stack:
         """Each branch joins the residual at the start of the next stage. One item writes the sum while others still
         read the residual, so that alternates between two arrays."""
         (dim, heads, _, head_dim, hidden), project = self._sizes, self._division.project
-        streams = itertools.cycle([self._scratch(name, dim) for name in ("stream", "other stream")])
+        streams = itertools.cycle(("stream", "other stream"))
         branch, wide = self._scratch("branch", dim), self._scratch("hidden", hidden)
         start: dict[str, Any] = {"x": "x"}  # how the next stage finds the residual
 
         def end_branch(source: str, width: int, weights: Weights, half: Half, prefix: str) -> Stage:
-            start.update(x=start.get("joined", "x"), branch=branch, join=join_job(half, prefix), joined=next(streams))
+            residual = self._scratch(start["joined"], dim) if "joined" in start else "x"
+            start.update(x=residual, branch=branch, join=join_job(half, prefix), joined=next(streams))
             return project(source, width, [weights_job(weights, prefix, branch)])
 
         for prefix, spec, call in self._layers:

@@ -1,0 +1,143 @@
+"""The cases of `generate`. They download their checkpoints, but for Qwen3, which has random weights."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._cpu.products.choice import product_for
+from heedful._frameworks.torch.arrays import DTYPE_NAMES
+from heedful._models import accelerate
+from heedful._models.layer import is_conv1d
+from heedful._tools.bench import generators
+from heedful._tools.bench.case import Contender, Workload, imported
+from heedful._tools.bench.embeddings import prose
+from heedful._tools.bench.generators import Job
+
+SMOL, QWEN = "HuggingFaceTB/SmolLM2-135M-Instruct", "a model of Qwen3-0.6B's size"
+DISTILGPT2, FLAN_T5, WHISPER = "distilbert/distilgpt2", "google/flan-t5-small", "openai/whisper-tiny"
+_QWEN_SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "tie_word_embeddings": True}
+_QWEN_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+_KINDS = {FLAN_T5: "AutoModelForSeq2SeqLM", WHISPER: "AutoModelForSpeechSeq2Seq"}
+_LEAST_COSINE = 0.9
+_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+
+
+def _in_transformers(model: Any, job: Job) -> Contender:
+    prompt, given = job.prompt, dict[str, Any]()
+    if job.is_prefilled:
+        with torch.no_grad():
+            given["past_key_values"] = model.base_model(prompt[:, :-1]).past_key_values
+
+    def generate(count: int, **options: Any) -> Any:
+        # Whisper's own `generate` would add steps to detect the language, which its peer is not asked to do.
+        run = functools.partial(imported("transformers").GenerationMixin.generate, model)
+        out = run(prompt, **given, min_new_tokens=count, max_new_tokens=count, do_sample=False, **options)
+        if job.is_prefilled:
+            given["past_key_values"].crop(-count)
+        return out
+
+    return Contender(
+        lambda: [generate(job.new_tokens)], lambda: generate(1, return_dict_in_generate=True, output_logits=True).logits
+    )
+
+
+def _multiplied_weights(module: torch.nn.Module) -> int:
+    linears = [part for part in module.modules() if isinstance(part, torch.nn.Linear) or is_conv1d(part)]
+    return sum(part.get_parameter("weight").numel() for part in linears)
+
+
+@dataclass(frozen=True)
+class GenerationCase:
+    model: str
+    precision: str
+    length: int  # of the prompt; for Whisper, the positions of 30 seconds
+    new_tokens: int
+    is_prefilled: bool = False
+    batch: int = 1
+
+    @property
+    def description(self) -> str:
+        if self.is_prefilled:
+            job = f"decoding {self.new_tokens} tokens after {self.length}"
+        else:
+            job = f"{'30 s' if self.model == WHISPER else f'{self.length} tokens'} in and {self.new_tokens} out"
+        return f"{self.model.split('/')[-1]} in {self.precision}, {job}" + f", batch {self.batch}" * (self.batch > 1)
+
+    def _model_and_prompt(self) -> tuple[Any, Tensor]:
+        library, shape = imported("transformers"), (self.batch, self.length)
+        library.logging.disable_progress_bar()
+        library.logging.set_verbosity_error()
+        if self.model == QWEN:
+            model = library.Qwen3ForCausalLM(library.Qwen3Config(**_QWEN_SIZES, **_QWEN_HEADS)).eval()
+            return model, torch.randint(model.config.vocab_size, shape)
+        model = getattr(library, _KINDS.get(self.model, "AutoModelForCausalLM")).from_pretrained(self.model).float()
+        if self.model == WHISPER:
+            return model, torch.randn(self.batch, model.config.num_mel_bins, 2 * self.length) / 2
+        ids = library.AutoTokenizer.from_pretrained(self.model)(" ".join(prose()[:200]), return_tensors="pt").input_ids
+        return model, ids[0, : self.batch * self.length].view(shape)
+
+    def _engines(self, model: Any, job: Job) -> dict[str, Callable[[], Contender]]:
+        engines: dict[str, Callable[[], Contender]] = {}
+        if self.model in (SMOL, QWEN) and self.precision != "float32":
+            kind = "Q8_0" if self.precision == "int8" else "F16"
+            for suffix, is_flash in ("", False), ("-flash", True):  # which is faster depends on the case
+                engines[f"llama.cpp-{kind}{suffix}"] = functools.partial(
+                    generators.llama_cpp, model, job, kind, is_flash
+                )
+        if self.precision == "int8" and self.model != QWEN:
+            engines["ctranslate2-int8"] = lambda: generators.ctranslate2_int8(self.model, model.config, job)
+        return engines
+
+    def prepare(self, quick: bool) -> Workload:
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            original, prompt = self._model_and_prompt()
+        job, is_int8 = Job(prompt, self.new_tokens, self.is_prefilled), self.precision == "int8"
+        stock = copy.deepcopy(original).bfloat16() if self.precision == "bfloat16" else original
+        fast = accelerate(copy.deepcopy(stock), quantize="int8" if is_int8 else None)
+        contenders = {"heedful": lambda: _in_transformers(fast, job), "sdpa": lambda: _in_transformers(stock, job)}
+        if self.batch > 1:
+            alone = _in_transformers(fast, job._replace(prompt=prompt[:1]))
+            contenders["heedful-batch-1"] = lambda: Contender(alone.run, same_function=False)
+        elif not quick:
+            contenders |= self._engines(original, job)
+
+        weights, reader = _multiplied_weights(original), original.get_encoder()
+        reading = _multiplied_weights(reader if original.config.is_encoder_decoder else original.base_model)
+        writing = weights - reading * original.config.is_encoder_decoder
+        flops = 2 * self.batch * (reading * self.length * (not self.is_prefilled) + writing * self.new_tokens)
+        # The limit of decoding is to read as many bytes as the weights have, once for each token.
+        streamed = [torch.ones(weights * _WEIGHT_BYTES[self.precision] // 4)] * self.new_tokens * self.is_prefilled
+        first_logits = _in_transformers(original, job._replace(is_prefilled=False)).checked_run
+        assert first_logits is not None
+        product = "int8" if is_int8 else product_for(DTYPE_NAMES[stock.dtype])
+        return Workload(contenders, flops, 1 - _LEAST_COSINE, streamed, product, first_logits()[0])
+
+
+def _decoding(model: str, precision: str, length: int = 512, batch: int = 1) -> GenerationCase:
+    return GenerationCase(model, precision, length, 32, is_prefilled=True, batch=batch)
+
+
+CASES = {
+    "smol-float32": _decoding(SMOL, "float32"),
+    **{
+        name: case
+        for precision in ("bfloat16", "int8")
+        for name, case in {
+            f"smol-{precision}": _decoding(SMOL, precision),
+            f"smol-{precision}-2k": _decoding(SMOL, precision, 2048),
+            f"smol-{precision}-batch": _decoding(SMOL, precision, 128, batch=8),
+            f"smol-{precision}-prefill": GenerationCase(SMOL, precision, 512, 1),
+            f"qwen-{precision}": _decoding(QWEN, precision),
+        }.items()
+    },
+    "distilgpt2": GenerationCase(DISTILGPT2, "float32", 400, 48),
+    "flan-t5": GenerationCase(FLAN_T5, "float32", 400, 48),
+    "flan-t5-int8": GenerationCase(FLAN_T5, "int8", 400, 48),
+    "whisper-int8": GenerationCase(WHISPER, "int8", 1500, 48),
+}
