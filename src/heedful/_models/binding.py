@@ -1,13 +1,11 @@
 """A described layer's weights, bound once for the CPU kernels."""
 
-import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._models.int8 import Int8Copy, int8_copy
@@ -18,13 +16,10 @@ from heedful._ops.encoder.cpu.stack import layer_kind
 from heedful._ops.encoder.spec import CrossSpec, Half, LayerSpec, Norm, Weights, Widths
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
-_layout_of = operator.attrgetter("shape", "dtype")
 
 
-def _fingerprint(weights: Sequence[Tensor]) -> list[Any]:
-    """It changes if one of them is cast, moved, given other data or offloaded."""
-    sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, weights))
-    return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(_layout_of, weights), *sizes]
+def _layout_of(weight: Tensor) -> tuple[Any, ...]:
+    return weight.dtype, weight.shape, weight.stride()
 
 
 class BoundLayer:
@@ -42,8 +37,8 @@ class BoundLayer:
         if not all(is_cpu_memory(x) and x.dtype in DTYPES for x in self.weights):
             raise Undescribed(NOT_PLAIN)
         spec = self._spec(layer)
-        self._read_in_place = [x for x in self.weights if any(x is each for each in self._arrays.values())]
-        self._fingerprint = _fingerprint(self._read_in_place)
+        self._layouts, self._guard = list(map(_layout_of, self.weights)), private.layout_guard(self.weights)
+        self._addresses = list(map(Tensor.data_ptr, self.weights))
         self.kind = layer_kind(spec, tuple((name, arrays.dtype_name(x), x.ndim) for name, x in self._arrays.items()))
         self.frame = [word for x in self._arrays.values() for word in TENSORS.place_of(x)]
 
@@ -115,5 +110,11 @@ class BoundLayer:
         )
 
     def is_current(self) -> bool:
-        is_same = self._fingerprint == _fingerprint(self._read_in_place)
-        return is_same and all(map(Int8Copy.is_of, self._copies, self._copies.values()))
+        """No weight has been cast, moved, given other data or offloaded."""
+        weights = self.weights
+        if not self._guard(*weights):
+            if not all(map(is_cpu_memory, weights)) or list(map(_layout_of, weights)) != self._layouts:
+                return False
+            self._guard = private.layout_guard(weights)
+        is_in_place = list(map(Tensor.data_ptr, weights)) == self._addresses
+        return is_in_place and all(map(Int8Copy.has_values_of, self._copies, self._copies.values()))

@@ -47,14 +47,14 @@ def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fingerprint(weight: Tensor) -> tuple[Any, ...]:
-    version = None if weight.is_inference() else private.version_of(weight)
-    return id(weight), version, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+    return id(weight), weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
 
 
 class Int8Copy:
     def __init__(self, weight: Tensor, is_transposed: bool) -> None:
         # The storage itself is watched, since after two casts another may lie at the same address.
         self._storage, self._original = weakref.ref(weight.untyped_storage()), _fingerprint(weight)
+        self._version = None if weight.is_inference() else private.version_of(weight)
         self.is_outdated, self.is_transposed = False, is_transposed
         # Libraries edit whole matrices through `.data`, as peft does to merge an adapter. The first values show that.
         allocated = weight.untyped_storage().nbytes() - int(weight.storage_offset()) * weight.element_size()
@@ -64,9 +64,15 @@ class Int8Copy:
             self.values, self.scales = _quantized(weight.detach().T if is_transposed else weight.detach())
 
     def is_of(self, weight: Tensor) -> bool:
-        """The watched bytes are read last, once it is known that they are still this weight's."""
         is_same = self._storage() is weight.untyped_storage() and self._original == _fingerprint(weight)
-        return is_same and not self.is_outdated and self._watched.raw == self._first_values
+        return is_same and self.has_values_of(weight)
+
+    def has_values_of(self, weight: Tensor) -> bool:
+        """Only for its original, and if that still has its layout and its address, where the watched bytes are."""
+        if self.is_outdated or self._storage() is None:
+            return False
+        is_unedited = self._version is None or self._version == private.version_of(weight)
+        return is_unedited and self._watched.raw == self._first_values
 
 
 def outdate(weight: Tensor | None) -> None:

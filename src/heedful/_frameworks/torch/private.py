@@ -1,10 +1,11 @@
 """All that heedful takes from PyTorch's private API. A test names whichever of these a new release lacks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo import guards
 from torch._C._functorch import TransformType
 from torch._C._profiler import _EventType
 from torch._functorch import config as partitioner
@@ -23,6 +24,7 @@ LIBRARY_FILE = torch._C.__file__
 TRACING_TENSORS = FakeTensor, FunctionalTensor
 DefaultDevice, Dropout, EventType = DeviceContext, _DropoutNd, _EventType
 tree_map, tree_map_only, tree_leaves = _pytree.tree_map, _pytree.tree_map_only, _pytree.tree_leaves
+dict_version = guards.dict_version  # it changes with every change to a dict that was not empty
 tree_flatten_with_path, keystr = _pytree.tree_flatten_with_path, _pytree.keystr
 
 # What PyTorch is doing at the moment
@@ -87,6 +89,12 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Given tensors, it tells whether they have these ones' types, dtypes, devices, shapes and strides. It may also
+    say no in another autograd mode."""
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def materialized(causal_bias: Any, device: torch.device) -> Tensor:
     return causal_bias._materialize(device)
 
@@ -109,6 +117,10 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
 
 def pre_hooks_of(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._forward_pre_hooks
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Callable[..., Any]], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def hooks_of(module: nn.Module) -> Iterable[Callable[..., Any]]:

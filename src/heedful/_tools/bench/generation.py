@@ -98,7 +98,9 @@ class GenerationCase:
             torch.manual_seed(0)
             original, prompt = self._model_and_prompt()
         job, is_int8 = Job(prompt, self.new_tokens, self.is_prefilled), self.precision == "int8"
-        stock = copy.deepcopy(original).bfloat16() if self.precision == "bfloat16" else original
+        # The two language models are published in bfloat16, and keep that beside int8.
+        is_half = self.model in (SMOL, QWEN) and self.precision != "float32"
+        stock = copy.deepcopy(original).bfloat16() if is_half else original
         fast = accelerate(copy.deepcopy(stock), quantize="int8" if is_int8 else None)
         contenders = {"heedful": lambda: _in_transformers(fast, job), "sdpa": lambda: _in_transformers(stock, job)}
         if self.batch > 1:
