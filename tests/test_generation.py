@@ -1,6 +1,7 @@
 """The decoder fast path, through `generate`."""
 
 import copy
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -216,6 +217,22 @@ def test_lora_before_and_after_merging(name, launches):
     launches.clear()
     assert_same_generation(generated(heedful.accelerate(fast.merge_and_unload()), inputs), expected)
     assert len(launches) == NEW_TOKENS
+
+
+@pytest.mark.parametrize(("name", "window"), [("gpt2", 0), ("gpt2", 4), ("t5", None), ("t5-ragged", None)])
+@pytest.mark.parametrize("order", ["linearize first", "accelerate first"])
+def test_a_linearized_model_keeps_its_own_attention_in_fused_layers(name, window, order, launches):
+    stock = build(DECODERS[name], 0.5)
+    changes = [functools.partial(heedful.linearize, window=window), heedful.accelerate]
+    fast = copy.deepcopy(stock)
+    for change in changes if order == "linearize first" else reversed(changes):
+        change(fast)
+    inputs = prompt_for(heedful.linearize(stock, window=window), length=130)
+    expected = generated(stock, inputs, num_beams=2)
+    launches.clear()
+    assert_same_generation(generated(fast, inputs, num_beams=2), expected)
+    assert sum("project" in kernels[0] for kernels in launches) == NEW_TOKENS + stock.config.is_encoder_decoder
+    assert not heedful.acceleration_report(fast).left
 
 
 def test_a_layer_that_stands_twice_in_its_list():

@@ -112,6 +112,16 @@ def test_an_encoder_loaded_alone_keeps_its_projections_and_restore_drops_the_rec
     assert "heedful_linearized" not in heedful.restore(alone).config.to_dict()
 
 
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_accelerating_it_keeps_its_results(family, trains):
+    model = heedful.linearize(build(MODELS[family], 0.5))
+    inputs = inputs_for(model, batch=2, length=140)
+    with torch.set_grad_enabled(trains):
+        expected = logits(model, inputs)
+        torch.testing.assert_close(logits(heedful.accelerate(model), inputs), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_part_of_a_model():
     model = build(MODELS["bert"])
     inputs = inputs_for(model)

@@ -2,13 +2,14 @@
 
 import array
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from heedful._core.checks import broadcasts_to
+from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.programs import Image, Launch
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
@@ -53,10 +54,14 @@ class FusedCall(NamedTuple):
     is_few: bool = False
     cache: "Slot | None" = None
     cross: "Slot | None" = None
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # the context's, for this layer
 
     def joins(self, other: "FusedCall") -> bool:
         """Whether the two can be in one launch."""
-        mine, theirs = ((x.product, x.is_few, x.layer.kind.spec.sizes, x.context.past is None) for x in (self, other))
+        mine, theirs = (
+            (x.product, x.is_few, x.layer.kind.spec.sizes, x.context.past is None, x.context.attend is None)
+            for x in (self, other)
+        )
         return mine == theirs and self.context.packing.is_like(other.context.packing)
 
 
@@ -76,7 +81,7 @@ class _Told:
     """What a call tells its attention: as the plan sees it, and as words of the frame. Layers mostly share it."""
 
     def __init__(self, call: FusedCall, length: int) -> None:
-        (_, window, bias, rotary, past, encoded), self._kept = call.context, list[Any]()
+        (_, window, bias, rotary, past, encoded, _), self._kept = call.context, list[Any]()
         self.before = [word for table in rotary or () for word in _broadcasting(table, 3)]
         cache = cross = None
         if call.cache and past:
@@ -96,18 +101,38 @@ class _Told:
         return Cached(rough_length, mask is not None, _dtype_name(bias)), words + _broadcasting(bias, 4)
 
 
-def _stage_by_stage(image: Image, facts: Any) -> Image:
+def _is_attention(kernel: Kernel) -> bool:
+    return kernel.name.startswith(("attention", "single"))
+
+
+def _stage_by_stage(image: Image, facts: Any) -> Iterator[Launch]:
     """For PyTorch's profiler, which sees only what Python tells it."""
+    for index, kernel in enumerate(image.stage_kernels, 2):
+        with arrays.labelled("attention", lambda: facts) if _is_attention(kernel) else arrays.labelled("linear"):
+            yield Launch(index)
 
-    def launches() -> Iterator[Launch]:
-        for index, kernel in enumerate(image.stage_kernels, 2):
-            is_attention = kernel.name.startswith(("attention", "single"))
-            with arrays.labelled("attention", lambda: facts) if is_attention else arrays.labelled("linear"):
-                yield Launch(index)
 
-    labelled: Any = copy.copy(image)
-    labelled.launches = launches()
-    return labelled
+def _with_own_attention(
+    image: Image, calls: Sequence[FusedCall], x: Tensor, scratch: dict[str, Tensor]
+) -> Iterator[Launch]:
+    """It stops before each layer's attention stage, and does that stage's work in its place."""
+    stages = (index for index, kernel in enumerate(image.stage_kernels, 1) if _is_attention(kernel))
+    head_dim = calls[0].layer.kind.spec.sizes.head_dim
+    q, k, v = (scratch[name][:, : x.shape[1]].unflatten(2, (-1, head_dim)) for name in ("queries", "keys", "values"))
+    for call, stage in zip(calls, stages, strict=False):
+        assert call.attend is not None
+        yield Launch(stage)
+        q.copy_(call.attend(q.to(x.dtype), k.to(x.dtype), v.to(x.dtype)))
+        yield Launch(stage + 1, turns=range(0))
+        if call.cross:
+            next(stages)
+    yield Launch(len(image.stage_kernels) + 1)
+
+
+def _launched_as(image: Image, launches: Iterator[Launch]) -> Image:
+    changed: Any = copy.copy(image)
+    changed.launches = launches
+    return changed
 
 
 def run_fused(calls: Sequence[FusedCall], x: Tensor, out: Tensor) -> Tensor:
@@ -121,7 +146,7 @@ def run_fused(calls: Sequence[FusedCall], x: Tensor, out: Tensor) -> Tensor:
     shared: dict[Any, _Told] = {}
     attending = []
     for call in calls:
-        layer, _, context, _, cache, cross = call
+        layer, _, context, _, cache, cross, _ = call
         key = id(context), cache and cache[1:3], cross and cross.end
         told = shared.get(key) or shared.setdefault(key, _Told(call, length))
         frame += layer.frame
@@ -140,10 +165,14 @@ def run_fused(calls: Sequence[FusedCall], x: Tensor, out: Tensor) -> Tensor:
         Batch(dtype, samples, rounded(length), places.key_mask is not None),
         Division(rounded(packing.tokens), TENSORS.threads(), first.product, first.is_few),
     )
-    if private.is_profiling():
+    scratch: dict[str, Tensor] = {}
+    if first.attend:
+        image = _launched_as(image, _with_own_attention(image, calls, x, scratch))
+    elif private.is_profiling():
         sizes, keys = first.layer.kind.spec.sizes, length + (first.cache.end - first.cache.start if first.cache else 0)
-        image = _stage_by_stage(image, [(samples, sizes.heads, length, sizes.head_dim), keys, dtype, None])
-    TENSORS.run_frame(image, frame)
+        facts = [(samples, sizes.heads, length, sizes.head_dim), keys, dtype, None]
+        image = _launched_as(image, _stage_by_stage(image, facts))
+    TENSORS.run_frame(image, frame, scratch)
     for call in calls:
         if call.cache and call.cache.advance:
             call.cache.advance(length)

@@ -14,7 +14,7 @@ from heedful._frameworks.transformers import implementation_of
 from heedful._models import caches, padding
 from heedful._models.families import CACHE_KEYWORDS
 from heedful._models.layer import Layer
-from heedful._models.packing import CAUSAL, WHOLE, Context, Encoded, Packing, Past
+from heedful._models.packing import CAUSAL, OWN_ATTENTION, WHOLE, Context, Encoded, Packing, Past
 from heedful._models.patches import original_class
 from heedful._models.steps import Step, with_fast_path
 from heedful._models.vetting import Vetted, input_refusal, vetted
@@ -160,9 +160,30 @@ def _rotary_refusal(layer: Layer, x: Tensor, tables: Any) -> str | None:
     return "its rotary tables are not one for each position and feature"
 
 
-def _position_bias(layer: Layer, x: Tensor, past: Past | None) -> Tensor:
-    rows, length = past.rows if past else 0, x.shape[1]
-    return layer.attention.compute_bias(length, rows + length, x.device, rows).contiguous()
+def _softmax(module: Any, layer: Layer, x: Tensor, cache: Any, arguments: dict[str, Any]) -> tuple[Context, Any] | str:
+    """How a layer attends to its own tokens, and the position bias that it hands on."""
+    mask, bias = arguments.get("attention_mask"), arguments.get("position_bias")
+    if _is_t5(layer) and caches.is_static(cache):
+        return "its position bias spans a static cache"
+    context = _without_mask(layer, x, cache, arguments) if mask is None else _masking(module, layer, mask, x, cache)
+    if context is None or isinstance(context, str):
+        return context or "its mask is more than padding and a window"
+    if _averages_hidden_values(layer, mask) and not (layer.is_decoder and context.packing.skips_all_padding):
+        return _NO_KEY
+    if bias is None and layer.beside:
+        rows, length = context.past.rows if context.past else 0, x.shape[1]
+        bias = layer.attention.compute_bias(length, rows + length, x.device, rows).contiguous()
+    return context._replace(bias=bias), bias
+
+
+def _linearized(
+    module: Any, layer: Layer, x: Tensor, cache: Any, arguments: dict[str, Any]
+) -> tuple[Context, Any] | str:
+    if torch.is_grad_enabled() or implementation_of(layer.attention.config) != NAME:
+        return "it is linearized, and gradients were enabled or its attention was set to another"
+    mask, bias = arguments.get("attention_mask"), arguments.get("position_bias")
+    attend, bias = getattr(layer.attention, OWN_ATTENTION)(layer.attention, cache, mask, bias, layer.scale)
+    return Context(Packing(len(x), x.shape[1], None, False), attend=attend), bias
 
 
 def _step(module: Any, *args: Any, **kwargs: Any) -> Step | str:
@@ -171,7 +192,7 @@ def _step(module: Any, *args: Any, **kwargs: Any) -> Step | str:
         return "it was being compiled"
     kind = original_class(module)
     arguments = dict(zip(_parameters(kind), args), **kwargs)  # noqa: B905
-    x, mask, bias = arguments.get("hidden_states"), arguments.get("attention_mask"), arguments.get("position_bias")
+    x, mask = arguments.get("hidden_states"), arguments.get("attention_mask")
     if reason := input_refusal(x) or keyword_refusal(arguments, _taken(kind)):
         return reason
     assert x is not None
@@ -188,16 +209,10 @@ def _step(module: Any, *args: Any, **kwargs: Any) -> Step | str:
             return "it was given a cache"
         if reason := caches.refusal(cache):
             return reason
-    own_cache = caches.own_part(cache)
-    if _is_t5(layer) and caches.is_static(own_cache):
-        return "its position bias spans a static cache"
-    context = (
-        _without_mask(layer, x, own_cache, arguments) if mask is None else _masking(module, layer, mask, x, own_cache)
-    )
-    if context is None or isinstance(context, str):
-        return context or "its mask is more than padding and a window"
-    if _averages_hidden_values(layer, mask):
-        return _NO_KEY
+    self_attention = _linearized if hasattr(attention, OWN_ATTENTION) else _softmax
+    if isinstance(found := self_attention(module, layer, x, caches.own_part(cache), arguments), str):
+        return found
+    context, bias = found
     if isinstance(encoded := _encoded(layer, x, cache, arguments), str):
         return encoded
 
@@ -206,10 +221,8 @@ def _step(module: Any, *args: Any, **kwargs: Any) -> Step | str:
         return reason
     if not layer.is_rotary and rotary is not None and "position_embeddings" in _parameters(kind):
         return "heedful does not take its argument `position_embeddings`"
-    if bias is None and layer.beside:
-        bias = _position_bias(layer, x, context.past)
     stand_in.note_call(attention, None)
-    context = context._replace(bias=bias, rotary=rotary if layer.is_rotary else None, encoded=encoded)
+    context = context._replace(rotary=rotary if layer.is_rotary else None, encoded=encoded)
     extras = (bias, encoded and encoded.bias) if _is_t5(layer) else ()
     return Step(state, layer, x, context, module.training, extras=extras if layer.returns_tuple else None)
 

@@ -16,6 +16,7 @@ from heedful._frameworks.transformers import implementation_of, t5_buckets
 from heedful._models.families import is_pretrained
 from heedful._models.hf_models import set_implementation
 from heedful._models.near_and_far import Keys, Past, Rule, attend_both_ways, attend_causally
+from heedful._models.packing import OWN_ATTENTION, Attend
 from heedful._models.patches import all_or_nothing, checked_model, original_class, patch_of
 from heedful._ops.linear import random_projection
 from heedful.hf._implementation import NAME
@@ -116,6 +117,28 @@ def _least_window(module: Any) -> int:
     return int(offsets[buckets != torch.where(offsets < 0, buckets[0], buckets[-1])].abs().max())
 
 
+def _position_bias(module: Any, given: Tensor | None) -> Tensor | None:
+    """T5's stack hands the first layer's bias on to the others, and takes this table just as well."""
+    if given is not None or original_class(module).__name__ != "T5Attention":
+        return given
+    table = module.relative_attention_bias
+    return table(_t5_buckets(module, module.favor_window + 1, table.weight.device)).T
+
+
+def _for_fused_layers(module: Any, cache: Any, mask: Any, bias: Tensor | None, scale: float) -> tuple[Attend, Any]:
+    """The attention of this layer and those like it, and the position bias to hand on."""
+    biases = _position_bias(module, bias)
+
+    def attend(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        layer = None if cache is None else _cache_layer(cache, module.layer_idx)
+        out = _attend(module, layer, q, k, v, mask, scale=scale, dropout=0.0, biases=biases)
+        if layer is not None:
+            layer.seen += k.shape[1]
+        return out
+
+    return attend, biases
+
+
 def _linear_attention(base: Any) -> dict[str, Any]:
     names = list(inspect.signature(base.forward).parameters)[1:]
 
@@ -125,14 +148,12 @@ def _linear_attention(base: Any) -> dict[str, Any]:
             raise ValueError('a linearized model needs attn_implementation="heedful"; to undo it, call heedful.restore')
         arguments = {**dict(zip(names, args, strict=False)), **kwargs}
         cache = arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
-        if base.__name__ == "T5Attention" and arguments.get("position_bias") is None:
-            # The stack hands the first layer's bias on to the others, and takes this table just as well.
-            table = module.relative_attention_bias
-            arguments["position_bias"] = table(_t5_buckets(module, module.favor_window + 1, table.weight.device)).T
+        if (bias := _position_bias(module, arguments.get("position_bias"))) is not None:
+            arguments["position_bias"] = bias
         layer = None if cache is None else _cache_layer(cache, module.layer_idx)
         return base.forward(module, **arguments, heedful_attend=functools.partial(_attend, module, layer))
 
-    return {"forward": forward}
+    return {"forward": forward, OWN_ATTENTION: staticmethod(_for_fused_layers)}
 
 
 def _self_attentions(model: nn.Module) -> list[Any]:

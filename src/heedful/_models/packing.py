@@ -1,6 +1,7 @@
 """Which tokens of a padded batch are computed."""
 
 import functools
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from heedful._ops.attention import attention, varlen_attention
 
 Window = tuple[int | None, int | None]
 WHOLE, CAUSAL = (None, None), (None, 0)
+# From an attention module and its queries, keys and values to its output, all (batch, length, heads, head size)
+Attend = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
+OWN_ATTENTION = "_heedful_own_attention"  # a linearized module's function that makes one
 
 
 class Places(NamedTuple):
@@ -58,6 +62,12 @@ class Packing:
         kept[:, 0] = True
         if not kept.all():
             self.kept, self.tokens = kept, int(kept.sum())
+
+    @property
+    def skips_all_padding(self) -> bool:
+        """But for position 0, which is always computed."""
+        kept, real = self.kept, self.key_mask
+        return kept is not None and real is not None and torch.equal(kept[:, 1:], real[:, 1:])
 
     def is_like(self, other: "Packing") -> bool:
         pairs = (self.key_mask, other.key_mask), (self.kept, other.kept)
@@ -126,3 +136,4 @@ class Context(NamedTuple):
     rotary: tuple[Tensor, Tensor] | None = None  # cosines and sines, (batch or 1, length, features that turn)
     past: Past | None = None
     encoded: Encoded | None = None
+    attend: Attend | None = None  # in place of softmax attention. It sees to the mask and the cache

@@ -50,7 +50,7 @@ class _Pending:
         """What was found for a layer like this one, with the same arguments, holds again."""
         key = state.kind, id(state.config), *map(id, args), *kwargs, *map(id, kwargs.values())
         if known := self._known.get(key):
-            step, (like, product, context, is_few, _, _), _ = known
+            step, (like, product, context, is_few, *_), _ = known
             bound = state.fused.get(product == "int8")
             if bound and bound.kind is like.kind and bound.is_current():
                 stand_in.note_call(state.attention, None)

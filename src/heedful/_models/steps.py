@@ -111,9 +111,10 @@ def fused_call(step: Step) -> FusedCall | str:
 
 def with_caches(call: FusedCall, layer: Layer) -> FusedCall | str:
     """With room for the layer's new keys, and with the encoder's; or the reason why it cannot have them."""
-    bound, product, context, is_few, cache, cross = call
+    bound, product, context, is_few, cache, cross, _ = call
+    attend = context.attend and functools.partial(context.attend, layer.attention)
     if context.past is None and context.encoded is None:
-        return call
+        return call._replace(attend=attend) if attend else call
     caches, packing, sizes = _caches(), context.packing, bound.kind.spec.sizes
     shape = caches.KeysShape(packing.batch, sizes.kv_heads, sizes.head_dim, bound.dtype)
     if past := context.past:
@@ -132,7 +133,7 @@ def with_caches(call: FusedCall, layer: Layer) -> FusedCall | str:
         if not shape._replace(heads=sizes.heads).fits(keys, values) or keys.shape[2] != encoded.states.shape[1]:
             return caches.MISFIT
         cross = caches.slot_of(keys, values, keys.shape[2])
-    return FusedCall(bound, product, context, is_few, cache, cross)
+    return FusedCall(bound, product, context, is_few, cache, cross, attend)
 
 
 @functools.cache
@@ -148,7 +149,7 @@ def run_step(step: Step) -> Any:
         call = call if isinstance(call, str) else with_caches(call, step.layer)
         if not isinstance(call, str):
             return step.returned(run_fused([call], step.x, step.new_output()))
-        if step.layer.is_decoder or step.context.past:
+        if step.layer.is_decoder or step.context.past or step.context.attend:
             return call
         return weights_refusal(step.layer) or step.returned(
             run_unfused(step.layer, step.x, step.context, step.training)

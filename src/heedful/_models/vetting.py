@@ -14,7 +14,7 @@ from heedful._frameworks.transformers import implementation_of
 from heedful._models.families import Family, family_of
 from heedful._models.layer import NOT_PLAIN, Layer, Undescribed
 from heedful._models.packing import CAUSAL, WHOLE
-from heedful._models.patches import memory_of, original_class, patch_of
+from heedful._models.patches import memory_of, original_class
 from heedful._models.snapshot import Snapshot
 from heedful._models.trials import Findings, Ordinary, try_layer
 from heedful._ops import stand_in
@@ -66,8 +66,7 @@ def _part_refusal(module: nn.Module, part: nn.Module) -> str | None:
         return "only some of it is in training mode"
     if not _methods(kind).isdisjoint(vars(part)):
         return f"a method of its {type(part).__name__} has been replaced"
-    patch = patch_of(part)
-    if not is_stock(kind.forward) or (patch is not None and patch.__module__.endswith("linearized")):
+    if not is_stock(kind.forward):
         return f"its {kind.__name__} is not the library's own"
     if part.training and isinstance(part, private.Dropout) and kind is not nn.Dropout:
         return f"its {kind.__name__} is not plain dropout"
@@ -90,7 +89,7 @@ def _description_refusal(module: nn.Module, layer: Layer) -> str | None:
         kind = original_class(projection.module)
         if not (kind in _LINEARS or projection.is_transposed or _is_lora(projection.module)):
             return f"a projection of it is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear"
-    described = set(map(id, layer.weights()))
+    described = {*map(id, layer.weights()), id(getattr(layer.attention, "favor_projection", None))}
     if others := [name for name, x in (*module.named_parameters(), *module.named_buffers()) if id(x) not in described]:
         return f"it has `{others[0]}`, which its family's layer lacks"
     if any(len(getattr(norm, "normalized_shape", ())) > 1 for norm in layer.norms):

@@ -33,7 +33,7 @@ def run(image: Image, frame: Sequence[int], openmp_parallel: Any) -> None:
     address = words.buffer_info()[0]
     for end_stage, turns in image.launches:
         words[_END_STAGE] = end_stage
-        for first in turns or (0,):
+        for first in (0,) if turns is None else turns:
             if turns:
                 queue = end_stage * QUEUE_WORDS
                 words[queue + _NEXT_ITEM], words[queue + _END_ITEM] = first, min(first + turns.step, turns.stop)
@@ -103,9 +103,9 @@ class Memory(Launcher):
             frame += self.place_of(given)
         return self.run_frame(image, frame)
 
-    def run_frame(self, image: Image, frame: list[int]) -> dict[str, Array]:
-        """`frame` lacks only the results."""
-        results = {}
+    def run_frame(self, image: Image, frame: list[int], results: dict[str, Array] | None = None) -> dict[str, Array]:
+        """`frame` lacks only the results. A caller that needs them between two launches gives the dict to fill."""
+        results = {} if results is None else results
         for name, result in image.results.items():
             results[name], address = self.allocate(result)
             frame.append(address)

@@ -100,13 +100,15 @@ class ModelCase:
 
         return Contender(lambda: step(True), lambda: step(False), same_function=not self.linearized)
 
+    def _changed(self, model: Any) -> Any:
+        return accelerate(linearize(model) if self.linearized else model)
+
     def prepare(self, quick: bool) -> Workload:
         with torch.random.fork_rng():
             torch.manual_seed(0)
             model, inputs = self._build(), self._inputs()
-        change = linearize if self.linearized else accelerate
         contenders: dict[str, Callable[[], Contender]] = {
-            "heedful": lambda: self._contender(change(copy.deepcopy(model)), inputs),
+            "heedful": lambda: self._contender(self._changed(copy.deepcopy(model)), inputs),
             "sdpa": lambda: self._contender(model, inputs),
         }
         if self.task == "inference" and self.dtype == "bfloat16" and self.length and inputs["input_ids"].is_cpu:
