@@ -1,7 +1,11 @@
 """What a benchmark case is, and the parts that cases share. An operation adds its own cases to `catalog.py`."""
 
+import contextlib
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -46,6 +50,16 @@ def imported(name: str, extra: str = "heedful[bench]") -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise Unavailable(f"{name} is not installed; {extra} has it") from error
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def normal_tensors(dtype: str, trained: bool) -> Callable[..., Tensor]:

@@ -1,35 +1,20 @@
 """The engines that people deploy an encoder on, each with its own int8. A function here sets one up for any batch."""
 
-import contextlib
-import io
-import logging
 import os
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from heedful._tools.bench import peers
-from heedful._tools.bench.case import imported
+from heedful._tools.bench import ctranslate, peers
+from heedful._tools.bench.case import imported, quietly
 
 Batch = tuple[Tensor, Tensor]  # the tokens and their mask
 Engine = Callable[[Tensor, Tensor], Tensor]  # from those to the hidden states
 _EXTRA = "heedful[engines]"
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    logging.disable(logging.ERROR)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _feed(ids: Tensor, mask: Tensor) -> dict[str, Any]:
@@ -81,13 +66,11 @@ def onnx_runtime_int8(onnx: bytes, config: Any) -> Engine:
 
 
 def ctranslate2_int8(checkpoint: str) -> Engine:
-    library = imported("ctranslate2", _EXTRA)
-    with tempfile.TemporaryDirectory() as folder, quietly():
-        library.converters.TransformersConverter(checkpoint).convert(folder, quantization="int8", force=True)
-        encoder = library.Encoder(folder, compute_type="int8", intra_threads=torch.get_num_threads())
+    """Each position gets the mean of the states, since that is all that is read, and is quick to send back."""
+    call = ctranslate.started(checkpoint, "Encoder")
 
     def encode(ids: Tensor, mask: Tensor) -> Tensor:
         sequences = [row[:length] for row, length in zip(ids.tolist(), mask.sum(1).tolist(), strict=True)]
-        return torch.from_numpy(np.array(encoder.forward_batch(sequences).last_hidden_state))
+        return torch.from_numpy(call(ctranslate.mean_states, sequences))[:, None].expand(*ids.shape, -1)
 
     return encode

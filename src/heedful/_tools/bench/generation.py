@@ -23,18 +23,21 @@ DISTILGPT2, FLAN_T5, WHISPER = "distilbert/distilgpt2", "google/flan-t5-small", 
 _QWEN_SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "tie_word_embeddings": True}
 _QWEN_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 _KINDS = {FLAN_T5: "AutoModelForSeq2SeqLM", WHISPER: "AutoModelForSpeechSeq2Seq"}
+_TRANSCRIBE_ENGLISH = [50258, 50259, 50359, 50363]  # without timestamps
 _LEAST_COSINE = 0.9
 _WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 
 
 def _in_transformers(model: Any, job: Job) -> Contender:
     prompt, given = job.prompt, dict[str, Any]()
+    if job.start:
+        given["decoder_input_ids"] = torch.tensor([job.start])
     if job.is_prefilled:
         with torch.no_grad():
             given["past_key_values"] = model.base_model(prompt[:, :-1]).past_key_values
 
     def generate(count: int, **options: Any) -> Any:
-        # Whisper's own `generate` would add steps to detect the language, which its peer is not asked to do.
+        # Whisper's own `generate` would choose the task itself, and might decode again.
         run = functools.partial(imported("transformers").GenerationMixin.generate, model)
         out = run(prompt, **given, min_new_tokens=count, max_new_tokens=count, do_sample=False, **options)
         if job.is_prefilled:
@@ -97,7 +100,8 @@ class GenerationCase:
         with torch.random.fork_rng():
             torch.manual_seed(0)
             original, prompt = self._model_and_prompt()
-        job, is_int8 = Job(prompt, self.new_tokens, self.is_prefilled), self.precision == "int8"
+        job = Job(prompt, self.new_tokens, self.is_prefilled, _TRANSCRIBE_ENGLISH if self.model == WHISPER else None)
+        is_int8 = self.precision == "int8"
         # The two language models are published in bfloat16, and keep that beside int8.
         is_half = self.model in (SMOL, QWEN) and self.precision != "float32"
         stock = copy.deepcopy(original).bfloat16() if is_half else original

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heedful._tools.bench.case import Contender, imported
-from heedful._tools.bench.engines import quietly
+from heedful._tools.bench import ctranslate
+from heedful._tools.bench.case import Contender, imported, quietly
 
 _LLAMA_CPP = "heedful[llama-cpp]"
 
@@ -21,6 +21,7 @@ class Job(NamedTuple):
     prompt: Tensor  # tokens, or Whisper's features
     new_tokens: int
     is_prefilled: bool  # all of the prompt but its last token is already in the cache
+    start: list[int] | None = None  # the tokens that give Whisper its task
 
 
 def _gguf_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
@@ -85,29 +86,19 @@ def llama_cpp(model: Any, job: Job, weight_type: str, flash_attention: bool) -> 
 
 
 def ctranslate2_int8(checkpoint: str, config: Any, job: Job) -> Contender:
-    library, kind = imported("ctranslate2", "heedful[engines]"), config.model_type
-    load = library.models.Whisper if kind == "whisper" else library.Translator if kind == "t5" else library.Generator
-    with tempfile.TemporaryDirectory() as folder, quietly():
-        library.converters.TransformersConverter(checkpoint).convert(folder, quantization="int8", force=True)
-        engine = load(folder, compute_type="int8", intra_threads=torch.get_num_threads())
     spell = imported("transformers").AutoTokenizer.from_pretrained(checkpoint).convert_ids_to_tokens
-    words = None if kind == "whisper" else spell(job.prompt[0].tolist())
-
-    def generate(count: int, **options: Any) -> Any:
-        if words is None:
-            features, start = library.StorageView.from_array(job.prompt.numpy()), [[config.decoder_start_token_id]]
-            # It makes at most half of `max_length`, and has no least length.
-            options |= {"max_length": 2 * count, "suppress_blank": False, "suppress_tokens": [config.eos_token_id]}
-            return engine.generate(features, start, beam_size=1, **options)[0]
-        if kind == "t5":
-            options |= {"min_decoding_length": count, "max_decoding_length": count}
-            return engine.translate_batch([words], beam_size=1, **options)[0]
-        known = len(words) - 1 if job.is_prefilled else 0
-        options |= {"min_length": count, "max_length": count, "include_prompt_in_result": False}
-        return engine.generate_batch([words[known:]], static_prompt=words[:known] or None, **options)[0]
+    work: tuple[Any, ...]
+    if job.start:
+        kind, work = "models.Whisper", (ctranslate.transcribe, job.prompt.numpy(), job.start, config.eos_token_id)
+    elif config.is_encoder_decoder:
+        kind, work = "Translator", (ctranslate.translate, spell(job.prompt[0].tolist()))
+    else:
+        words, known = spell(job.prompt[0].tolist()), -1 if job.is_prefilled else 0
+        kind, work = "Generator", (ctranslate.generate, words[:known], words[known:])
+    call = ctranslate.started(checkpoint, kind)
 
     def first_logits() -> list[Tensor]:
-        logits = torch.from_numpy(np.array(generate(1, return_logits_vocab=True).logits[0][0])).view(1, -1)
+        logits = torch.from_numpy(call(*work, 1, return_logits_vocab=True)).view(1, -1)
         return [logits.where(logits > -1e30, logits.median())]  # the end of the text is forbidden
 
-    return Contender(lambda: generate(job.new_tokens) and [], first_logits, own_allocator=True)
+    return Contender(lambda: call(*work, job.new_tokens) or [], first_logits, own_allocator=True)
