@@ -39,7 +39,7 @@ def _in_transformers(model: Any, job: Job) -> Contender:
     def generate(count: int, **options: Any) -> Any:
         # Whisper's own `generate` would choose the task itself, and might decode again.
         run = functools.partial(imported("transformers").GenerationMixin.generate, model)
-        out = run(prompt, **given, min_new_tokens=count, max_new_tokens=count, do_sample=False, **options)
+        out = run(prompt, **given, max_new_tokens=count, eos_token_id=None, do_sample=False, **options)
         if job.is_prefilled:
             given["past_key_values"].crop(-count)
         return out
