@@ -4,8 +4,8 @@ import numpy as np
 
 from heedful._cpu.products.choice import PRODUCTS, ROTATED, instruction_for, int8_format, product_for
 from heedful._frameworks.numpy import _Memory
-from heedful._ops.encoder.cpu.plan import Division, linear_image, rounded_up
-from heedful._ops.encoder.spec import Weights
+from heedful._ops.transformer.cpu.plan import Division, linear_image, rounded_up
+from heedful._ops.transformer.spec import Weights
 
 SIZES = [(1, 1, 1), (3, 65, 7), (11, 384, 50), (33, 127, 25), (70, 200, 13), (150, 64, 31)]  # tokens, inputs, outputs
 HADAMARD = np.array([[(-1.0) ** (i & j).bit_count() for i in range(ROTATED)] for j in range(ROTATED)])

@@ -45,7 +45,7 @@ def test_inference_runs_fused_and_gives_the_same_outputs(family, padding, kernel
     original, fast = pair(ENCODERS[family])
     inputs = inputs_for(original, padding)
     assert_close(real_states(fast, inputs), real_states(original, inputs))
-    assert kernels.count("encoder_finish") == (0 if family == "bert-mish" else 2)
+    assert kernels.count("finish_block") == (0 if family == "bert-mish" else 2)
     assert list(heedful.acceleration_report(fast).left) == ["head.attention"] * (family == "siglip")
     if original(**inputs).get("pooler_output") is not None:
         assert_close(fast(**inputs).pooler_output, original(**inputs).pooler_output)
@@ -104,7 +104,7 @@ def test_copies_saves_casts_and_hidden_states(tmp_path, kernels):
     for twin in copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)):
         kernels.clear()
         assert_close(real_states(twin, inputs), expected)
-        assert "encoder_project" in kernels
+        assert "project_block" in kernels
         assert heedful.restore(twin).config._attn_implementation == "sdpa"
     for model, name in (fast, "fast"), (original, "original"):
         model.save_pretrained(tmp_path / name)
@@ -124,7 +124,7 @@ def test_copies_saves_casts_and_hidden_states(tmp_path, kernels):
     states = (model(**inputs, output_hidden_states=True).hidden_states for model in (fast, original))
     for found, wanted in zip(*states, strict=True):
         assert_close(found[real], wanted[real])
-    assert kernels.count("encoder_finish") == 2
+    assert kernels.count("finish_block") == 2
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(real_states(fast, inputs), expected, 0.05)
     assert_close(real_states(fast.double(), inputs), expected)
@@ -165,7 +165,7 @@ def test_a_changed_layer_takes_the_ordinary_path_and_says_why(change, kernels):
     change(fast)
     inputs = inputs_for(original)
     assert_close(fast(**inputs)[0], original(**inputs)[0], 0.05 if change is quantise else 1e-4)
-    assert "encoder_finish" not in kernels
+    assert "finish_block" not in kernels
     assert "left encoder.layer.* (2): it takes the ordinary path, because" in str(heedful.acceleration_report(fast))
 
 
@@ -267,7 +267,7 @@ def test_pytorchs_transformer(options, mask, training, kernels):
     keywords["tgt_mask"] = nn.Transformer.generate_square_subsequent_mask(9)
     with torch.set_grad_enabled(training):
         assert_close(*(model.train(training)(source, target, **keywords) for model in (fast, original)))
-    assert kernels.count("encoder_finish") == (0 if training else 2)
+    assert kernels.count("finish_block") == (0 if training else 2)
     assert kernels.count("attention_forward") >= 4
 
 
@@ -340,7 +340,7 @@ def test_pretrained_encoders(name, kernels):
     inputs = dict(hf.AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt"))
     expected = real_states(model, inputs)
     assert_close(real_states(heedful.accelerate(model), inputs), expected)
-    assert kernels.count("encoder_finish") == 6
+    assert kernels.count("finish_block") == 6
 
 
 @pytest.mark.pretrained
@@ -353,7 +353,7 @@ def test_a_pipeline_and_sentence_transformers(kernels):
     heedful.accelerate(extractor.model)
     assert_close(heedful.accelerate(embedder).encode(SENTENCES, convert_to_tensor=True), expected[0])
     assert_close(extractor(" ".join(SENTENCES), return_tensors=True), expected[1])
-    assert kernels.count("encoder_finish") == 12
+    assert kernels.count("finish_block") == 12
 
 
 @pytest.mark.usefixtures("no_verdicts")

@@ -1,20 +1,24 @@
 import dataclasses
 import json
+import math
 import shutil
 import sys
 
 import pytest
+import torch
 from processes import run
 from typer.testing import CliRunner
 
+from heedful._cpu.products import peak
 from heedful._cpu.runtime import cache
+from heedful._frameworks.torch.memory import TENSORS
 from heedful._ops.linear.cpu import plan as linear_plan
 from heedful._ops.neighborhood.cpu import plan as neighborhood_plan
-from heedful._tools.bench import catalog, embeddings, exact, in_jax, models, other_models, peers
+from heedful._tools.bench import catalog, embeddings, exact, generation, in_jax, models, other_models, peers
 from heedful._tools.cli import app
 from heedful._tools.kernels import all_kernels
 
-WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES
+WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES | generation.CASES
 
 
 def invoke(*arguments):
@@ -104,6 +108,27 @@ def test_each_engines_int8_agrees_with_float32():
     assert {entry["status"] for entry in entries.values()} == {"ok"}, entries
 
 
+@pytest.mark.pretrained
+@pytest.mark.one_in(4)
+@pytest.mark.parametrize("name", ["smol-int8", "smol-bfloat16-batch", "distilgpt2", "flan-t5-int8", "whisper-int8"])
+@pytest.mark.filterwarnings("ignore")
+def test_each_generating_engine_agrees_with_float32(name):
+    from heedful._tools.bench.runner import _agreeing
+
+    case = generation.CASES[name]
+    small = dataclasses.replace(case, length=case.length if "whisper" in name else 20, new_tokens=2)
+    contenders, entries = _agreeing(small.prepare(quick=False))
+    missing = [label for label, entry in entries.items() if "llama_cpp is not installed" in entry.get("reason", "")]
+    assert contenders.keys() == entries.keys() - missing, entries
+    assert all(entry.get("least_cosine", 1) > 0.98 for entry in entries.values()), entries
+    assert contenders["heedful"].run()[0].shape == contenders["sdpa"].run()[0].shape
+
+
+def test_the_peaks_loop_really_runs():
+    sums = TENSORS.launch(peak._plan, {}, "float32")["sums"]  # each of its chains grows by a factor of e
+    torch.testing.assert_close(sums, torch.full_like(sums, sum(range(2, 14)) * math.e), rtol=0.02, atol=0)
+
+
 @pytest.mark.one_in(4)
 @pytest.mark.parametrize("name", other_models.CASES)
 def test_each_other_models_int8_agrees_with_float32(name):
@@ -187,7 +212,7 @@ def test_check_passes_with_progress_and_covers_every_attention_kernel(kernels):
     assert result.exit_code == 0, [outcome for outcome in outcomes if not outcome["passed"]]
     assert f"{len(outcomes)}/{len(outcomes)}" in result.stderr
     assert {outcome["platform"] for outcome in outcomes} >= {"numpy/cpu", "torch/cpu", "torch/native", "jax/cpu"}
-    others = "fma_peak", "encoder_", "ffi_", "run_program"
+    others = "fma_peak", "project_", "finish_", "ffi_", "run_program"
     assert set(kernels) == {kernel.name for kernel in all_kernels() if not kernel.name.startswith(others)}
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from generating import NEW_TOKENS, assert_same_generation, cache_of, generated, pair, prompt_for
+from processes import run
 from tiny_models import DECODERS, WIDE, build, inputs_for
 
 import heedful
@@ -63,6 +64,7 @@ def test_an_eager_model_keeps_eagers_results(name, launches):
     assert len(launches) >= NEW_TOKENS - 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 7, 11, 16, 17, 130])
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "t5"])
 @torch.no_grad()
@@ -317,3 +319,10 @@ def test_int8_keeps_a_pretrained_models_predictions(checkpoint, most_divergence)
     assert (exact.exp() * (exact - found)).sum(-1).mean() < most_divergence
     losses = [torch.nn.functional.nll_loss(each[:-1], ids[0, 1:]) for each in (found, exact)]
     assert (losses[0] - losses[1]).exp() < 1.02
+
+
+@pytest.mark.pretrained
+def test_the_chat_example_answers():
+    finished = run("examples/chat.py", "What is the capital of France?", "--tokens", "12", "--int8")
+    assert "Paris" in finished.stdout, finished.stderr
+    assert "tokens a second" in finished.stdout

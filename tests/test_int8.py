@@ -35,7 +35,7 @@ def test_each_family_stays_near_float32_with_many_tokens_and_few(family, kernels
     fast = quantized(original)
     for inputs in inputs_for(original), inputs_for(original, batch=1, length=9):
         assert 1e-5 < distance(states(fast, inputs), states(original, inputs)) < 0.04
-    assert "encoder_finish_int8" in kernels
+    assert "finish_block_int8" in kernels
     assert "runs fused in inference in int8" in str(heedful.acceleration_report(fast))
 
 
@@ -46,7 +46,7 @@ def test_each_family_stays_near_float32_with_many_tokens_and_few(family, kernels
 def test_a_linear_layer_of_any_width(tokens, inputs, outputs, dtype, kernels):
     original, x = nn.Linear(inputs, outputs, dtype=dtype), torch.randn(2, inputs, tokens, dtype=dtype).mT
     found = quantized(original)(x)
-    assert (found.dtype, kernels) == (dtype, ["encoder_project_int8"])
+    assert (found.dtype, kernels) == (dtype, ["project_block_int8"])
     assert distance(found, original(x)) < 0.03
 
 

@@ -261,7 +261,7 @@ def test_weights_mapped_from_a_checkpoint_run_fused_though_they_are_not_aligned(
         weight.data = moved.view_as(weight).copy_(weight)
     inputs = inputs_for(original)
     assert_same(fast(**inputs)[0], original(**inputs)[0])
-    assert kernels.count("encoder_finish") == 2
+    assert kernels.count("finish_block") == 2
 
 
 def test_the_report_says_when_the_implementation_has_been_changed_since():

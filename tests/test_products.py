@@ -85,7 +85,7 @@ def test_the_widest_register_tile_uses_its_instruction_and_does_not_spill(shape,
         from heedful._cpu import target, variant
         target.TARGET = target.Target({triple!r}, {cpu!r}, frozenset([{feature!r}]), target.TARGET.shape, frozenset())
         from heedful._cpu.compiler.build import assembly
-        from heedful._ops.encoder.cpu.plan import PROJECT
+        from heedful._ops.transformer.cpu.plan import PROJECT
         with variant.compiling(variant.Variant({product!r})):
             code = assembly(PROJECT[{product!r}].source.function(), "tiles", target.TARGET)
         rows, vectors = target.TARGET.shape.heights[-1], target.TARGET.shape.vectors
@@ -137,7 +137,7 @@ def test_a_fused_layer_in_half_precision_is_as_exact_as_the_stock_one(family, pr
         found, stock = fast(**inputs)[0], original(**inputs)[0]
     assert found.dtype == stock.dtype
     assert distance(found, exact) <= 1.05 * distance(stock, exact)
-    assert sum(name.startswith("encoder_finish") for name in kernels) == 2
+    assert sum(name.startswith("finish_block") for name in kernels) == 2
 
 
 @pytest.fixture
@@ -218,4 +218,4 @@ def test_a_diffusers_model_runs_its_attention_and_its_linear_layers_on_heedful(k
     original, inputs = diffusers.DiTTransformer2DModel(2, 16, num_layers=1).eval(), torch.randn(2, 4, 32, 32)
     fast, steps = heedful.accelerate(copy.deepcopy(original), quantize="int8"), torch.tensor([10, 500])
     assert distance(*(model(inputs, steps, steps)[0] for model in (fast, original))) < 0.03
-    assert set(kernels) == {"attention_forward", "encoder_project_int8"}
+    assert set(kernels) == {"attention_forward", "project_block_int8"}

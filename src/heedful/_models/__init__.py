@@ -15,9 +15,9 @@ def accelerate(
 ) -> Model:
     """Make a model faster, in place, and return it. What worked before works after, with the same results.
 
-    Every attention and linear layer within reach runs on heedful, and known encoder layers run fused. What heedful
-    cannot serve keeps its own code, call by call, and `acceleration_report` tells why. If this fails, the model is left
-    as it was.
+    Every attention and linear layer within reach runs on heedful, and known encoder and decoder layers run fused, in
+    `generate` too. What heedful cannot serve keeps its own code, call by call, and `acceleration_report` tells why. If
+    this fails, the model is left as it was.
 
     Args:
         quantize: "int8" keeps int8 copies of the linear layers' weights, and uses them whenever no gradient is needed.
@@ -26,7 +26,8 @@ def accelerate(
         padding: whether encoder layers compute the positions whose mask is 0. With "skip", their states are finite and
             unspecified. None skips them under a reader known to ignore them (classification and masked-LM heads,
             masked pooling, cross attention) and keeps them under one known to read them (question answering). Under any
-            other, it skips them unless their token is known and is not the pad token.
+            other, it skips them unless their token is known and is not the pad token. A decoder skips only
+            left padding, and with None, only inside `generate`.
     """
     from heedful._models import survey
 

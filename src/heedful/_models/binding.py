@@ -12,8 +12,8 @@ from heedful._models.int8 import Int8Copy, int8_copy
 from heedful._models.layer import NOT_PLAIN, Cross, Layer, Projection, Undescribed
 from heedful._models.trials import activation_of, norm_of
 from heedful._models.unfused import is_adapted
-from heedful._ops.encoder.cpu.stack import layer_kind
-from heedful._ops.encoder.spec import CrossSpec, Half, LayerSpec, Norm, Weights, Widths
+from heedful._ops.transformer.cpu.stack import layer_kind
+from heedful._ops.transformer.spec import CrossSpec, Half, LayerSpec, Norm, Weights, Widths
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 

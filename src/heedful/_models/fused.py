@@ -16,9 +16,9 @@ from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._models.binding import DTYPES, BoundLayer
 from heedful._models.packing import Context, all_places
-from heedful._ops.encoder.cpu.attending import Cached
-from heedful._ops.encoder.cpu.plan import Division, rounded_up
-from heedful._ops.encoder.cpu.stack import Attending, Batch, stack_image
+from heedful._ops.transformer.cpu.attending import Cached
+from heedful._ops.transformer.cpu.plan import Division, rounded_up
+from heedful._ops.transformer.cpu.stack import Attending, Batch, stack_image
 
 if TYPE_CHECKING:
     from heedful._models.caches import Slot

@@ -14,8 +14,8 @@ from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._models.int8 import Int8Copy
-from heedful._ops.encoder.cpu.plan import FEW_TOKENS, Division, linear_image, rounded_up
-from heedful._ops.encoder.spec import Weights
+from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, linear_image, rounded_up
+from heedful._ops.transformer.spec import Weights
 
 _TIMED_TOKENS = 1, 16, 512
 _CLEAR_GAIN = 0.9  # alone, a linear layer gains nothing from fusing, so the product itself must be ahead

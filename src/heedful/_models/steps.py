@@ -23,7 +23,7 @@ from heedful._models.packing import Context, Packing
 from heedful._models.unfused import by_heads, run_unfused
 from heedful._models.vetting import Vetted, weights_refusal
 from heedful._ops import stand_in
-from heedful._ops.encoder.cpu.plan import FEW_TOKENS
+from heedful._ops.transformer.cpu.plan import FEW_TOKENS
 
 STEP_OF = "_heedful_step"  # a patched class's function from a call's arguments to its Step
 _FEWEST_TOKENS = 16

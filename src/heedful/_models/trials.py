@@ -19,7 +19,7 @@ from heedful._models.layer import Layer
 from heedful._models.packing import Context, Encoded, Packing, Window
 from heedful._models.patches import original_class
 from heedful._models.unfused import magnified, run_unfused
-from heedful._ops.encoder.spec import ACTIVATIONS, LAYER_NORM, RMS_NORM, Norm
+from heedful._ops.transformer.spec import ACTIVATIONS, LAYER_NORM, RMS_NORM, Norm
 
 # The layer's own result for an input without padding. It is given the twin, and its description.
 Ordinary = Callable[[Any, Layer, Tensor, Context], Any]

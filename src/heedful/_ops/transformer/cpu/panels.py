@@ -13,8 +13,8 @@ from heedful._cpu.simd.records import Record, record
 from heedful._cpu.simd.rows import fill, read_row, transpose
 from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.encoder.cpu.job import BlocksJob
-from heedful._ops.encoder.cpu.tokens import Target, row_address, write_token
+from heedful._ops.transformer.cpu.job import BlocksJob
+from heedful._ops.transformer.cpu.tokens import Target, row_address, write_token
 
 _MOVED_COLUMNS = 128
 PIECE_ROWS = 96  # the most rows of weights that are staged at a time

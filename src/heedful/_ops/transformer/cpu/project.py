@@ -5,8 +5,8 @@ from heedful._cpu.runtime.jobs import Queue
 from heedful._cpu.simd.arena import Arena, kernel_in_arena
 from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import larger, smaller
-from heedful._ops.encoder.cpu.job import ProjectJob
-from heedful._ops.encoder.cpu.panels import (
+from heedful._ops.transformer.cpu.job import ProjectJob
+from heedful._ops.transformer.cpu.panels import (
     Block,
     Features,
     lay_out_block,
@@ -16,9 +16,9 @@ from heedful._ops.encoder.cpu.panels import (
     take_features,
     write_tokens,
 )
-from heedful._ops.encoder.cpu.pointwise import activate, join_branch, normalized, rotate_heads
-from heedful._ops.encoder.cpu.tokens import Target, linear_at, target_of
-from heedful._ops.encoder.cpu.weights import pack, project
+from heedful._ops.transformer.cpu.pointwise import activate, join_branch, normalized, rotate_heads
+from heedful._ops.transformer.cpu.tokens import Target, linear_at, target_of
+from heedful._ops.transformer.cpu.weights import pack, project
 
 
 @inline
@@ -78,4 +78,4 @@ def _run(queue: Queue, job: ProjectJob, work: Block) -> None:
         item = take_item(queue)
 
 
-encoder_project = kernel_in_arena(_lay_out, _run)
+project_block = kernel_in_arena(_lay_out, _run)

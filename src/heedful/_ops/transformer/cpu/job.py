@@ -1,4 +1,4 @@
-"""What the encoder's kernels are told. The small jobs mirror the records of `spec.py`.
+"""What a layer's kernels are told. The small jobs mirror the records of `spec.py`.
 
 An operand with a row for each token is (batch, length, features), and `places` says which rows are tokens.
 """

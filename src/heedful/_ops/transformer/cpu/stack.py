@@ -13,9 +13,9 @@ from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
 from heedful._ops.attention.cpu.plan import tiled_stage
 from heedful._ops.attention.spec import AttentionCall
-from heedful._ops.encoder.cpu.attending import Cached, cache_stage
-from heedful._ops.encoder.cpu.plan import Division, any_strides, join_job, norm_job, weights_job
-from heedful._ops.encoder.spec import Half, LayerSpec, Weights
+from heedful._ops.transformer.cpu.attending import Cached, cache_stage
+from heedful._ops.transformer.cpu.plan import Division, any_strides, join_job, norm_job, weights_job
+from heedful._ops.transformer.spec import Half, LayerSpec, Weights
 
 # Each scratch array with a row for each token, and its name as attention's (batch, heads, length, dim). The attention's
 # output takes the place of the queries, since an item reads a row before it writes it.

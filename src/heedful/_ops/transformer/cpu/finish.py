@@ -7,8 +7,8 @@ from heedful._cpu.runtime.jobs import Queue
 from heedful._cpu.simd.arena import Arena, kernel_in_arena
 from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import larger, smaller
-from heedful._ops.encoder.cpu.job import FinishJob
-from heedful._ops.encoder.cpu.panels import (
+from heedful._ops.transformer.cpu.job import FinishJob
+from heedful._ops.transformer.cpu.panels import (
     Block,
     Features,
     lay_out_block,
@@ -17,9 +17,9 @@ from heedful._ops.encoder.cpu.panels import (
     take_features,
     write_tokens,
 )
-from heedful._ops.encoder.cpu.pointwise import activate, join_branch, normalized
-from heedful._ops.encoder.cpu.tokens import Target
-from heedful._ops.encoder.cpu.weights import add_product, pack, project, start_with_bias
+from heedful._ops.transformer.cpu.pointwise import activate, join_branch, normalized
+from heedful._ops.transformer.cpu.tokens import Target
+from heedful._ops.transformer.cpu.weights import add_product, pack, project, start_with_bias
 
 
 @inline
@@ -58,4 +58,4 @@ def _run(queue: Queue, job: FinishJob, work: Block) -> None:
         item = take_item(queue)
 
 
-encoder_finish = kernel_in_arena(_lay_out, _run)
+finish_block = kernel_in_arena(_lay_out, _run)

@@ -1,4 +1,4 @@
-"""The stages of the encoder's two kernels: their jobs, and how their work is divided."""
+"""The stages of a layer's kernels: their jobs, and how their work is divided."""
 
 import functools
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.layouts import ELEMENT_BYTES
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.encoder.cpu.job import FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
-from heedful._ops.encoder.spec import IDENTITY, Half, LayerSpec, Norm, Weights
+from heedful._ops.transformer.cpu.job import FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
+from heedful._ops.transformer.spec import IDENTITY, Half, LayerSpec, Norm, Weights
 
-PROJECT = variants_of("heedful._ops.encoder.cpu.project", "encoder_project", PRODUCTS)
-FINISH = variants_of("heedful._ops.encoder.cpu.finish", "encoder_finish", PRODUCTS)
-PROJECT_FEW = variants_of("heedful._ops.encoder.cpu.few", "project_few", PRODUCTS)
+PROJECT = variants_of("heedful._ops.transformer.cpu.project", "project_block", PRODUCTS)
+FINISH = variants_of("heedful._ops.transformer.cpu.finish", "finish_block", PRODUCTS)
+PROJECT_FEW = variants_of("heedful._ops.transformer.cpu.few", "project_few", PRODUCTS)
 FEW_TOKENS = 16  # with more, the tiled product is faster
 _BLOCK_PANELS = ceil_div(192, PANEL)  # each block reads all the weights once, and should itself stay in the cache
 _ROW_UNIT = 24  # a multiple of most register tiles' heights

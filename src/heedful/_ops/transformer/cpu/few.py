@@ -14,10 +14,10 @@ from heedful._cpu.simd.rows import fill, read_row
 from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import fma, lane_sum, larger, load, smaller, splat, square_root, store, whole_vectors
 from heedful._cpu.target import LANES
-from heedful._ops.encoder.cpu.job import NormJob, ProjectJob, WeightsJob
-from heedful._ops.encoder.cpu.pointwise import activation
-from heedful._ops.encoder.cpu.tokens import Target, linear_at, read_entries, row_address, target_of, write_token
-from heedful._ops.encoder.spec import IDENTITY, LAYER_NORM, NO_NORM
+from heedful._ops.transformer.cpu.job import NormJob, ProjectJob, WeightsJob
+from heedful._ops.transformer.cpu.pointwise import activation
+from heedful._ops.transformer.cpu.tokens import Target, linear_at, read_entries, row_address, target_of, write_token
+from heedful._ops.transformer.spec import IDENTITY, LAYER_NORM, NO_NORM
 
 
 @record

@@ -10,7 +10,7 @@ from heedful._cpu.target import padded
 from heedful._ops.attention.cpu.job import ForwardJob
 from heedful._ops.attention.cpu.plan import DECODE, DECODE_ROWS, ITEMS_PER_THREAD, SINGLE_FORWARD, job_for, tiled_stage
 from heedful._ops.attention.spec import FARTHEST, AttentionCall
-from heedful._ops.encoder.cpu.plan import any_strides
+from heedful._ops.transformer.cpu.plan import any_strides
 
 _LEAST_SPLIT_KEYS = 64
 

@@ -12,9 +12,9 @@ from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import read_row
 from heedful._cpu.simd.vectors import load, smaller, splat, store, whole_vectors
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.encoder.cpu.job import WeightsJob
-from heedful._ops.encoder.cpu.panels import PIECE_ROWS, Block, Features, row_of, width_of
-from heedful._ops.encoder.cpu.tokens import read_entries
+from heedful._ops.transformer.cpu.job import WeightsJob
+from heedful._ops.transformer.cpu.panels import PIECE_ROWS, Block, Features, row_of, width_of
+from heedful._ops.transformer.cpu.tokens import read_entries
 
 _ROWS = 24  # times the elements in a word: a piece of the weights, which serves all the panels while the next arrives
 

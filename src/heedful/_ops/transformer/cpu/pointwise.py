@@ -7,11 +7,11 @@ from heedful._cpu.simd.functions import exp
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.vectors import Vec, absolute, fma, load, maximum, minimum, splat, square_root, store
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.encoder.cpu.job import BlocksJob, JoinJob, NormJob
-from heedful._ops.encoder.cpu.panels import Block, Features, row_of, width_of
-from heedful._ops.encoder.cpu.tokens import read_entries
-from heedful._ops.encoder.cpu.weights import project
-from heedful._ops.encoder.spec import GELU, GELU_TANH, IDENTITY, LAYER_NORM, NO_NORM, QUICK_GELU, RELU
+from heedful._ops.transformer.cpu.job import BlocksJob, JoinJob, NormJob
+from heedful._ops.transformer.cpu.panels import Block, Features, row_of, width_of
+from heedful._ops.transformer.cpu.tokens import read_entries
+from heedful._ops.transformer.cpu.weights import project
+from heedful._ops.transformer.spec import GELU, GELU_TANH, IDENTITY, LAYER_NORM, NO_NORM, QUICK_GELU, RELU
 
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 

@@ -8,7 +8,7 @@ from heedful._cpu.simd.memory import Floats, Longs
 from heedful._cpu.simd.records import batch_strides, record
 from heedful._cpu.simd.rows import fill, read_row, write_row
 from heedful._cpu.simd.vectors import smaller
-from heedful._ops.encoder.cpu.job import BlocksJob, FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
+from heedful._ops.transformer.cpu.job import BlocksJob, FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
 
 for _job in NormJob, WeightsJob, JoinJob, BlocksJob, ProjectJob, FinishJob:
     record(_job)
