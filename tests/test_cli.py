@@ -238,7 +238,7 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
         "import sys; sys.modules.update(torch=None, jax=None, numba=None); from heedful._tools.cli import main; main()"
     )
     checked = run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path)
-    assert "13 passed, 0 failed" in checked.stdout
+    assert "16 passed, 0 failed" in checked.stdout
     assert "compiling" not in checked.stderr
 
 

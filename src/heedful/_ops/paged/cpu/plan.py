@@ -20,8 +20,8 @@ DECODE = Kernel("heedful._ops.paged.cpu.decode", "paged_decode")
 SINGLE = Kernel("heedful._ops.paged.cpu.decode", "paged_single")
 
 _SINGLE_TAKES = Takes(SIGNATURE, "q_bounds left right scale heads_last")
-_BLOCK_BYTES = TARGET.shape.cache_bytes // 2  # one block is read while the next arrives
-_LEAST_BLOCK_KEYS = 16  # a multiple of every LANES
+_BLOCK_BYTES = TARGET.shape.cache_bytes // 4  # one block is read while the next arrives
+_LEAST_BLOCK_KEYS = 32  # a multiple of every LANES. With fewer, starting each block costs more than longer runs save
 
 
 def _lengths(call: PagedCall, launcher: Launcher) -> Packing:
