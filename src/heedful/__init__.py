@@ -5,8 +5,10 @@ The public API is what this module exports, and `heedful.nn`, `heedful.flax`, `h
 """
 
 from heedful._core.fallback import FallbackWarning
+from heedful._core.functions.block_mask import BlockMask
 from heedful._models import accelerate, acceleration_report, linearize, restore
 from heedful._ops.attention import attention, attention_weights, explain, varlen_attention
+from heedful._ops.attention.block_masks import block_mask
 from heedful._ops.cosine import cosine_attention
 from heedful._ops.dispatch import Explanation
 from heedful._ops.linear import linear_attention, random_projection
@@ -18,12 +20,14 @@ from heedful._tools.diagnose.profile import profile
 
 __version__ = "0.1.0"
 __all__ = [
+    "BlockMask",
     "Explanation",
     "FallbackWarning",
     "accelerate",
     "acceleration_report",
     "attention",
     "attention_weights",
+    "block_mask",
     "cosine_attention",
     "explain",
     "get_num_threads",

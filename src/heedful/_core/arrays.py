@@ -1,5 +1,6 @@
 """What the specification and the reference need from a framework. Each front end is a module of this shape."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -47,6 +48,14 @@ class Arrays(Protocol):
         """A context with no autocast, no warnings about infinities, and the usual promotion of dtypes and ranks."""
 
     def is_compiling(self) -> bool: ...
+
+    def from_numbers(self, numbers: list[Any], dtype: Any, device: Any) -> Array:
+        """Python numbers, or what stands for them while tracing."""
+
+    def erf(self, array: Array) -> Array: ...
+
+    def stack_over(self, function: Callable[[Any], Array], count: int) -> Array:
+        """Its results for each index below `count`, computed one after another."""
 
 
 def in_native_order(array: Array) -> Array:

@@ -23,11 +23,16 @@ class Path(NamedTuple):
     arrays by name: `forward(call, wanted)` the outputs, and `backward(call, saved, wanted)` the inputs' gradients.
     `saved` has the saved outputs and the outputs' gradients. The caller sums each gradient to its input's shape, and
     casts it. For "xla" there is also `formula(arrays, call)`: the reference, in a form that JAX compiles quickly.
+
+    With `has_tangents`, `tangents(call, saved)` gives the outputs' tangents, where `saved` also has the inputs'. With
+    `has_hessian`, `backward` may be given all of those tangents too, and then gives the tangents of the gradients.
     """
 
     module: str
     takes: Takes
     size_refusal: Callable[[Any], str | None] = lambda call: None
+    has_tangents: bool = False
+    has_hessian: bool = False
 
     def load(self) -> Any:
         return _imported(self.module)
@@ -37,7 +42,7 @@ class Native(NamedTuple):
     """A framework's own fused kernel."""
 
     refusal: Callable[[Any, Wanted], str | None]
-    run: Callable[[Any, bool], Array]  # the first output. The flag allows a FallbackWarning
+    run: Callable[[Any, Wanted, bool], tuple[Array, ...]]  # the first outputs. The flag allows a FallbackWarning
     is_faster: Callable[[Any], bool] = lambda call: False  # than heedful's kernels, for a call that both can serve
     may_be_faster: Callable[[Any], bool] = lambda call: False  # for this call with some strides, or number of keys
 

@@ -19,11 +19,16 @@ def _declared(record_type: Any, kind: type) -> dict[str, Any]:
     return {name: note for name in notes for note in notes[name] if isinstance(note, kind)}
 
 
+def own_name(name: str) -> str:
+    """Of the array whose gradient or tangent this may be."""
+    return name[2:] if name[:2] in ("d_", "t_") else name
+
+
 class Signature:
     """`call_type` and `outputs_type` are NamedTuples, in which an absent array is None.
 
     `implied_lengths` gives the axes that are not simply as long as in their first operand. `problems` gives what is
-    wrong with a call whose arrays fit together. The gradient of `x` is called `d_x`.
+    wrong with a call whose arrays fit together. The gradient of `x` is called `d_x`, and its tangent `t_x`.
     """
 
     def __init__(
@@ -52,16 +57,18 @@ class Signature:
         self.saved = tuple(name for name, output in self.outputs.items() if output.saved)
         self.upstream = tuple(f"d_{name}" for name, output in self.outputs.items() if output.differentiable)
         self.gradients = *self.upstream, *(f"d_{name}" for name in self.differentiable)
+        self.input_tangents = tuple(f"t_{name}" for name in self.differentiable)
+        self.output_tangents = tuple(f"t_{own_name(name)}" for name in self.upstream)
         requestable = [name for name, output in self.outputs.items() if output.on_request]
         self.for_backward = tuple(name for name in requestable if name in self.saved)
         self.for_caller = tuple(name for name in requestable if name not in self.saved)
 
     def operand(self, name: str) -> Operand:
-        name = name.removeprefix("d_")
+        name = own_name(name)
         return self.inputs[name] if name in self.inputs else self.outputs[name]
 
     def schema_name(self, name: str) -> str:
-        own = name.removeprefix("d_")
+        own = own_name(name)
         is_array = own in self.inputs or own in self.outputs
         return name.replace(own, self.operand(own).schema_name or own) if is_array else name
 

@@ -1,15 +1,18 @@
 """The NumPy front end. It has no gradients."""
 
 import functools
+import math
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from heedful._core.arrays import Array, in_native_order
+from heedful._core.functions.operations import Arithmetic
+from heedful._core.functions.recorder import Recorder, Value
 from heedful._core.operation import Operation, Wanted
 from heedful._cpu.runtime.launch import Memory
 from heedful._cpu.runtime.layouts import Result
@@ -100,6 +103,28 @@ def random_seed(like: Array) -> Array:
 
 def contiguous(array: Array) -> Array:
     return np.ascontiguousarray(array)
+
+
+def from_numbers(numbers: list[Any], dtype: Any, device: Any) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(numbers, dtype)
+
+
+def erf(array: Array) -> Array:
+    return np.vectorize(math.erf, [array.dtype])(array)
+
+
+def stack_over(function: Callable[[Any], Array], count: int) -> Array:
+    return np.stack([function(index) for index in range(count)])
+
+
+class _Dialect(Arithmetic):
+    def arrays_of(self, value: Any) -> Any:
+        return sys.modules[__name__] if is_array(value) else None
+
+
+def record(function: Callable[..., Any], recorder: Recorder, arguments: Sequence[Value], device: Any) -> Value:
+    return _Dialect(recorder).result_of(function, arguments)
 
 
 class _Memory(Memory):

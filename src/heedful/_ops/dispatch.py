@@ -87,7 +87,8 @@ def compute(framework: Framework, operation: Operation, call: Any, wanted: Wante
     if backend == "native":
         native = operation.native(framework)
         assert native is not None
-        outputs = operation.signature.outputs_type(native.run(call, forced is None and not framework.is_compiling()))
+        may_warn = forced is None and not framework.is_compiling()
+        outputs = operation.signature.outputs_type(*native.run(call, wanted, may_warn))
     elif backend == "reference":
         outputs = _by_reference(framework, operation, operation.with_draws(framework, call), wanted, forced is not None)
     else:

@@ -8,9 +8,10 @@ from torch import Tensor
 from heedful._core.checks import check_flag
 from heedful._core.qkv import lse_if
 from heedful._core.signature import Takes
-from heedful._frameworks import framework_of
+from heedful._frameworks import framework_of, front_end
 from heedful._frameworks.torch import arrays
 from heedful._ops.attention.api import check_option_names
+from heedful._ops.attention.block_masks import is_block_mask
 from heedful._ops.attention.operation import EXACT
 from heedful._ops.attention.options import dense_call, pairwise_options, seeds_for
 from heedful._ops.attention.spec import AttentionCall
@@ -44,7 +45,9 @@ def sliced_call(
 
     def propose() -> Proposal:
         check_option_names(function, options)
-        call = dense_call(arrays, check_tensor("q", qkv[0]), *qkv[1:], **options)
+        if is_block_mask(pairs["mask"]):
+            raise ValueError(f"{function} does not take a block mask; pass causal, window, key_mask or a dense mask")
+        call = dense_call(front_end("torch"), check_tensor("q", qkv[0]), *qkv[1:], **options)
         # A ring needs each row's sum of weights, as return_lse does.
         wanted = lse_if(check_flag("return_lse", with_lse) or function == "ring_attention")
         choose(framework_of(call.q), EXACT, call, wanted, backend)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from heedful._core.qkv import lse_if
-from heedful._frameworks import framework_of
+from heedful._frameworks import framework_of, front_end
 from heedful._frameworks.torch import arrays
 from heedful._ops.attention.operation import EXACT
 from heedful._ops.attention.options import seeds_for
@@ -102,7 +102,7 @@ def neighborhood_attention(
 
     def propose() -> Proposal:
         windows, others = (kernel_size, dilation, stride, causal), (extra_keys, extra_values, scale, dropout, seed)
-        call = neighborhood_call(arrays, check_tensor("q", q), k, v, windows, rpb, key_mask, *others)
+        call = neighborhood_call(front_end("torch"), check_tensor("q", q), k, v, windows, rpb, key_mask, *others)
         choose(framework_of(q), NEIGHBORHOOD, call, lse_if(return_lse), backend)
         facts = facts_of(
             call, lengths=call.lengths[1:], split=check_split(split), return_lse=return_lse, backend=backend

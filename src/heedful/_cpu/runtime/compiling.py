@@ -5,6 +5,7 @@ any moment. Where none can be started, the caller's process compiles, and those 
 """
 
 import contextlib
+import hashlib
 import importlib
 import marshal
 import os
@@ -39,13 +40,16 @@ class Source(NamedTuple):
     module: str
     name: str
     product: str = PLAIN.product
+    text: str = ""  # of a user's function. What has this name then makes the kernel from it
 
     @property
     def symbol(self) -> str:
-        return Variant(self.product).symbol(self.name)
+        symbol = Variant(self.product).symbol(self.name)
+        return f"{symbol}_{hashlib.sha256(self.text.encode()).hexdigest()[:24]}" if self.text else symbol
 
     def function(self) -> Any:
-        return getattr(importlib.import_module(self.module), self.name)
+        found = getattr(importlib.import_module(self.module), self.name)
+        return found(self.text) if self.text else found
 
 
 def machine_code(sources: Sequence[Source]) -> Generator[bytes, None, None]:

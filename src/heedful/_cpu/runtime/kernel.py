@@ -57,20 +57,29 @@ def _load_object(code: bytes, name: str) -> int:
 class Kernel:
     """The function `name(queue, job, arena)` in `module`. Every thread runs it, taking items until none is left."""
 
-    def __init__(self, module: str, name: str, variant: Variant = PLAIN) -> None:
-        self.source = compiling.Source(module, name, variant.product)
+    def __init__(self, module: str, name: str, variant: Variant = PLAIN, text: str = "") -> None:
+        self.source = compiling.Source(module, name, variant.product, text)
         self.name = self.source.symbol
         self.address = 0  # until it is loaded
         self.function: Any = None
-        KERNELS[self.name] = self
+        if not text:
+            KERNELS[self.name] = self
 
 
-KERNELS: dict[str, Kernel] = {}  # each enters itself
+KERNELS: dict[str, Kernel] = {}  # each enters itself, unless it is made from a user's function
 _tables: dict[tuple[Kernel, ...], "array.array[int]"] = {}
 
 
 def variants_of(module: str, name: str, products: Iterable[str]) -> dict[str, Kernel]:
     return {product: Kernel(module, name, Variant(product)) for product in products}
+
+
+_from_texts: dict[tuple[str, str, str], Kernel] = {}
+
+
+def kernel_from(module: str, name: str, text: str) -> Kernel:
+    """The one that `name(text)` in `module` makes. Its code stays loaded, as every kernel's does."""
+    return _from_texts.setdefault((module, name, text), Kernel(module, name, text=text))
 
 
 def _compiled(kernels: Sequence[Kernel]) -> dict[Kernel, bytes]:

@@ -28,12 +28,13 @@ class Plans:
 
     signature: Signature
     forward: Callable[[Any, Wanted, int, Any], Program]  # (call, wanted, threads, facts)
-    # The names in `saved` come second. None if no input is differentiable.
+    # The names in `saved` come second; with tangents among them, it is the Hessian. None if nothing is differentiable.
     backward: Callable[[Any, Collection[str], Wanted, int, Any], Program] | None
     facts: Callable[[Any, Launcher], Any] = lambda call, launcher: None  # what plans need of the arrays' values
     finish_gradients: Callable[[Arrays, Any, dict[str, Array], Wanted], dict[str, Array]] | None = None
     # Forward, this axis's length is a run-time value. One program then serves a cache for many steps.
     growing_axis: str | None = None
+    tangents: Callable[[Any, int, Any], Program] | None = None  # (call, threads, facts). Its results are `t_x`
 
     @cached_property
     def growing(self) -> dict[str, int]:
@@ -65,6 +66,12 @@ class Plans:
         saved = [name for name in types if name not in self.signature.inputs]
         return self.backward(self.signature.call_of(types, scalars), saved, wanted, threads, facts)
 
+    def tangent_program(
+        self, types: Mapping[str, ArrayType], threads: int, scalars: tuple[Any, ...], facts: Any
+    ) -> Program:
+        assert self.tangents is not None
+        return self.tangents(self.signature.call_of(types, scalars), threads, facts)
+
 
 def output_results(signature: Signature, call: Any, wanted: Wanted, zeroed: bool = False) -> dict[str, Result]:
     """For a forward plan."""
@@ -76,12 +83,17 @@ def output_results(signature: Signature, call: Any, wanted: Wanted, zeroed: bool
     return results
 
 
+def tangent_results(signature: Signature, call: Any, zeroed: bool = False) -> dict[str, Result]:
+    outputs = output_results(signature, call, signature.for_caller, zeroed)
+    return {f"t_{name}": x for name, x in outputs.items() if signature.outputs[name].differentiable}
+
+
 def plans_of(operation: Operation) -> Plans:
     return operation.paths["cpu"].load().PLANS
 
 
 class CpuPath(NamedTuple):
-    """The two functions that the other backends' modules have."""
+    """The functions that a `Path` describes."""
 
     plans: Plans
     launcher: Launcher
@@ -95,6 +107,11 @@ class CpuPath(NamedTuple):
         arguments = signature.scalar_values(call), wanted, plans.facts(call, launcher)
         results = launcher.run(launcher.image(plans.forward_program, types, *arguments), list(inputs.values()), length)
         return {name: array for name, array in results.items() if name in signature.outputs}
+
+    def tangents(self, call: Any, saved: Mapping[str, Array]) -> dict[str, Array]:
+        (plans, launcher), signature = self, self.plans.signature
+        arguments = signature.scalar_values(call), plans.facts(call, launcher)
+        return launcher.launch(plans.tangent_program, {**signature.arrays(call), **saved}, *arguments)
 
     def backward(self, call: Any, saved: Mapping[str, Array], wanted: Wanted) -> dict[str, Array]:
         (plans, launcher), signature = self, self.plans.signature

@@ -15,6 +15,7 @@ from heedful._cpu.runtime.jobs import (
     DTYPE_CODES,
     QUEUE_WORDS,
     RUN_TIME_LENGTH,
+    Callee,
     Extension,
     Header,
     Job,
@@ -163,8 +164,11 @@ class Image:
             return self._operands.get(value, self._absent) - job_start
         if kind is Numbers:
             return self._append(value) - job_start
+        if isinstance(value, Kernel):
+            self.kernels = tuple(dict.fromkeys((*self.kernels, value)))
+            return self._append([len(self.words), self.kernels.index(value)]) - job_start
         if isinstance(value, Job):
             return self._add_job(value) - job_start
-        if kind is Extension:
+        if kind in (Extension, Callee):
             return 0
         return struct.unpack("q", struct.pack("d", value))[0] if kind is float else value

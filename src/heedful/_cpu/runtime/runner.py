@@ -5,12 +5,20 @@ that are working on an item.
 """
 
 from heedful._cpu.compiler.language import helper, inline
-from heedful._cpu.runtime.jobs import QUEUE_WORDS, Header, Queue, word_of
+from heedful._cpu.runtime.jobs import QUEUE_WORDS, Callee, Header, Queue, word_of
 from heedful._cpu.simd.arena import new_arena, release
-from heedful._cpu.simd.memory import Longs, call_with_three
+from heedful._cpu.simd.memory import Longs, call, call_with_three
+from heedful._cpu.simd.records import address_of_record
 from heedful._cpu.simd.sharing import add_atomically, read_shared, take_item, wait_for_zero
 
 _NEXT_ITEM, _INSIDE = word_of(Queue, "next_item"), word_of(Queue, "inside")
+_address_of = address_of_record(Callee)
+
+
+@inline
+def call_kernel(callee: Callee, argument: int) -> None:
+    header = Header(_address_of(callee) - 8 * callee[0])
+    call(Longs(header.kernels)[callee[1]], argument)
 
 
 @inline

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from heedful._cpu.compiler.language import F32, F64, I1, I8, I64, Builder, primitive
 from heedful._cpu.compiler.private import define, define_alias, define_record, define_type, llvm_type_of
-from heedful._cpu.runtime.jobs import Extension, Header, Job, Numbers, Operand, Queue
+from heedful._cpu.runtime.jobs import Callee, Extension, Header, Job, Numbers, Operand, Queue
 from heedful._cpu.simd.memory import CACHE_LINE, Longs
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ _BYTES = I8.as_pointer()
 
 def _lies_elsewhere(kind: type) -> bool:
     """Then the field holds its distance from the record's start, in words."""
-    return issubclass(kind, (Operand, Numbers, Extension, Job))
+    return issubclass(kind, (Operand, Numbers, Callee, Extension, Job))
 
 
 class Record:
@@ -86,6 +86,7 @@ def size_of(record_class: type) -> int:
 
 
 define_alias(Numbers, Longs)
+define_alias(Callee, Longs)
 define_type(Extension, _BYTES)
 for _shared in Operand, Queue, Header:
     record(_shared)
@@ -94,6 +95,13 @@ for _shared in Operand, Queue, Header:
 @primitive
 def batch_strides(b: Builder, operand: Operand) -> Longs:
     return b.gep(b.bitcast(operand, I64.as_pointer()), [I64(len(Operand.__annotations__))])
+
+
+def address_of_record(python_class: type[T]) -> Callable[[T], int]:
+    def address(b: Builder, value: python_class) -> int:  # type: ignore[valid-type]
+        return b.ptrtoint(value, I64)
+
+    return primitive(address)
 
 
 def records_in_numbers(python_class: type[T]) -> Callable[[Numbers, int], T]:

@@ -117,6 +117,13 @@ def fill(target: Floats, count: int, value: float) -> None:
 
 
 @inline
+def copy(target: Floats, source: Floats, count: int) -> None:
+    """`count` floats, rounded up to whole vectors."""
+    for index in range(0, count, LANES):
+        store(target, index, load(source, index))
+
+
+@helper
 def dot(x: Floats, y: Floats, count: int) -> float:
     """Of two rows that are padded with zeros to whole vectors."""
     total = splat(0.0)

@@ -13,6 +13,7 @@ import numpy as np
 from heedful._core.arrays import Array, in_native_order
 from heedful._core.checks import type_name
 from heedful._core.dropout import fold, mix
+from heedful._core.functions.block_mask import BlockMask
 
 NAME = "jax"
 KIND = "a JAX array"
@@ -147,3 +148,18 @@ def random_seed(like: Array) -> Array:
 
 def contiguous(array: Array) -> Array:
     return array
+
+
+def from_numbers(numbers: list[Any], dtype: Any, device: Any) -> Array:
+    return as_jax(np.asarray(numbers)).astype(dtype)
+
+
+def erf(array: Array) -> Array:
+    return jax.lax.erf(array)
+
+
+def stack_over(function: Callable[[Any], Array], count: int) -> Array:
+    return jax.lax.map(function, jnp.arange(count))
+
+
+jax.tree_util.register_dataclass(BlockMask)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from heedful._core.arrays import Array
 from heedful._core.checks import Shape
 from heedful._core.operation import OPERATIONS, Operation, Wanted
-from heedful._core.signature import Signature, lies_heads_last
+from heedful._core.signature import Signature, lies_heads_last, own_name
 from heedful._cpu.runtime.plans import CpuPath, plans_of
 from heedful._frameworks.jax import arrays
 from heedful._frameworks.jax.ffi import View, XlaLauncher
@@ -76,7 +76,8 @@ def _broadcast(setup: Setup, name: str, array: Array, shape: Shape, in_place: bo
 
 def _call(setup: Setup, given: Named, batch: Shape, in_place: bool) -> Any:
     """The main inputs get the whole batch shape, and any others that of their gradients."""
-    shapes = dict(setup.gradient_shapes) | {name: (*batch, *given[name].shape[-3:]) for name in setup.signature.main}
+    shapes = {name: jnp.broadcast_shapes(shape, given[name].shape) for name, shape in setup.gradient_shapes}
+    shapes |= {name: (*batch, *given[name].shape[-3:]) for name in setup.signature.main}
     whole = {name: _broadcast(setup, name, given[name], shape, in_place) for name, shape in shapes.items()}
     return setup.signature.call_of(given | whole, setup.scalars)
 
@@ -111,23 +112,47 @@ def formula(setup: Setup, given: Named) -> Named:
     return setup.flipped({name: getattr(outputs, name) for name in differentiable(setup, output_types(setup, given))})
 
 
-def gradient_types(setup: Setup, given: Named, saved: Named, upstream: Named) -> Named:
+def gradient_types(setup: Setup, given: Named, *others: Named) -> Named:
     """Under vmap, each sample has its own gradient even for an input that all of them share."""
     return {name: jax.ShapeDtypeStruct(shape, given[name].dtype) for name, shape in setup.gradient_shapes}
 
 
-def _summed_to(gradient: Array, wanted: Any) -> Array:
+def summed_to(gradient: Array, wanted: Any) -> Array:
     axes = [axis for axis, size in enumerate(wanted.shape) if size != gradient.shape[axis]]
     if axes:
         gradient = gradient.sum(axes, _sums_dtype(gradient), keepdims=True)
     return gradient.astype(wanted.dtype)
 
 
-def backward(setup: Setup, on_cpu: bool, given: Named, saved: Named, upstream: Named) -> Named:
-    batch, types = batch_of(setup, given, saved, upstream), gradient_types(setup, given, saved, upstream)
-    known = saved | {f"d_{name}": x for name, x in upstream.items()}
-    known = {name: _broadcast(setup, name, x, (*batch, *x.shape[-3:]), on_cpu) for name, x in known.items()}
-    wanted = tuple(name for name in setup.signature.optional_gradients if name in types)
-    found = setup.path(on_cpu).backward(_call(setup, given, batch, on_cpu), known, wanted)
+def _prefixed(prefix: str, named: Named) -> Named:
+    return {prefix + name: x for name, x in named.items()}
+
+
+def _beside_call(setup: Setup, known: Named, batch: Shape, in_place: bool) -> Named:
+    """Saved outputs, gradients and tangents, as a path takes them. An optional input's tangent keeps its shape."""
+    kept = [f"t_{name}" for name in setup.signature.optional_gradients]
+    return {
+        name: x if name in kept else _broadcast(setup, name, x, (*batch, *x.shape[-3:]), in_place)
+        for name, x in known.items()
+    }
+
+
+def backward(
+    setup: Setup, on_cpu: bool, given: Named, saved: Named, upstream: Named, tangents: Named | None = None
+) -> Named:
+    """With the tangents of the inputs and the outputs, on the CPU kernels, it gives those of the gradients."""
+    known, types = saved | _prefixed("d_", upstream) | _prefixed("t_", tangents or {}), gradient_types(setup, given)
+    batch, wanted = batch_of(setup, given, known), tuple(x for x in setup.signature.optional_gradients if x in types)
+    call = _call(setup, given, batch, on_cpu)
+    found = setup.path(on_cpu).backward(call, _beside_call(setup, known, batch, on_cpu), wanted)
     gradients = setup.flipped({name: found[name] for name in types})
-    return {name: _summed_to(gradients[name], kind) for name, kind in types.items()}
+    return {name: summed_to(gradients[name], kind) for name, kind in types.items()}
+
+
+def cpu_tangents(setup: Setup, given: Named, saved: Named, tangents: Named) -> Named:
+    """Of every output that has one, whether or not it is wanted."""
+    known = saved | _prefixed("t_", tangents)
+    batch = batch_of(setup, given, known)
+    call = _call(setup._replace(gradient_shapes=()), given, batch, in_place=True)
+    found = setup.path(on_cpu=True).tangents(call, _beside_call(setup, known, batch, in_place=True))
+    return setup.flipped({own_name(name): x for name, x in found.items() if name in setup.signature.output_tangents})

@@ -18,7 +18,7 @@ class TreePrimitive:
     """`types(setup, *trees)` describes the results, and `compute(setup, on_cpu, *trees)` computes them."""
 
     def __init__(self, name: str, types: Callable[..., Any], compute: Callable[..., Any]) -> None:
-        self._types, self._compute = types, compute
+        self.types, self._compute = types, compute
         self.primitive = primitive = Primitive(name)
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
@@ -32,7 +32,7 @@ class TreePrimitive:
     def __call__(self, setup: Setup, *trees: Any) -> Any:
         leaves, tree = jax.tree.flatten(trees)
         results = self.primitive.bind(*leaves, setup=setup, tree=tree)
-        return jax.tree.unflatten(jax.tree.structure(self._types(setup, *trees)), results)
+        return jax.tree.unflatten(jax.tree.structure(self.types(setup, *trees)), results)
 
     def _run_eagerly(self, *leaves: Array, setup: Setup, tree: Any) -> Any:
         with jax.disable_jit(False):
@@ -40,7 +40,7 @@ class TreePrimitive:
 
     def _abstract_results(self, *leaves: Any, setup: Setup, tree: Any) -> list[Any]:
         trees = tree.unflatten(leaves)
-        kinds, first = jax.tree.leaves(self._types(setup, *trees)), trees[0][setup.signature.main[0]]
+        kinds, first = jax.tree.leaves(self.types(setup, *trees)), trees[0][setup.signature.main[0]]
         return [first.update(shape=kind.shape, dtype=kind.dtype, weak_type=False) for kind in kinds]
 
     def _lowered(self, is_cpu: bool, *leaves: Array, setup: Setup, tree: Any) -> list[Array]:

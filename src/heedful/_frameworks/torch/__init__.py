@@ -4,3 +4,4 @@ from heedful._frameworks.torch.arrays import *  # noqa: F403
 from heedful._frameworks.torch.bind_cache import BindCache as BindCache
 from heedful._frameworks.torch.fused import run_kernels as run_kernels
 from heedful._frameworks.torch.gpu import own_backend_refusal as own_backend_refusal
+from heedful._frameworks.torch.recording import record as record

@@ -3,13 +3,14 @@
 import contextlib
 import json
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import array_api_compat.torch
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from heedful._frameworks.torch import private
 from heedful._frameworks.torch.draws import random_integer
@@ -94,6 +95,15 @@ def under_forward_mode() -> bool:
     return private.has_dual_level()
 
 
+def has_tangents(tensors: Iterable[Tensor]) -> bool:
+    """Whether any of them may. A transform's wrapper may hide one, as may a compiler."""
+    if not private.has_dual_level():
+        return False
+    if is_compiling():
+        return True
+    return any(private.is_wrapper(x) or forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
 def _is_intercepted() -> bool:
     return bool(private.dispatch_mode_count()) or private.is_jit_tracing()
 
@@ -154,3 +164,15 @@ def random_seed(like: Tensor) -> Tensor:
 
 def contiguous(array: Tensor) -> Tensor:
     return array.contiguous()
+
+
+def from_numbers(numbers: list[Any], dtype: Any, device: Any) -> Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=device)
+
+
+def erf(array: Tensor) -> Tensor:
+    return array.erf()
+
+
+def stack_over(function: Callable[[Any], Tensor], count: int) -> Tensor:
+    return torch.stack([function(index) for index in range(count)])

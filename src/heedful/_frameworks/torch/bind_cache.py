@@ -66,7 +66,7 @@ class BindCache:
 
     def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
         """The result, or None if this call must take the ordinary way."""
-        if private.is_any_autocast_enabled() or private.has_dual_level() or not is_plain_eager():
+        if private.is_any_autocast_enabled() or not is_plain_eager():
             return None
         names, tensors = self._main, arguments
         key: list[Any] = [TENSORS.threads()]
@@ -98,6 +98,8 @@ class BindCache:
                 key += name, tensor.dtype, tensor.shape
             frame.append(tensor.data_ptr())
             frame += tensor.stride()
+        if private.has_dual_level() and arrays.has_tangents(tensors):
+            return None
         if trains:
             if private.saved_tensor_hooks():  # a checkpoint's repeat, which might not be bound, must save the same
                 return None

@@ -142,8 +142,8 @@ class BoundCall(torch.autograd.Function):
         is_plain = (
             not torch.is_grad_enabled()
             and arrays.is_plain_eager()
-            and not private.has_dual_level()
             and all(map(is_cpu_memory, (*tensors, d_out)))
+            and not arrays.has_tangents((*tensors, d_out))
         )
         if is_plain and binding.backward and ctx.types == [(x.dtype, x.shape) for x in tensors]:
             found = TENSORS.run(binding.backward, (*tensors, d_out), 0)

@@ -1,6 +1,8 @@
 """Derivatives of the fused kernels.
 
-First derivatives in reverse mode are fused. Forward mode and higher orders come from the reference.
+With J the Jacobian and H the Hessian of `d_out . out`, the operators give `J' d_out` (backward), `J t` (tangents) and
+`H t` (hessian). H is symmetric, so the derivatives of the first two are again among these three. The saved outputs get
+no gradient and their tangents are ignored, since those rules already follow the inputs through them.
 """
 
 import functools
@@ -10,17 +12,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from heedful._core.fallback import CompileFailure, warn_once
+from heedful._core.fallback import CompileFailure
 from heedful._core.operation import Operation, Wanted
-from heedful._frameworks.torch import arrays, private
+from heedful._core.signature import own_name
+from heedful._frameworks.torch import arrays, formulas, private
+from heedful._frameworks.torch.formulas import Named, among, differentiable_inputs, warn_of_reference
 from heedful._frameworks.torch.gpu import give_up
 from heedful._frameworks.torch.operators import LIBRARY, Operators, absent_output, as_tuple
-from heedful._frameworks.torch.storage import check_allocated
 
-
-def warn_of_reference(operation: Operation, derivative: str) -> None:
-    if operation.quadratic_reference and not arrays.is_compiling():
-        warn_once("the reference", f"the fused kernels have no {derivative}")
+Results = tuple[Tensor | None, ...]
 
 
 def can_skip_dispatcher(*tensors: Tensor) -> bool:
@@ -31,35 +31,45 @@ def can_skip_dispatcher(*tensors: Tensor) -> bool:
 
 
 def _function(name: str, **members: Callable[..., Any]) -> Any:
-    namespace = {key: staticmethod(member) for key, member in members.items()}
-    return type(name, (torch.autograd.Function,), {**namespace, "generate_vmap_rule": "setup_context" in members})
+    return type(name, (torch.autograd.Function,), {key: staticmethod(member) for key, member in members.items()})
+
+
+def _given(names: Sequence[str], values: Sequence[Any]) -> Named:
+    return {name: x for name, x in zip(names, values, strict=False) if x is not None}
 
 
 class Differentiable(Operators):
-    """An operator's own rule serves autograd and torch.compile; torch.func accepts only a Function."""
+    """An operator's own rule serves autograd and torch.compile; torch.func and forward mode accept only a Function."""
 
     def __init__(self, operation: Operation, backend: str) -> None:
         super().__init__(operation, backend)
-        title = self.name.title().replace("_", "")
+        self._functions: dict[Any, Any] = {}
         if not self.signature.differentiable:  # without a rule, autograd would take the results for constants
-            refusal: dict[str, Any] = {"setup_context": lambda ctx, inputs, output: None, "backward": self._refuse}
-            torch.library.register_autograd(
-                self.forward, self._refuse, setup_context=refusal["setup_context"], lib=LIBRARY
+            self._add_rules(
+                self.forward, self.forward_names, self._refuse, self._refuse, lambda ctx, inputs, output: None
             )
-            self.function = _function(title, forward=lambda *arguments: self.forward(*arguments), **refusal)
             return
-        first: dict[str, Any] = {"setup_context": self._save_call, "backward": self._first_gradients}
-        second: dict[str, Any] = {"setup_context": self._save_gradient_call, "backward": self._second_gradients}
-        for operator, rule in (self.forward, first), (self.backward, second):
-            torch.library.register_autograd(
-                operator, rule["backward"], setup_context=rule["setup_context"], lib=LIBRARY
-            )
-        self.function = _function(title, forward=lambda *arguments: self.forward(*arguments), **first)
-        self._gradient_function = _function(
-            f"{title}Gradients", forward=lambda *arguments: self.backward(*arguments), **second
-        )
+        self._add_rules(self.forward, self.forward_names, self._first_gradients, self._first_tangents, self._save_call)
+        self._add_rules(self.backward, self.backward_names, self._second_gradients, self._tangents_of_gradients)
+        if self.has_tangents:
+            self._add_rules(self.tangents, self.tangent_names, self._gradients_of_tangents)
+        if self.has_hessian:
+            self._add_rules(self.hessian, self.hessian_names, self._third_gradients)
         # The older form is far cheaper to apply, but takes no transform.
+        title = self.name.title().replace("_", "")
         self.eager_function = _function(title, forward=self._run_and_save, backward=self._first_gradients)
+
+    def _add_rules(self, operator: Any, names: Sequence[str], backward: Any, jvp: Any = None, save: Any = None) -> None:
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            (save or functools.partial(self._save_derivative_call, names))(ctx, inputs, output)
+
+        def vmap(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+            return self.mapped(self._functions[operator].apply, names, info, axes, *arguments)
+
+        torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=LIBRARY)
+        rules = {"setup_context": setup_context, "backward": backward, "vmap": vmap} | ({"jvp": jvp} if jvp else {})
+        title = operator.name().partition("::")[2].title().replace("_", "")
+        self._functions[operator] = _function(title, forward=lambda *arguments: operator(*arguments), **rules)
 
     def _refuse(self, ctx: Any, *incoming: Tensor) -> NoReturn:
         raise ValueError(f"{self.operation.name} has no gradients, but one was asked for; detach its inputs")
@@ -70,95 +80,171 @@ class Differentiable(Operators):
         self._save_outputs(ctx, ("call", "wanted", *self.signature.differentiable), call, outputs)
         return tuple(outputs)
 
-    def _save(self, ctx: Any, call: Any, others: Mapping[str, Any]) -> None:
-        ctx.save_for_backward(*[getattr(call, name) for name in self.signature.inputs], *others.values())
+    def _save(self, ctx: Any, argument_names: Sequence[str], call: Any, others: Mapping[str, Any]) -> None:
+        tensors = *[getattr(call, name) for name in self.signature.inputs], *others.values()
+        ctx.save_for_backward(*tensors)
+        if arrays.under_forward_mode():
+            ctx.save_for_forward(*tensors)
         ctx.saved_names, ctx.scalars = (*self.signature.inputs, *others), self.signature.scalar_values(call)
+        ctx.set_materialize_grads(False)
+        ctx.argument_names = argument_names
 
     def _save_outputs(self, ctx: Any, argument_names: Sequence[str], call: Any, outputs: Any) -> None:
-        self._save(ctx, call, {name: getattr(outputs, name) for name in self.signature.saved})
+        self._save(ctx, argument_names, call, {name: getattr(outputs, name) for name in self.signature.saved})
         constants = [
             x for x, output in zip(outputs, self.signature.outputs.values(), strict=True) if not output.differentiable
         ]
         ctx.mark_non_differentiable(*[x for x in constants if x is not None])
-        ctx.set_materialize_grads(False)
-        ctx.argument_names = argument_names
 
     def _save_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         call = self.parse(self.forward_names, inputs)[0]
         self._save_outputs(ctx, self.forward_names, call, self.signature.outputs_type(*as_tuple(output)))
 
-    def _save_gradient_call(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        call, saved, ctx.wanted = self.parse_backward(inputs)
-        self._save(ctx, call, {name: saved[name] for name in self.signature.upstream if name in saved})
+    def _save_derivative_call(self, names: Sequence[str], ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        call, known, ctx.wanted = self.parse_derivative(names, inputs)
+        self._save(ctx, names, call, known)
 
-    def _saved_call(self, ctx: Any) -> tuple[Any, dict[str, Tensor]]:
-        tensors = {name: x for name, x in zip(ctx.saved_names, ctx.saved_tensors, strict=True) if x is not None}
+    def _saved_call(self, ctx: Any) -> tuple[Any, Named]:
+        tensors = _given(ctx.saved_names, ctx.saved_tensors)
         if arrays.under_forward_mode():  # a `vjp` that has returned leaves its wrappers on them
             tensors = {name: private.unwrap_if_dead(x) for name, x in tensors.items()}
         others = {name: x for name, x in tensors.items() if name not in self.signature.inputs}
         return self.signature.call_of(tensors, ctx.scalars), others
 
-    def _differentiable_inputs(self, call: Any) -> dict[str, Tensor]:
-        given = self.signature.arrays(call)
-        for name, tensor in given.items():
-            check_allocated(name, tensor)
-        return {name: given[name] for name in self.signature.differentiable if name in given}
+    def _moves(self, call: Any, known: Mapping[str, Tensor]) -> bool:
+        return arrays.under_forward_mode() and arrays.has_tangents(
+            [*self.signature.arrays(call).values(), *known.values()]
+        )
 
-    def _reference_gradients(self, call: Any, inputs: dict[str, Tensor], upstream: dict[str, Tensor]) -> Any:
-        """Those of `inputs`, which stand in for the call's own."""
+    def _lacks_forward_mode(self, has_kernel: bool) -> bool:
+        """A Function's `jvp` is not itself differentiated forward: at a second level, its tangents would be zero."""
+        if has_kernel and private.count_jvp_levels() < 2 and not arrays.under_functionalize():
+            return False
+        warn_of_reference(self.operation, "nested forward mode" if has_kernel else "forward-mode derivative here")
+        return True
 
-        def outputs(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-            found = self.operation.reference(arrays, call._replace(**inputs))
-            own = {name: getattr(found, name.removeprefix("d_")) for name in upstream}
-            return {name: upstream[name].detach() if x is None else x for name, x in own.items()}
+    def transformed(self, *arguments: Any) -> Any:
+        """The forward operator, under torch.func or with tangents."""
+        call = self.parse(self.forward_names, arguments)[0]
+        if self.signature.differentiable and self._moves(call, {}) and self._lacks_forward_mode(self.has_tangents):
+            return tuple([absent_output(call[0]) if x is None else x for x in self.operation.reference(arrays, call)])
+        return (self.forward if arrays.under_functionalize() else self._functions[self.forward].apply)(*arguments)
 
-        return torch.func.vjp(outputs, inputs)[1](upstream)[0]
-
-    def fused_gradients(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> dict[str, Tensor]:
+    def _apply(
+        self, operator: Any, names: Sequence[str], call: Any, known: Mapping[str, Tensor], wanted: Wanted
+    ) -> Any:
+        """One of the other operators."""
         signature = self.signature
-        if not torch.is_grad_enabled() and can_skip_dispatcher(*signature.arrays(call).values(), *saved.values()):
-            return self.gradients_of(call, saved, wanted)
-        needs_function = arrays.under_transform() and not arrays.under_functionalize()
-        run = self._gradient_function.apply if needs_function else self.backward
-        outputs = [saved[name].detach() if name in saved else absent_output(call[0]) for name in signature.saved]
-        flags = [name in wanted for name in signature.optional_gradients]
-        gradients = run(*call, *outputs, *map(saved.get, signature.upstream), *flags)
-        return dict(zip(signature.differentiable, as_tuple(gradients), strict=True))
+        constants = {x: known[x].detach() if x in known else absent_output(call[0]) for x in signature.saved}
+        constants |= {name: x.detach() for name, x in among(signature.output_tangents, known).items()}
+        named = {**known, **constants, **{f"for_{name}": name in wanted for name in signature.optional_gradients}}
+        needs_function = (arrays.under_transform() or self._moves(call, known)) and not arrays.under_functionalize()
+        run = self._functions[operator].apply if needs_function else operator
+        return as_tuple(run(*call, *map(named.get, names[len(call) :])))
 
-    def gradients(self, call: Any, saved: Mapping[str, Tensor], needed: Sequence[str]) -> dict[str, Tensor]:
+    def fused_gradients(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> Named:
+        tensors = *self.signature.arrays(call).values(), *saved.values()
+        if not torch.is_grad_enabled() and can_skip_dispatcher(*tensors) and not arrays.has_tangents(tensors):
+            return self.gradients_of(call, saved, wanted)
+        return _given(
+            self.signature.differentiable, self._apply(self.backward, self.backward_names, call, saved, wanted)
+        )
+
+    def _fused_tangents(self, call: Any, known: Named) -> Named:
+        return _given(self.signature.output_tangents, self._apply(self.tangents, self.tangent_names, call, known, ()))
+
+    def _fused_hessian(self, call: Any, known: Named, wanted: Wanted) -> Named:
+        return _given(self.signature.differentiable, self._apply(self.hessian, self.hessian_names, call, known, wanted))
+
+    def _optional(self, needed: Sequence[str]) -> Wanted:
+        return tuple([name for name in self.signature.optional_gradients if name in needed])
+
+    def gradients(self, call: Any, saved: Mapping[str, Tensor], needed: Sequence[str]) -> Named:
         """By the kernels if they can, and otherwise by the reference."""
-        if arrays.under_forward_mode():
-            warn_of_reference(self.operation, "forward-mode derivative")
-        elif arrays.under_transform() and arrays.under_functionalize_and_grad():
+        if arrays.under_transform() and arrays.under_functionalize_and_grad():
             warn_of_reference(self.operation, "derivative under functionalize")
-        else:
+        elif not (self._moves(call, saved) and self._lacks_forward_mode(self.has_hessian)):
             try:
-                return self.fused_gradients(
-                    call, saved, tuple([x for x in self.signature.optional_gradients if x in needed])
-                )
+                return self.fused_gradients(call, saved, self._optional(needed))
             except CompileFailure as failure:
                 give_up(self.operation, call, failure)
-        upstream = {name: saved[name] for name in self.signature.upstream if name in saved}
-        return self._reference_gradients(call, self._differentiable_inputs(call), upstream)
+        inputs = differentiable_inputs(self.operation, call)
+        return formulas.gradients(self.operation, call, inputs, among(self.signature.upstream, saved))
 
-    def _first_gradients(self, ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        (call, saved), signature = self._saved_call(ctx), self.signature
-        for (name, output), gradient in zip(signature.outputs.items(), incoming, strict=True):
-            if output.differentiable and (gradient is not None or output.main):
-                saved[f"d_{name}"] = torch.zeros_like(saved[name]) if gradient is None else gradient
+    def _upstream(self, saved: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> Named:
+        """From the outputs' gradients by the outputs' own names. The first output must have one."""
+        first = own_name(self.signature.upstream[0])
+        upstream = {name: gradients[own_name(name)] for name in self.signature.upstream if own_name(name) in gradients}
+        return upstream if first in gradients else {f"d_{first}": torch.zeros_like(saved[first]), **upstream}
+
+    @staticmethod
+    def _needed(ctx: Any) -> list[str]:
         asked = zip(ctx.argument_names, ctx.needs_input_grad, strict=False)  # the dispatcher drops trailing Nones
-        needed = [name for name, is_needed in asked if is_needed and name in signature.differentiable]
-        found = self.gradients(call, saved, needed)
-        return tuple([found[name] if name in needed else None for name in ctx.argument_names])
+        return [name for name, is_needed in asked if is_needed]
 
-    def _second_gradients(self, ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        warn_of_reference(self.operation, "second derivative")
-        call, upstream = self._saved_call(ctx)
-        inputs, formed = self._differentiable_inputs(call), (*self.signature.main, *ctx.wanted)
-        arrived = dict(zip(self.signature.differentiable, incoming, strict=True))
-        pull_back = torch.func.vjp(functools.partial(self._reference_gradients, call), inputs, upstream)[1]
-        d_inputs, d_upstream = pull_back(
-            {name: arrived[name] if name in formed else torch.zeros_like(x) for name, x in inputs.items()}
+    def _answer(self, ctx: Any, found: Mapping[str, Tensor]) -> Results:
+        needed = self._needed(ctx)
+        return tuple([found.get(name) if name in needed else None for name in ctx.argument_names])
+
+    def _input_tangents(self, tensors: Mapping[str, Tensor], names: Sequence[str]) -> Named:
+        return {f"t_{name}": tensors[name] for name in names if name in tensors}
+
+    def _first_gradients(self, ctx: Any, *incoming: Tensor | None) -> Results:
+        call, saved = self._saved_call(ctx)
+        upstream = self._upstream(saved, _given(tuple(self.signature.outputs), incoming))
+        return self._answer(ctx, self.gradients(call, saved | upstream, self._needed(ctx)))
+
+    def _first_tangents(self, ctx: Any, *incoming: Tensor | None) -> Results:
+        call, saved = self._saved_call(ctx)
+        tangents = self._input_tangents(_given(self.forward_names, incoming), self.signature.differentiable)
+        found = self._fused_tangents(call, saved | tangents)
+        return tuple([found.get(f"t_{name}") for name in self.signature.outputs])
+
+    def _hessian_product(self, call: Any, known: Named, needed: Sequence[str]) -> Named:
+        """The gradients of `d_out . J t`: for the inputs `H t`, and for `d_out` itself `J t`."""
+        signature = self.signature
+        if not self.has_hessian or self._moves(call, known) or arrays.under_functionalize():
+            warn_of_reference(self.operation, "third derivative" if self.has_hessian else "second derivative here")
+            upstream, tangents = among(signature.upstream, known), among(signature.input_tangents, known)
+            inputs = differentiable_inputs(self.operation, call)
+            return formulas.second_gradients(self.operation, call, inputs, upstream, tangents)
+        moved = self._fused_tangents(call, known)
+        found = {f"d_{own_name(name)}": x for name, x in moved.items()}
+        if any(name in needed for name in signature.differentiable):
+            found |= self._fused_hessian(call, known | moved, self._optional(needed))
+        return found
+
+    def _second_gradients(self, ctx: Any, *incoming: Tensor | None) -> Results:
+        (call, known), signature = self._saved_call(ctx), self.signature
+        tangents = self._input_tangents(_given(signature.differentiable, incoming), (*signature.main, *ctx.wanted))
+        return self._answer(ctx, self._hessian_product(call, known | tangents, self._needed(ctx)))
+
+    def _tangents_of_gradients(self, ctx: Any, *incoming: Tensor | None) -> Results:
+        (call, known), signature, given = self._saved_call(ctx), self.signature, _given(self.backward_names, incoming)
+        parts, saved = [], among(signature.saved, known)
+        if tangents := self._input_tangents(given, signature.differentiable):
+            moved = self._fused_tangents(call, known | tangents)
+            parts.append(self._fused_hessian(call, known | tangents | moved, ctx.wanted))
+        upstream = {own_name(name): x for name, x in among(signature.upstream, given).items()}
+        if upstream or not parts:
+            parts.append(self.fused_gradients(call, saved | self._upstream(saved, upstream), ctx.wanted))
+        return tuple(
+            functools.reduce(torch.add, [part[name] for part in parts]) if name in parts[0] else call[0].new_empty(0)
+            for name in signature.differentiable
         )
-        # The saved outputs get nothing: the reference has already followed the inputs through them.
-        return tuple(map((d_inputs | d_upstream).get, self.backward_names))
+
+    def _gradients_of_tangents(self, ctx: Any, *incoming: Tensor | None) -> Results:
+        (call, known), signature, needed = self._saved_call(ctx), self.signature, self._needed(ctx)
+        saved, found = among(signature.saved, known), {}
+        upstream = self._upstream(saved, _given([own_name(name) for name in signature.output_tangents], incoming))
+        if moved := [own_name(name) for name in needed if name in signature.input_tangents]:
+            found = self._input_tangents(self.gradients(call, saved | upstream, moved), moved)
+        if any(name in needed for name in signature.differentiable):
+            found |= self._hessian_product(call, known | upstream, needed)
+        return self._answer(ctx, found)
+
+    def _third_gradients(self, ctx: Any, *incoming: Tensor | None) -> Results:
+        warn_of_reference(self.operation, "third derivative")
+        (call, known), signature = self._saved_call(ctx), self.signature
+        arrived = among((*signature.main, *ctx.wanted), _given(signature.differentiable, incoming))
+        return self._answer(ctx, formulas.third_gradients(self.operation, call, known, arrived))

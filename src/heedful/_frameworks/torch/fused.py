@@ -7,21 +7,20 @@ import torch
 from heedful._core.fallback import CompileFailure
 from heedful._core.operation import Operation, Wanted
 from heedful._frameworks.torch import arrays
-from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher, warn_of_reference
+from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher
+from heedful._frameworks.torch.formulas import warn_of_reference
 from heedful._frameworks.torch.gpu import give_up
 from heedful._frameworks.torch.operators import as_tuple
 from heedful._frameworks.torch.registry import operators_for
 
 
 def run_kernels(backend: str, operation: Operation, call: Any, wanted: Wanted) -> Any:
-    if arrays.under_forward_mode():  # the operator would silently give tangents of zero
-        warn_of_reference(operation, "forward-mode derivative")
-        return operation.reference(arrays, call)
+    operators = operators_for(backend, operation)
     if arrays.under_transform() and arrays.under_functionalize_and_grad():
         warn_of_reference(operation, "derivative under functionalize")
         return operation.reference(arrays, call)
     try:
-        return _run(operators_for(backend, operation), call, wanted)
+        return _run(operators, call, wanted)
     except CompileFailure as failure:
         give_up(operation, call, failure)
         raise
@@ -29,16 +28,16 @@ def run_kernels(backend: str, operation: Operation, call: Any, wanted: Wanted) -
 
 def _run(operators: Differentiable, call: Any, wanted: Wanted) -> Any:
     signature = operators.signature
-    if arrays.under_transform():
-        arguments = operators.forward_arguments(call, torch.is_grad_enabled())
+    moves = arrays.under_forward_mode() and arrays.has_tangents(signature.arrays(call).values())
+    if moves or arrays.under_transform():
+        arguments = operators.forward_arguments(call, moves or torch.is_grad_enabled())
         if arrays.is_compiling():
             from heedful._frameworks.torch.traced import apply_function
 
             return signature.outputs_type(
                 *as_tuple(apply_function(operators.backend, operators.operation.name, *arguments))
             )
-        run = operators.forward if arrays.under_functionalize() else operators.function.apply
-        return signature.outputs_type(*as_tuple(run(*arguments)))
+        return signature.outputs_type(*as_tuple(operators.transformed(*arguments)))
     differentiable = [getattr(call, name) for name in signature.differentiable]
     needs_gradient = [x.requires_grad for x in differentiable if x is not None]
     trains = torch.is_grad_enabled() and any(needs_gradient)

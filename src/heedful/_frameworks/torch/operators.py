@@ -2,19 +2,22 @@
 vmap rules.
 
 The first takes a call's fields and `with_stats`. The second takes the fields, the saved outputs, the outputs'
-gradients, and a flag for each optional gradient. An operator cannot return None, so an empty tensor stands for it.
-Traced and exported programs call the operators directly, so they check all that they are given.
+gradients, and a flag for each optional gradient. Where the kernels exist, `<name>_tangents` takes the fields, the saved
+outputs and the inputs' tangents; and `<name>_hessian` is `<name>_backward` with all the tangents before the flags.
+
+An operator cannot return None, so an empty tensor stands for it. Traced and exported programs call the operators
+directly, so they check all that they are given.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from heedful._core.operation import Operation, Wanted
-from heedful._core.signature import Signature, lies_heads_last
+from heedful._core.signature import Signature, lies_heads_last, own_name
 from heedful._core.strides import dense_strides
 from heedful._cpu.runtime.plans import CpuPath, plans_of
 from heedful._frameworks.torch.admission import admit
@@ -40,7 +43,7 @@ def _parameter(signature: Signature, name: str) -> str:
         return f"bool {name}"
     if name.startswith("for_"):
         return f"bool for_{signature.schema_name(name.removeprefix('for_'))}"
-    is_required = signature.operand(name).main or name in signature.saved
+    is_required = (signature.operand(name).main and not name.startswith("t_")) or name in signature.saved
     return f"Tensor{'' if is_required else '?'} {signature.schema_name(name)}"
 
 
@@ -92,24 +95,41 @@ class Operators:
         self.forward_names = *fields[: self._released], _WITH_STATS, *fields[self._released :]
         flags = [f"for_{name}" for name in signature.optional_gradients]
         self.backward_names = *fields, *signature.saved, *signature.upstream, *flags
+        self.tangent_names = *fields, *signature.saved, *signature.input_tangents
+        tangents = *signature.input_tangents, *signature.output_tangents
+        self.hessian_names = *fields, *signature.saved, *signature.upstream, *tangents, *flags
+        self.has_tangents, self.has_hessian = (
+            operation.paths[backend].has_tangents,
+            operation.paths[backend].has_hessian,
+        )
 
         outputs = [f"Tensor {signature.schema_name(name)}" for name in signature.outputs]
         schema = _schema(signature, self.forward_names, fields[self._released :], outputs)
-        self.forward = self._define("", schema, self._run_forward, self._forward_shapes, self._forward_vmap)
+        self.forward = self._define("", schema, self._run_forward, self._forward_shapes, self.forward_names)
         if signature.differentiable:
-            schema = _schema(signature, self.backward_names, (), ["Tensor"] * len(signature.differentiable))
-            self.backward = self._define(
-                "_backward", schema, self._run_backward, self._backward_shapes, self._backward_vmap
+            self.backward = self._define_gradients("_backward", self.backward_names)
+        if self.has_hessian:
+            self.hessian = self._define_gradients("_hessian", self.hessian_names)
+        if self.has_tangents:
+            schema = _schema(signature, self.tangent_names, (), ["Tensor"] * len(signature.output_tangents))
+            self.tangents = self._define(
+                "_tangents", schema, self._run_tangents, self._tangent_shapes, self.tangent_names
             )
 
-    def _define(self, suffix: str, schema: str, run: Any, shapes: Any, vmap: Any) -> Any:
+    def _define(self, suffix: str, schema: str, run: Any, shapes: Any, names: Sequence[str]) -> Any:
         name = self.name + suffix
         LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         for device in "CPU", "CUDA":
             LIBRARY.impl(name, _returning_bare(run), device)
+        operator = getattr(torch.ops.heedful, name).default
         torch.library.register_fake(f"heedful::{name}", _returning_bare(shapes), lib=LIBRARY)
-        torch.library.register_vmap(f"heedful::{name}", vmap, lib=LIBRARY)
-        return getattr(torch.ops.heedful, name).default
+        torch.library.register_vmap(f"heedful::{name}", functools.partial(self.mapped, operator, names), lib=LIBRARY)
+        return operator
+
+    def _define_gradients(self, suffix: str, names: Sequence[str]) -> Any:
+        schema = _schema(self.signature, names, (), ["Tensor"] * len(self.signature.differentiable))
+        run, shapes = functools.partial(self._run_backward, names), functools.partial(self._backward_shapes, names)
+        return self._define(suffix, schema, run, shapes, names)
 
     @functools.cached_property
     def path(self) -> Any:
@@ -130,9 +150,9 @@ class Operators:
         fields = {name: named.pop(name) for name in self.signature.call_type._fields if name in named}
         return self.signature.call_type(**fields), named
 
-    def parse_backward(self, arguments: Sequence[Any]) -> tuple[Any, dict[str, Tensor], Wanted]:
-        call, others = self.parse(self.backward_names, arguments)
-        wanted = tuple([name for name in self.signature.optional_gradients if others.pop(f"for_{name}")])
+    def parse_derivative(self, names: Sequence[str], arguments: Sequence[Any]) -> tuple[Any, dict[str, Tensor], Wanted]:
+        call, others = self.parse(names, arguments)
+        wanted = tuple([name for name in self.signature.optional_gradients if others.pop(f"for_{name}", False)])
         return call, {name: x for name, x in others.items() if x is not None}, wanted
 
     def _parse_forward(self, arguments: Sequence[Any]) -> tuple[Any, Wanted]:
@@ -149,7 +169,9 @@ class Operators:
             [absent_output(call[0]) if outputs.get(name) is None else outputs[name] for name in self.signature.outputs]
         )
 
-    def _admit_backward(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> tuple[Any, dict[str, Tensor]]:
+    def _admit_saved(
+        self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted, required: Sequence[str]
+    ) -> tuple[Any, dict[str, Tensor]]:
         """Even after a checked forward pass: since then, a saved tensor may have been offloaded or given other data."""
         signature = self.signature
         existing = [name for name, output in signature.outputs.items() if output.exists(call)]
@@ -157,20 +179,22 @@ class Operators:
         lacking = tuple(
             [name for name in signature.for_backward if name not in saved or saved[name].shape[-1:] == (0,)]
         )
+        moved = [own_name(name) for name in saved if name in signature.input_tangents]
         call, saved = self._admit(
-            call, {name: x for name, x in saved.items() if name.removeprefix("d_") in existing and name not in lacking}
+            call, {name: x for name, x in saved.items() if own_name(name) in existing + moved and name not in lacking}
         )
         read = [name for name in signature.saved if name in existing and name not in lacking]
-        missing = [name for name in wanted if getattr(call, name) is None]
-        if missing := missing + [name for name in (*read, signature.upstream[0]) if name not in saved]:
+        missing = [name for name in (*wanted, *moved) if getattr(call, name) is None]
+        if missing := missing + [name for name in (*read, *required) if name not in saved]:
             names = " and ".join(map(signature.schema_name, missing))
-            raise TypeError(f"heedful::{self.name}_backward needs {names}, got None")
+            raise TypeError(f"heedful::{self.name}_{'backward' if required else 'tangents'} needs {names}, got None")
         recomputed = self.path.forward(call, lacking) if lacking else {}
         return call, saved | {name: recomputed[name] for name in lacking}
 
     def gradients_of(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> dict[str, Tensor]:
-        """Of the main inputs, and of those that are wanted."""
-        call, saved = self._admit_backward(call, saved, wanted)
+        """Of the main inputs, and of those that are wanted. With tangents among the `saved`, their tangents."""
+        tangents = self.signature.output_tangents if any([name[:2] == "t_" for name in saved]) else ()  # noqa: C419
+        call, saved = self._admit_saved(call, saved, wanted, (self.signature.upstream[0], *tangents))
         found, gradients = self.path.backward(call, saved, wanted), {}
         for name in *self.signature.main, *wanted:
             gradient, source = found.pop(name), getattr(call, name)  # popped, to free each float32 copy at once
@@ -183,11 +207,14 @@ class Operators:
             [gradients[name] if name in gradients else first.new_empty(0) for name in self.signature.differentiable]
         )
 
-    def _run_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
-        return self._in_order(self.gradients_of(*self.parse_backward(arguments)), arguments[0])
+    def _run_backward(self, names: Sequence[str], *arguments: Any) -> tuple[Tensor, ...]:
+        return self._in_order(self.gradients_of(*self.parse_derivative(names, arguments)), arguments[0])
 
-    def _forward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
-        call, wanted = self._parse_forward(arguments)
+    def _run_tangents(self, *arguments: Any) -> tuple[Tensor, ...]:
+        found = self.path.tangents(*self._admit_saved(*self.parse_derivative(self.tangent_names, arguments), ()))
+        return tuple([found[x] if x in found else absent_output(arguments[0]) for x in self.signature.output_tangents])
+
+    def _fake_outputs(self, call: Any, wanted: Wanted, names: Iterable[str]) -> tuple[Tensor, ...]:
         shapes = self.signature.output_shapes(call, wanted)
 
         def fake(name: str) -> Tensor:
@@ -195,24 +222,30 @@ class Operators:
                 return _laid_out(call[0], shapes[name], lies_heads_last(call))
             return call[0].new_empty(shapes[name], dtype=torch.float32) if name in shapes else absent_output(call[0])
 
-        return tuple(map(fake, self.signature.outputs))
+        return tuple(map(fake, names))
 
-    def _backward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
-        call, _, wanted = self.parse_backward(arguments)
+    def _forward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
+        return self._fake_outputs(*self._parse_forward(arguments), self.signature.outputs)
+
+    def _tangent_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
+        call, signature = self.parse(self.tangent_names, arguments)[0], self.signature
+        return self._fake_outputs(call, signature.for_caller, map(own_name, signature.output_tangents))
+
+    def _backward_shapes(self, names: Sequence[str], *arguments: Any) -> tuple[Tensor, ...]:
+        call, _, wanted = self.parse_derivative(names, arguments)
         sources, main = self.signature.arrays(call), self.signature.main
         gradients = {name: _laid_out(sources[name], sources[name].shape, lies_heads_last(call)) for name in main}
         return self._in_order(
             gradients | {name: sources[name].new_empty(sources[name].shape) for name in wanted}, call[0]
         )
 
-    def _forward_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-        named = dict(zip(self.forward_names, arguments, strict=False))
-        outputs = self.forward(*_batch_first(info.batch_size, axes, named, self.signature.main))
-        return outputs, 0
-
-    def _backward_vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+    def mapped(self, run: Any, names: Sequence[str], info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+        """The vmap rule of an operator, or of a Function with the same arguments."""
+        named, signature = dict(zip(names, arguments, strict=False)), self.signature
+        gives_gradients = bool(signature.upstream) and signature.upstream[0] in names
         # Each mapped sample needs its own gradient, even for an input that all of them share.
-        named, differentiable = dict(zip(self.backward_names, arguments, strict=True)), self.signature.differentiable
-        gradients = self.backward(*_batch_first(info.batch_size, axes, named, differentiable))
-        mapped = tuple(0 if named.get(f"for_{name}", True) else None for name in differentiable)
-        return gradients, mapped if len(mapped) > 1 else 0
+        whole = *(signature.differentiable if gives_gradients else signature.main), *(f"t_{x}" for x in signature.main)
+        results = run(*_batch_first(info.batch_size, axes, named, whole))
+        if not gives_gradients or len(signature.differentiable) == 1:
+            return results, 0
+        return results, tuple(0 if named.get(f"for_{name}", True) else None for name in signature.differentiable)

@@ -41,6 +41,10 @@ def active_transforms() -> set[TransformType]:
     return {layer.key() for layer in torch._C._functorch.get_interpreter_stack() or ()}
 
 
+def count_jvp_levels() -> int:
+    return sum(layer.key() == TransformType.Jvp for layer in torch._C._functorch.get_interpreter_stack() or ())
+
+
 def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

@@ -11,7 +11,7 @@ from heedful._frameworks.torch.registry import OPERATORS
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def apply_function(backend: str, name: str, *arguments: Any) -> Any:
     """Dynamo's own tracing of a Function cannot be transformed, so hide this one from it."""
-    return OPERATORS[backend][name].function.apply(*arguments)
+    return OPERATORS[backend][name].transformed(*arguments)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

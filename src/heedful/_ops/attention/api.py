@@ -1,6 +1,7 @@
 """Exact attention, dense and packed, and the two ways to look inside a call."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from heedful._core.arrays import Array
@@ -40,6 +41,7 @@ def attention(
     k: Array,
     v: Array,
     *,
+    score_mod: Callable[..., Any] | None = None,
     mask: Array | None = None,
     key_mask: Array | None = None,
     bias: Array | None = None,
@@ -63,6 +65,7 @@ def attention(
         s = scale * q_i . k_j
         s = softcap * tanh(s / softcap)
         s += bias[i, j] - alibi[h] * |p - j|
+        s = score_mod(s, b, h, i, j)
 
     All restrictions intersect. A query that sees no key gives zeros.
 
@@ -70,7 +73,10 @@ def attention(
         q: (*batch, H, Lq, D), a PyTorch tensor, a JAX array or a NumPy array. Batch axes broadcast.
         k: (*batch, Hkv, Lk, D). Query head h uses key head h // (H / Hkv).
         v: (*batch, Hkv, Lk, Dv).
-        mask: bool, (Lq, Lk) or broadcasting from the full rank to (*batch, H, Lq, Lk). True means attend.
+        score_mod: (score, b, h, i, j) -> score: scalar code in the framework's operations, compiled into the kernels.
+            It may index arrays that it captures, which get gradients. b is the flattened batch index.
+        mask: bool, (Lq, Lk) or broadcasting from the full rank to (*batch, H, Lq, Lk). True means attend. Or a block
+            mask, from `block_mask` or from PyTorch.
         key_mask: bool or 0/1, (*batch, Lk). Padded keys cost nothing and may hold NaN.
         bias: float, shaped like `mask`. Differentiable; -inf hides a key.
         causal: keep j <= p.
@@ -92,7 +98,7 @@ def attention(
     """
     framework = framework_of(q)
     scores = scale, softcap, alibi, sinks, dropout, seed
-    call = dense_call(framework, q, k, v, mask, key_mask, bias, causal, window, q_offset, *scores, layout)
+    call = dense_call(framework, q, k, v, mask, key_mask, bias, causal, window, q_offset, *scores, layout, score_mod)
     return _run(framework, call, return_lse, backend)
 
 

@@ -9,12 +9,13 @@ from heedful._core.signature import Takes
 from heedful._ops.attention import reference
 from heedful._ops.attention.cpu import plan
 from heedful._ops.attention.options import seeds_for
-from heedful._ops.attention.spec import SIGNATURE, AttentionCall
+from heedful._ops.attention.spec import FUNCTION_FIELDS, SIGNATURE, AttentionCall
 
 _TILED_OPTIONS = (
     "bias scales sinks mask key_mask offsets alibi seeds q_bounds k_bounds "
     "q_offset left right scale softcap dropout first_query first_key heads_last"
 )
+_WITH_FUNCTIONS = Takes(SIGNATURE, f"{_TILED_OPTIONS} {FUNCTION_FIELDS}")
 
 
 def _native(arrays: Arrays) -> Native | None:
@@ -42,9 +43,9 @@ EXACT = Operation(
     reference=reference.attend,
     quadratic_reference=True,
     paths={
-        "cpu": Path(plan.__name__, Takes(SIGNATURE, _TILED_OPTIONS)),
+        "cpu": Path(plan.__name__, _WITH_FUNCTIONS, has_tangents=True, has_hessian=True),
         "triton": Path(f"{__package__}.triton.plan", Takes(SIGNATURE, _TILED_OPTIONS), triton_size_refusal),
-        "xla": Path(f"{__package__}.xla.passes", Takes(SIGNATURE, _TILED_OPTIONS)),
+        "xla": Path(f"{__package__}.xla.passes", _WITH_FUNCTIONS),
     },
     native=_native,
     with_draws=with_seeds,

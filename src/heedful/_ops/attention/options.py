@@ -19,6 +19,9 @@ from heedful._core.checks import (
     with_rank,
 )
 from heedful._core.inputs import accumulating, check_inputs, check_key_mask
+from heedful._frameworks import Framework
+from heedful._ops.attention.block_masks import is_block_mask, with_block_mask
+from heedful._ops.attention.functions import with_score_mod
 from heedful._ops.attention.spec import FARTHEST, FARTHEST_IN_32_BITS, SOFTCAP_RANGE, AttentionCall
 
 
@@ -39,6 +42,8 @@ def _pairwise(name: str, array: Array, q: Array, keys: int) -> Array:
 
 
 def _mask(arrays: Arrays, mask: Any, q: Array, keys: int) -> Array:
+    if callable(mask):
+        raise TypeError(f"mask must be {arrays.KIND} or a block mask, got a function; give it to heedful.block_mask")
     mask = check_array(arrays, "mask", mask, q)
     cure = "pass additive values as bias, or turn zeros and ones into `mask != 0`"
     check_dtype(arrays, "mask", mask, ("bool",), "bool, with True meaning attend", cure)
@@ -175,7 +180,7 @@ def window_sides(arrays: Arrays, causal: Any, window: Any) -> tuple[int | None, 
 
 
 def dense_call(
-    arrays: Arrays,
+    arrays: Framework,
     q: Any,
     k: Any,
     v: Any,
@@ -192,11 +197,12 @@ def dense_call(
     dropout: Any = 0.0,
     seed: Any = None,
     layout: Any = "bhld",
+    score_mod: Any = None,
 ) -> AttentionCall:
     heads_last = check_layout(layout)
     q, k, v = check_inputs(arrays, q, k, v, heads_last)
     left, right = window_sides(arrays, causal, window)
-    offsets = None
+    offsets, in_blocks = None, mask is not None and is_block_mask(mask)
     if q_offset is not None and arrays.is_integer(q_offset):
         q_offset = _clamped(arrays, int(q_offset))
     elif q_offset is not None:
@@ -208,7 +214,7 @@ def dense_call(
         q,
         k,
         v,
-        **pairwise_options(arrays, q, k.shape[-2], mask, bias),
+        **pairwise_options(arrays, q, k.shape[-2], None if in_blocks else mask, bias),
         key_mask=None if key_mask is None else check_key_mask(arrays, key_mask, q, k),
         offsets=offsets,
         q_offset=q_offset,
@@ -216,6 +222,10 @@ def dense_call(
         right=right,
         heads_last=heads_last,
     )
+    if in_blocks:
+        call = with_block_mask(arrays, call, mask)
+    if score_mod is not None:
+        call = with_score_mod(arrays, call, score_mod)
     return with_score_options(arrays, call, scale, softcap, alibi, sinks, dropout, seed)
 
 

@@ -4,6 +4,7 @@ import math
 
 from heedful._core import dropout
 from heedful._core.arrays import Array, Arrays
+from heedful._ops.attention.functions import kept_pairs, modified_scores
 from heedful._ops.attention.spec import AttentionCall, SoftmaxOutputs
 from heedful._ops.attention.visibility import Places, in_reach, intersect, places, without_unreachable
 
@@ -29,9 +30,10 @@ def _per_query(arrays: Arrays, per_sequence: Array, at: Places) -> Array:
     return arrays.xp.take_along_axis(per_sequence, at.sequence, axis=-2)
 
 
-def visible_pairs(call: AttentionCall, reach: Array) -> Array:
+def visible_pairs(arrays: Arrays, call: AttentionCall, at: Places, reach: Array) -> Array:
     """What `reach`, the mask and the bias all allow, or None for everything."""
-    return intersect(reach, call.mask, None if call.bias is None else call.bias != -math.inf)
+    by_bias = None if call.bias is None else call.bias != -math.inf
+    return intersect(reach, call.mask, kept_pairs(arrays, call, at), by_bias)
 
 
 def final_scores(arrays: Arrays, call: AttentionCall, at: Places, reach: Array, visible: Array) -> Array:
@@ -48,6 +50,8 @@ def final_scores(arrays: Arrays, call: AttentionCall, at: Places, reach: Array, 
         scores = scores - _per_query(arrays, call.alibi, at) * distance
     if call.bias is not None:
         scores = scores + widen(arrays, call.bias)
+    if call.score_mod:
+        scores = modified_scores(arrays, call, at, scores, visible)
     return scores if visible is None else xp.where(visible, scores, -math.inf)
 
 
@@ -82,7 +86,7 @@ def after_dropout(arrays: Arrays, call: AttentionCall, at: Places, weights: Arra
 
 
 def _weights(arrays: Arrays, call: AttentionCall, at: Places, reach: Array) -> tuple[Array, Array]:
-    xp, visible = arrays.xp, visible_pairs(call, reach)
+    xp, visible = arrays.xp, visible_pairs(arrays, call, at, reach)
     scores = final_scores(arrays, call, at, reach, visible)
     weights, lse = softmax(arrays, xp.concat([scores, sink_logits(arrays, call, at)], axis=-1))
     weights = weights[..., :-1] if visible is None else xp.where(visible, weights[..., :-1], 0.0)

@@ -17,7 +17,7 @@ LINEAR = Operation(
     reference=reference.attend,
     quadratic_reference=False,
     paths={
-        "cpu": Path(plan.__name__, _TAKES),
+        "cpu": Path(plan.__name__, _TAKES, has_tangents=True),
         "triton": Path(f"{__package__}.triton.plan", _TAKES, triton_size_refusal),
         "xla": Path(f"{__package__}.xla", _TAKES),
     },

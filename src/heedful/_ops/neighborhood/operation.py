@@ -27,7 +27,7 @@ NEIGHBORHOOD = Operation(
     reference=reference.attend,
     quadratic_reference=True,
     paths={
-        "cpu": Path(plan.__name__, _TAKES),
+        "cpu": Path(plan.__name__, _TAKES, has_tangents=True, has_hessian=True),
         "triton": Path(f"{__package__}.triton.plan", _TAKES, triton_size_refusal),
         "xla": Path(f"{__package__}.xla", _TAKES),
     },

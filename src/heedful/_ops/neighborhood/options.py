@@ -6,6 +6,7 @@ from typing import Any
 from heedful._core.arrays import Array, Arrays
 from heedful._core.checks import FLOATS, check_array, check_dtype, check_flag, type_name, with_rank
 from heedful._core.inputs import accumulating, check_inputs
+from heedful._frameworks import Framework
 from heedful._ops.attention.options import dense_call
 from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.neighborhood.spec import SHARED_FIELDS, NeighborhoodCall
@@ -108,7 +109,7 @@ def _extras(arrays: Arrays, keys: Any, values: Any, call: AttentionCall) -> tupl
 
 
 def neighborhood_call(
-    arrays: Arrays, q: Any, k: Any, v: Any, windows: tuple[Any, ...], rpb: Any, key_mask: Any, *others: Any
+    arrays: Framework, q: Any, k: Any, v: Any, windows: tuple[Any, ...], rpb: Any, key_mask: Any, *others: Any
 ) -> NeighborhoodCall:
     """`windows` are kernel_size, dilation, stride and causal; `others` are the extras, scale, dropout and seed.
 

@@ -37,10 +37,11 @@ def forward(call: NeighborhoodCall, wanted: Wanted) -> dict[str, Array]:
 
 def backward(call: NeighborhoodCall, saved: Mapping[str, Array], wanted: Wanted) -> dict[str, Array]:
     (own_keys, *extra_keys), upstream = _key_sets(call), engine.upstream_of(arrays, saved)
-    own = engine.backward(arrays, own_keys, upstream, "rpb" in wanted, "scales" in wanted)
+    scales = ["scales"] if "scales" in wanted else []
+    own = engine.backward(arrays, own_keys, upstream, ["bias", *scales] if "rpb" in wanted else scales)
     gradients = {"q": own.q, "k": own.k, "v": own.v, "rpb": own.bias, "scales": own.scales}
     if extra_keys:
-        extra = engine.backward(arrays, extra_keys[0], upstream, False, "scales" in wanted)
+        extra = engine.backward(arrays, extra_keys[0], upstream, scales)
         gradients |= {"q": own.q + extra.q, "extra_keys": extra.k, "extra_values": extra.v}
         gradients["scales"] = own.scales + extra.scales if "scales" in wanted else None
     return gradients

@@ -9,24 +9,20 @@ from heedful._cpu.products.views import Matrix, row_major
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.lookahead import prefetch_operand
 from heedful._cpu.simd.memory import Bytes, Floats
-from heedful._cpu.simd.rows import copy_plain_row, is_plain, read_row, transpose
+from heedful._cpu.simd.rows import copy_plain_row, is_plain, read_row
 from heedful._cpu.simd.vectors import (
     lane_numbers,
     larger,
-    load,
     smaller,
-    splat,
     splat_word,
-    store_sums,
     store_words,
     whole_vectors,
 )
-from heedful._cpu.target import LANES, PANEL
+from heedful._cpu.target import LANES
 from heedful._ops.attention.cpu.dropout import hash_keys
 from heedful._ops.attention.cpu.job import AttentionJob
 from heedful._ops.attention.cpu.pages import head_address, locate_keys, prefetch_pages, row_in_pages
-from heedful._ops.attention.cpu.tiles import read_rows
-from heedful._ops.attention.cpu.workspace import Tile, Workspace, sample_address
+from heedful._ops.attention.cpu.workspace import Workspace, sample_address
 
 
 @inline
@@ -127,22 +123,6 @@ def seen_span(work: Workspace) -> tuple[int, int]:
     return first, work.block.slot_keys[work.seen.first + work.seen.count - 1] + 1 - first
 
 
-@helper
-def _read_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
-    """Tell whether `mask` lets anything through. If it also hides something, leave it in `work.pairs`."""
-    first, span = seen_span(work)
-    read_rows(job, work, tile, work.rows, job.mask, first, span, work.ones)
-    rows, counts = work.rows, splat(0.0)
-    for index in range(0, tile.count * whole_vectors(span), LANES):
-        counts = counts + load(rows, index)
-    store_sums(work.lanes.sums, counts, counts, counts, counts)
-    allowed = work.lanes.sums[0]
-    work.seen.partly_masked = 0 < allowed < tile.count * span
-    if work.seen.partly_masked:
-        transpose(work.pairs, PANEL, rows, whole_vectors(span), tile.count, span)
-    return allowed > 0
-
-
 @inline
 def select_range(work: Workspace, first: int, end: int) -> bool:
     """Find the block's slots among the keys from `first` to `end`, and tell whether there are any."""
@@ -151,14 +131,3 @@ def select_range(work: Workspace, first: int, end: int) -> bool:
         work.block.slots_before[smaller(larger(end - work.block.start, 0), work.block.span)] - work.seen.first
     )
     return work.seen.count > 0
-
-
-@helper
-def select_slots(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
-    """Find the block's slots that the tile can see, and tell whether there are any."""
-    work.seen.partly_masked = False
-    if not select_range(
-        work, tile.queries[0] + work.problem.lowest, tile.queries[tile.count - 1] + work.problem.highest + 1
-    ):
-        return False
-    return _read_mask(job, work, tile) if job.mask.given else True

@@ -7,9 +7,10 @@ panel, and share all that follows with the forward kernel.
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.simd.vectors import load, smaller, splat, store
 from heedful._cpu.target import LANES
-from heedful._ops.attention.cpu.blocks import select_block, select_slots
+from heedful._ops.attention.cpu.blocks import select_block
 from heedful._ops.attention.cpu.job import STEP_KEYS, ForwardJob
 from heedful._ops.attention.cpu.scores import finish_scores
+from heedful._ops.attention.cpu.seeing import select_slots
 from heedful._ops.attention.cpu.softmax import finish_tile, softmax_step, start_item
 from heedful._ops.attention.cpu.stream import add_panel_sums, panel_dots
 from heedful._ops.attention.cpu.tiles import read_rows

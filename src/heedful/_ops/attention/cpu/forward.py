@@ -4,10 +4,11 @@ from heedful._cpu.compiler.language import helper
 from heedful._cpu.simd.rows import transpose
 from heedful._cpu.simd.vectors import smaller
 from heedful._cpu.target import PANEL
-from heedful._ops.attention.cpu.blocks import prefetch_keys, select_block, select_slots
+from heedful._ops.attention.cpu.blocks import prefetch_keys, select_block
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, ForwardJob
 from heedful._ops.attention.cpu.products import load_queries, multiply_scores, stage_block, weigh_values
 from heedful._ops.attention.cpu.scores import finish_scores
+from heedful._ops.attention.cpu.seeing import select_slots
 from heedful._ops.attention.cpu.softmax import finish_tile, select_item, softmax_step, start_item
 from heedful._ops.attention.cpu.tiles import prefetch_chunk, prefetch_pairs
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, kernel_over, tile_at

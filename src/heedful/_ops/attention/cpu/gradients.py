@@ -21,9 +21,24 @@ from heedful._ops.attention.cpu.workspace import Tile, Workspace
 
 
 @helper
-def start_tile(job: BackwardJob, work: Workspace, tile: Tile) -> None:
+def read_stats(job: BackwardJob, work: Workspace, tile: Tile) -> None:
     read_lanes(job, work, tile, tile.row_max, job.stats, 0)
     read_lanes(job, work, tile, tile.row_sum, job.stats, 1)
+    for lane in range(0, tile.width, LANES):
+        total = load(tile.row_sum, lane)
+        store(tile.inverse_sum, lane, select(total == splat(0.0), total, splat(1.0) / total))
+
+
+@helper
+def find_sink_weights(job: BackwardJob, work: Workspace, tile: Tile, weights: Floats) -> None:
+    read_lanes(job, work, tile, weights, job.sinks, 0)
+    for lane in range(0, tile.width, LANES):
+        store(weights, lane, exp(load(weights, lane) - load(tile.row_max, lane)) * load(tile.inverse_sum, lane))
+
+
+@helper
+def start_tile(job: BackwardJob, work: Workspace, tile: Tile) -> None:
+    read_stats(job, work, tile)
     load_for_gradients(job, work, tile)
     fill(tile.d_q, PANEL * work.dim, 0.0)
 
@@ -35,8 +50,6 @@ def start_tile(job: BackwardJob, work: Workspace, tile: Tile) -> None:
     find_out_dots(job, work, tile)
     for lane in range(0, tile.width, LANES):
         store(tile.deltas, lane, load(work.lanes.dots, lane) - load(tile.deltas, lane))
-        total = load(tile.row_sum, lane)
-        store(tile.inverse_sum, lane, select(total == splat(0.0), total, splat(1.0) / total))
 
 
 @helper
@@ -119,8 +132,7 @@ def finish_tile(job: BackwardJob, work: Workspace, tile: Tile) -> None:
                 work.lanes.dots[lane] = 0.0
         write_lanes(job, work, tile, job.d_scales, job.rotation, work.lanes.dots)
     if job.d_sinks.given and job.rotation == 0:
-        read_lanes(job, work, tile, work.lanes.outgoing, job.sinks, 0)
+        find_sink_weights(job, work, tile, work.lanes.outgoing)
         for lane in range(0, tile.width, LANES):
-            weight = exp(load(work.lanes.outgoing, lane) - load(tile.row_max, lane)) * load(tile.inverse_sum, lane)
-            store(work.lanes.outgoing, lane, splat(0.0) - weight * load(tile.deltas, lane))
+            store(work.lanes.outgoing, lane, splat(0.0) - load(work.lanes.outgoing, lane) * load(tile.deltas, lane))
         write_lanes(job, work, tile, job.d_sinks, 0, work.lanes.outgoing)

@@ -5,7 +5,7 @@ A *problem* is one sequence's key/value head with all the query heads that use i
 and `chunk_tiles` tiles make a *chunk*, which shares one pass over the keys, a *block* at a time.
 """
 
-from heedful._cpu.runtime.jobs import NO_EXTENSION, Extension, Job, Numbers, Operand
+from heedful._cpu.runtime.jobs import NO_EXTENSION, Callee, Extension, Job, Numbers, Operand
 from heedful._ops.attention.spec import SIGNATURE
 
 BLOCK_KEYS = 96  # a multiple of every LANES; its scores and a tile's queries fit in the first-level cache
@@ -40,6 +40,14 @@ class AttentionJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs)):
     key_lengths: Operand
     page_size: int = 0
     page_count: int = 0
+    score_routine: Callee = Callee()
+    last_score_float: int = 0  # of the function's tables
+    last_score_integer: int = 0
+    mask_routine: Callee = Callee()
+    last_mask_float: int = 0
+    last_mask_integer: int = 0
+    cell_queries: int = 1  # the block mask's block shape
+    cell_keys: int = 1
     extension: Extension = NO_EXTENSION  # for an operation that walks the keys in its own way
 
 
@@ -60,3 +68,10 @@ class BackwardJob(AttentionJob, operands=SIGNATURE.gradients):
     rotation: int = 0
     first_chunk: int = 0
     end_chunk: int = 0
+    backward_routine: Callee = Callee()
+
+
+class TangentJob(BackwardJob, operands=(*SIGNATURE.input_tangents, *SIGNATURE.output_tangents)):
+    """For the outputs' tangents; or with `d_out`, for those of the gradients, which go where the gradients would."""
+
+    tangent_routine: Callee = Callee()

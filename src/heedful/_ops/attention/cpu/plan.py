@@ -12,14 +12,14 @@ from heedful._core.operation import Wanted
 from heedful._core.signature import Takes
 from heedful._core.strides import ceil_div
 from heedful._cpu.products.choice import product_for
-from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH, Numbers
-from heedful._cpu.runtime.kernel import Kernel, variants_of
+from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH, Callee, Numbers
+from heedful._cpu.runtime.kernel import Kernel, kernel_from, variants_of
 from heedful._cpu.runtime.launch import Launcher
 from heedful._cpu.runtime.layouts import Result, result
-from heedful._cpu.runtime.plans import LENGTH_STEP, Plans, output_results
+from heedful._cpu.runtime.plans import LENGTH_STEP, Plans, output_results, tangent_results
 from heedful._cpu.runtime.programs import FLOPS_PER_LAUNCH, Program, Stage
 from heedful._cpu.target import PANEL, TARGET, padded
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob, TangentJob
 from heedful._ops.attention.spec import FARTHEST, SIGNATURE, AttentionCall
 
 _TILED_PRODUCTS = "float32", "bfloat16"
@@ -28,11 +28,14 @@ DECODE = Kernel("heedful._ops.attention.cpu.decode", "attention_decode")
 BACKWARD = variants_of("heedful._ops.attention.cpu.backward", "attention_backward", _TILED_PRODUCTS)
 SINGLE_FORWARD = Kernel("heedful._ops.attention.cpu.single", "single_forward")
 SINGLE_BACKWARD = Kernel("heedful._ops.attention.cpu.single", "single_backward")
+TANGENTS = Kernel("heedful._ops.attention.cpu.forward_mode", "attention_tangents")
+HESSIAN = Kernel("heedful._ops.attention.cpu.forward_mode", "attention_hessian")
 
 DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = LENGTH_STEP
 ITEMS_PER_THREAD = 4  # enough that the threads finish close together
 _WINDOW_TILES = 4
+_TABLE_COPY_BYTES = 32 << 20  # for all the copies of a captured table's gradient, unless it is so large itself
 _UNBOUNDED = 2 * FARTHEST
 _SINGLE_TAKES = Takes(
     SIGNATURE, "bias key_mask offsets seeds q_offset left right scale dropout first_query first_key heads_last"
@@ -87,6 +90,20 @@ def _is_single(call: AttentionCall, work: Work) -> bool:
     return work.rows == 1 and not _SINGLE_TAKES.untaken(call)
 
 
+def _routine(purpose: str, text: str) -> Kernel | Callee:
+    return kernel_from("heedful._ops.attention.cpu.lowering", f"{purpose}_routine", text) if text else Callee()
+
+
+def _function_fields(call: AttentionCall) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for role, purpose, text in ("score", "scores", call.score_mod), ("mask", "mask", call.mask_mod):
+        if text:
+            fields[f"{role}_routine"] = _routine(purpose, text)
+            fields[f"last_{role}_float"] = getattr(call, f"{role}_floats").shape[-1] - 1
+            fields[f"last_{role}_integer"] = getattr(call, f"{role}_integers").shape[-1] - 1
+    return fields | dict(zip(("cell_queries", "cell_keys"), call.block_shape, strict=False))
+
+
 def job_for(kind: type[AnyJob], call: AttentionCall, **schedule: Any) -> AnyJob:
     *batch, heads, q_length, dim = call.q.shape
     kv_heads, k_length, value_dim = call.v.shape[-3:]
@@ -110,6 +127,7 @@ def job_for(kind: type[AnyJob], call: AttentionCall, **schedule: Any) -> AnyJob:
         keep_scale=dropout.keep_scale(call.dropout),
         first_query=call.first_query or 0,
         first_key=call.first_key or 0,
+        **_function_fields(call),
         **schedule,
     )
 
@@ -176,10 +194,12 @@ def tiled_stage(call: AttentionCall, threads: int, **operands: str) -> Stage:
     return Stage(FORWARD[product_for(call.q.dtype)], job, work.problems * chunks, item_flops)
 
 
-def _bias_groups(call: AttentionCall, bias_shape: Sequence[int]) -> tuple[Numbers, int]:
-    """The problems, ordered so that those that add to the same bias gradient are neighbours; and how many do."""
+def _bias_groups(call: AttentionCall, gradient_shapes: Sequence[Sequence[int]]) -> tuple[Numbers, int]:
+    """The problems, ordered so that those that add to the same gradients are neighbours; and how many do."""
     shape = call.k.shape[:-2]
-    shared = [axis for axis, size in enumerate(shape) if bias_shape[axis] == 1 and size > 1]
+    if not gradient_shapes:
+        return Numbers(), 1
+    shared = [axis for axis, size in enumerate(shape) if size > 1 and any(x[axis] == 1 for x in gradient_shapes)]
     separate = [axis for axis in range(len(shape)) if axis not in shared]
     order = np.arange(math.prod(shape)).reshape(shape).transpose(separate + shared)
     return Numbers(order.ravel().tolist()), math.prod(shape[axis] for axis in shared)
@@ -200,17 +220,27 @@ def _bias_gradient(call: AttentionCall) -> Result:
     return result(shape, call.bias.dtype if written_once else "float32", zeroed=True)
 
 
+def _table_copies(call: AttentionCall, threads: int) -> tuple[Sequence[int], int]:
+    """The problems that have a copy of the table's gradient, as a shape; and in how many parts at most."""
+    table_bytes, problems = 4 * call.score_floats.shape[-1], call.k.shape[:-2]
+    if table_bytes * max(math.prod(problems), 2 * threads) <= _TABLE_COPY_BYTES:
+        return problems, threads
+    return call.score_floats.shape[:-2], max(_TABLE_COPY_BYTES // table_bytes, 2)
+
+
 def _plan_backward(
     call: AttentionCall, saved: Collection[str], wanted: Wanted, threads: int, packing: Packing | None
 ) -> Program:
-    """A gradient that is added to more than once is float32."""
+    """Or with tangents among the `saved`, the gradients' tangents. What is added to more than once is float32."""
+    is_second = "t_out" in saved
     work, rows, dtype = measure(call, packing), call.q.shape[:-1], call.q.dtype
     d_bias = _bias_gradient(call) if "bias" in wanted else None
-    order, bias_group_size = _bias_groups(call, d_bias.shape) if d_bias else (Numbers(), 1)
+    copies, most_parts = _table_copies(call, threads) if "score_floats" in wanted else (None, threads)
+    order, bias_group_size = _bias_groups(call, [shape for shape in (d_bias and d_bias.shape, copies) if shape])
     bias_groups = work.problems // bias_group_size
-    parts = _count_parts(bias_groups, work, threads) if bias_groups else 1
-    row_floats = 3 * call.q.shape[-1] + 2 * call.v.shape[-1]
-    row_flops = 2.5 * max(bias_group_size, 1) * work.row_flops / parts
+    parts = min(_count_parts(bias_groups, work, threads), most_parts) if bias_groups else 1
+    row_floats = (5 if is_second else 3) * call.q.shape[-1] + 2 * call.v.shape[-1]
+    row_flops = (5 if is_second else 2.5) * max(bias_group_size, 1) * work.row_flops / parts
     chunk_tiles, chunks = _cut_rows(work.rows, row_floats, row_flops, 1 if parts == 1 else ITEMS_PER_THREAD * parts)
     results = {
         "d_q": result(call.q.shape, dtype if parts == 1 else "float32", call.heads_last, work.has_gaps),
@@ -218,9 +248,13 @@ def _plan_backward(
         "d_v": result(call.v.shape, dtype if chunks == 1 else "float32", call.heads_last, work.has_gaps),
     }
     optional = {"bias": d_bias, "scales": result((*rows, parts), zeroed=True), "sinks": result((*rows, 1), zeroed=True)}
+    optional["score_floats"] = result((*copies, parts, call.score_floats.shape[-1]), zeroed=True) if copies else None
     results |= {f"d_{name}": gradient for name, gradient in optional.items() if gradient and name in wanted}
-    job = job_for(BackwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
-    job = job.replace(problem_order=order, bias_group_size=bias_group_size)
+    job = job_for(TangentJob if is_second else BackwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, parts=parts)
+    routine = _routine("hessian" if is_second else "gradients", call.score_mod)
+    job = job.replace(problem_order=order, bias_group_size=bias_group_size, backward_routine=routine)
+    if is_second:
+        job = job.replace(tangent_routine=_routine("tangents", call.score_mod))
 
     chunk_flops = padded(min(work.rows, chunk_tiles * PANEL)) * row_flops + 1
     item_chunks = min(1 + int(FLOPS_PER_LAUNCH / chunk_flops), ceil_div(chunks, parts))
@@ -229,10 +263,21 @@ def _plan_backward(
         for rotation in range(parts)
         for first in range(0, chunks, item_chunks * parts)
     ]
-    kernel = SINGLE_BACKWARD if _is_single(call, work) else BACKWARD[product_for(dtype)]
+    kernel = HESSIAN if is_second else SINGLE_BACKWARD if _is_single(call, work) else BACKWARD[product_for(dtype)]
     return Program(
         [Stage(kernel, job, bias_groups * parts, item_chunks * chunk_flops) for job in jobs], results, threads
     )
 
 
-PLANS = Plans(SIGNATURE, plan_forward, _plan_backward, facts=_packing, growing_axis="keys")
+def _plan_tangents(call: AttentionCall, threads: int, packing: Packing | None) -> Program:
+    work = measure(call, packing)
+    least_chunks = ceil_div(ITEMS_PER_THREAD * threads, max(work.problems, 1)) if threads > 1 else 1
+    row_floats, row_flops = 2 * call.q.shape[-1] + call.v.shape[-1], 2.5 * work.row_flops
+    chunk_tiles, chunks = _cut_rows(work.rows, row_floats, row_flops, least_chunks)
+    routine = _routine("tangents", call.score_mod)
+    job = job_for(TangentJob, call, chunk_tiles=chunk_tiles, chunks=chunks, tangent_routine=routine)
+    stage = Stage(TANGENTS, job, work.problems * chunks if work.rows else 0, chunk_tiles * PANEL * row_flops)
+    return Program([stage], tangent_results(SIGNATURE, call, zeroed=work.has_gaps), threads)
+
+
+PLANS = Plans(SIGNATURE, plan_forward, _plan_backward, _packing, growing_axis="keys", tangents=_plan_tangents)

@@ -16,7 +16,7 @@ from heedful._ops.attention.cpu.workspace import Tile, Workspace
 
 
 @helper
-def _dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int, spare: Floats) -> tuple[Floats, int]:
+def dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int, spare: Floats) -> tuple[Floats, int]:
     # Tiles read these rows many times over, and rows that lie far apart would evict each other from the cache.
     dense = operand.dtype == FLOAT32 and operand.column_stride == 4 and operand.row_stride == 4 * count
     if dense and not is_scattered(job, work):
@@ -27,10 +27,8 @@ def _dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int
 
 def _stage_rows(job: AttentionJob, work: Workspace, keys: Operand, values: Operand) -> None:
     block = work.block
-    block.keys, block.key_stride = _dense_rows(job, work, keys, job.dim, block.spare)
-    block.values, block.value_stride = _dense_rows(
-        job, work, values, job.value_dim, block.spare + BLOCK_KEYS * work.dim
-    )
+    block.keys, block.key_stride = dense_rows(job, work, keys, job.dim, block.spare)
+    block.values, block.value_stride = dense_rows(job, work, values, job.value_dim, block.spare + BLOCK_KEYS * work.dim)
 
 
 def _load_queries(job: AttentionJob, work: Workspace, tile: Tile) -> None:
@@ -66,7 +64,7 @@ def _find_out_dots(job: BackwardJob, work: Workspace, tile: Tile) -> None:
 
 
 @helper
-def _add_to_slots(work: Workspace, tile: Tile, slots: Floats, panel: Floats, rows: Floats, width: int) -> None:
+def add_to_slots(work: Workspace, tile: Tile, slots: Floats, panel: Floats, rows: Floats, width: int) -> None:
     """slots[key] += the sum over the tile's lanes of panel[key, lane] * rows[lane]."""
     target, sizes = Rows(slots + work.seen.first * width, width), Sizes(work.seen.count, width, tile.count)
     matmul(target, work.ones, row_major(panel, PANEL), Rows(rows, width), sizes, work.ahead)
@@ -74,14 +72,14 @@ def _add_to_slots(work: Workspace, tile: Tile, slots: Floats, panel: Floats, row
 
 def _differentiate_values(job: BackwardJob, work: Workspace, tile: Tile, weights: Floats) -> None:
     """Add to the values' gradients, and put the weights' in `work.d_scores`."""
-    _add_to_slots(work, tile, work.block.d_values, weights, tile.d_out_rows, work.value_dim)
+    add_to_slots(work, tile, work.block.d_values, weights, tile.d_out_rows, work.value_dim)
     sizes = Sizes(work.seen.count, tile.width, job.value_dim)
     matmul(panel_rows(work.d_scores), Floats(0), seen_values(work), panel_rows(tile.d_out), sizes, work.ahead)
 
 
 def _differentiate_product(job: BackwardJob, work: Workspace, tile: Tile) -> None:
     """From the gradients of q . k in `work.d_scores`, add to those of the keys and the queries."""
-    _add_to_slots(work, tile, work.block.d_keys, work.d_scores, tile.q_rows, work.dim)
+    add_to_slots(work, tile, work.block.d_keys, work.d_scores, tile.q_rows, work.dim)
     keys, sizes = transposed(seen_keys(work)), Sizes(job.dim, tile.width, work.seen.count)
     matmul(panel_rows(tile.d_q), work.ones, keys, panel_rows(work.d_scores), sizes, work.ahead)
 

@@ -1,11 +1,13 @@
-"""From q . k to the final score: softcap, bias, ALiBi and hiding. Each is a pass that plain tiles skip.
+"""From q . k to the final score: softcap, bias, ALiBi, hiding and the score function. Plain tiles skip each pass.
 
-A hidden score is replaced by -inf, never added to, so that a hidden key's size cannot matter.
+A hidden score is replaced by -inf, never added to, so that a hidden key's size cannot matter. The score function
+comes last, and its routine leaves -inf as it is.
 """
 
 from heedful._cpu.compiler.language import helper
+from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.functions import INFINITY, tanh
-from heedful._cpu.simd.rows import transpose
+from heedful._cpu.simd.rows import copy, transpose
 from heedful._cpu.simd.vectors import (
     absolute,
     load,
@@ -19,6 +21,7 @@ from heedful._cpu.simd.vectors import (
 )
 from heedful._cpu.target import LANES, PANEL
 from heedful._ops.attention.cpu.blocks import seen_span
+from heedful._ops.attention.cpu.calling import call_score_routine
 from heedful._ops.attention.cpu.job import AttentionJob
 from heedful._ops.attention.cpu.tiles import read_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace
@@ -32,7 +35,7 @@ def _cap(job: AttentionJob, work: Workspace, tile: Tile) -> None:
             squashed = tanh(load(work.scores, index) * inverse)
             store(work.scores, index, squashed * cap)
             if backward:
-                store(work.cap_slopes, index, splat(1.0) - squashed * squashed)
+                store(work.squashed, index, squashed)
 
 
 @helper
@@ -76,6 +79,22 @@ def _hide_outside_window(work: Workspace, tile: Tile) -> None:
 
 
 @helper
+def _apply_verdicts(work: Workspace, tile: Tile) -> None:
+    scores, kept = work.scores, work.seen.kept
+    for lane in range(0, tile.width, LANES):
+        for index in range(lane, work.seen.count * PANEL, PANEL):
+            store(scores, index, select(load(kept, index) == splat(0.0), splat(-INFINITY), load(scores, index)))
+
+
+@helper
+def read_pairs(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand) -> None:
+    """Fill `work.pairs` from a bias, or its tangent."""
+    first, span = seen_span(work)
+    read_rows(job, work, tile, work.rows, operand, first, span, work.ones)
+    transpose(work.pairs, PANEL, work.rows, whole_vectors(span), tile.count, span)
+
+
+@helper
 def finish_scores(job: AttentionJob, work: Workspace, tile: Tile) -> None:
     if job.softcap:
         _cap(job, work, tile)
@@ -83,9 +102,14 @@ def finish_scores(job: AttentionJob, work: Workspace, tile: Tile) -> None:
         _subtract_distances(work, tile)
     if work.seen.partly_masked:
         _apply_pairs(work, tile, False)
+    if work.seen.has_verdicts:
+        _apply_verdicts(work, tile)
     if job.bias.given:
-        first, span = seen_span(work)
-        read_rows(job, work, tile, work.rows, job.bias, first, span, work.ones)
-        transpose(work.pairs, PANEL, work.rows, whole_vectors(span), tile.count, span)
+        read_pairs(job, work, tile, job.bias)
         _apply_pairs(work, tile, True)
     _hide_outside_window(work, tile)
+    if job.score_floats.given:
+        if work.differentiates:
+            copy(work.unmodified, work.scores, work.seen.count * PANEL)
+        work.routine.scores = work.routine.results = work.scores
+        call_score_routine(job, work, tile, job.score_routine)

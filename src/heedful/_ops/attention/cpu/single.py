@@ -21,10 +21,11 @@ from heedful._cpu.simd.vectors import (
     store_sums,
 )
 from heedful._cpu.target import LANES
-from heedful._ops.attention.cpu.blocks import keys_address, select_block, select_slots
+from heedful._ops.attention.cpu.blocks import keys_address, select_block
 from heedful._ops.attention.cpu.dropout import drop_along_keys
 from heedful._ops.attention.cpu.gradients import clear_key_gradients
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob
+from heedful._ops.attention.cpu.seeing import select_slots
 from heedful._ops.attention.cpu.softmax import finish_tile, start_item
 from heedful._ops.attention.cpu.stream import add_row_sums, row_dots
 from heedful._ops.attention.cpu.tiles import (

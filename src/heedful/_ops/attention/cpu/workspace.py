@@ -19,10 +19,10 @@ from heedful._cpu.simd.rows import fill
 from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
 from heedful._cpu.target import PANEL
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob, TangentJob
 from heedful._ops.attention.spec import FARTHEST
 
-for _job in AttentionJob, ForwardJob, BackwardJob:
+for _job in AttentionJob, ForwardJob, BackwardJob, TangentJob:
     record(_job)
 AnyJob = TypeVar("AnyJob", bound=AttentionJob)
 
@@ -33,6 +33,7 @@ class Tile(Record):
     width: int  # count, rounded up to whole vectors
     queries: Annotated[Ints, PANEL]  # each lane's query, counted from the start of its sequence
     heads: Annotated[Ints, PANEL]
+    head_indices: Annotated[Ints, PANEL]  # as a score or mask function knows them
     scales: Annotated[Floats, PANEL]
     slopes: Annotated[Floats, PANEL]
     hashes: Annotated[Ints, PANEL]
@@ -46,6 +47,12 @@ class Tile(Record):
     q_rows: Floats
     d_out: Floats
     d_out_rows: Floats
+    t_scales: Floats  # and these only with tangents
+    t_lse: Floats
+    t_deltas: Floats
+    t_q: Floats  # of the scaled queries
+    t_q_rows: Floats
+    first_d_q: Floats  # the gradient itself, while `d_q` has its tangent
 
 
 @record
@@ -59,6 +66,7 @@ class Problem(Record):
     k_start: int
     k_length: int
     table: int  # with pages, the address of its row of the page table
+    cells: int  # with a block mask, the address of its sample's summary
     row_count: int
     offset: int
     lowest: int
@@ -105,7 +113,53 @@ class Seen(Record):
 
     first: int
     count: int
-    partly_masked: bool
+    partly_masked: bool  # by a dense mask
+    has_verdicts: bool  # from a mask function
+    kept: Floats  # a panel of them: 1 or 0
+
+
+@record
+class RoutineArguments(Record):
+    """What a score or mask function's routine is told. Each reads only the panels that it needs."""
+
+    sample: int
+    row_count: int
+    width: int
+    queries: Ints
+    heads: Ints
+    key_count: int
+    keys: Ints
+    floats: int  # the tables' addresses, and their strides in bytes
+    float_stride: int
+    last_float: int
+    integers: int
+    integer_stride: int
+    last_integer: int
+    t_floats: int
+    tangent_stride: int
+    d_floats: int  # 0 if no gradient is wanted
+    scores: Floats
+    t_scores: Floats
+    d_scores: Floats
+    t_d_scores: Floats
+    results: Floats
+
+
+@record
+class Tangents(Record):
+    """The block's, and panels for the current tile."""
+
+    has_keys: bool
+    keys: Floats
+    key_stride: int
+    has_values: bool
+    values: Floats
+    value_stride: int
+    spare: Floats
+    scores: Floats  # of q . k, then of the final scores, then of the weights
+    products: Floats  # of q . k, kept for the softcap's second derivative
+    unmodified: Floats  # of the score function's inputs
+    first_d_scores: Floats  # the gradients themselves, while `work.d_scores` has their tangents
 
 
 @record
@@ -120,7 +174,9 @@ class PerLane(Record):
 @record
 class Workspace(Record):
     next_item: int  # -1 if it is not known yet
+    part: int  # backward, the item's
     differentiates: bool
+    has_tangents: bool
     dim: int  # job.dim, rounded up to whole vectors: the row stride in scratch
     value_dim: int
     tiles: int
@@ -130,6 +186,8 @@ class Workspace(Record):
     columns: Floats  # a panel of an operand's columns, for its dot products with another
     words: Floats  # in bfloat16: a panel of weights or their gradients, rounded and paired
     pair_of_rows: Floats  # and two float32 rows on their way into words
+    kept: Floats  # a panel for a mask function's verdicts
+    unmodified: Floats  # backward, a panel of the score function's inputs
     ones: Floats  # a row of each, as wide as any other
     zeros: Floats
     problem: Annotated[Problem, 1]
@@ -137,9 +195,11 @@ class Workspace(Record):
     block: Annotated[Block, 1]
     seen: Annotated[Seen, 1]
     lanes: Annotated[PerLane, 1]
+    routine: Annotated[RoutineArguments, 1]
+    tangents: Annotated[Tangents, 1]
     scores: Annotated[Floats, BLOCK_KEYS * PANEL]
     d_scores: Annotated[Floats, BLOCK_KEYS * PANEL]
-    cap_slopes: Annotated[Floats, BLOCK_KEYS * PANEL]  # the softcap's derivative
+    squashed: Annotated[Floats, BLOCK_KEYS * PANEL]  # backward, the softcap's tanh
     pairs: Annotated[Floats, BLOCK_KEYS * PANEL]  # a mask, a bias or its gradient, over the span of the seen slots
     ahead: Annotated[Lookahead, 1]
 
@@ -157,10 +217,17 @@ def _widest(work: Workspace) -> int:
     return larger(larger(work.dim, work.value_dim), BLOCK_KEYS)
 
 
-@helper
-def _lay_out(job: AttentionJob, work: Workspace, arena: Arena, differentiates: bool) -> None:
+@inline
+def _take_panel(arena: Arena, is_needed: bool) -> Floats:
+    return take_floats(arena, BLOCK_KEYS * PANEL if is_needed else 0)
+
+
+@inline
+def _lay_out(job: AttentionJob, work: Workspace, arena: Arena, differentiates: bool, has_tangents: bool) -> None:
     dim, value_dim, block = whole_vectors(job.dim), whole_vectors(job.value_dim), work.block
-    work.dim, work.value_dim, work.differentiates = dim, value_dim, differentiates
+    work.dim, work.value_dim, work.differentiates, work.has_tangents = dim, value_dim, differentiates, has_tangents
+    work.kept = _take_panel(arena, job.blocks.given)
+    work.unmodified = _take_panel(arena, differentiates and job.score_floats.given)
     work.ones, work.zeros = take_floats(arena, _widest(work)), take_floats(arena, _widest(work))
     work.rows, block.spare = (
         take_floats(arena, PANEL * _widest(work)),
@@ -173,6 +240,12 @@ def _lay_out(job: AttentionJob, work: Workspace, arena: Arena, differentiates: b
         work.words, work.pair_of_rows = take_floats(arena, BLOCK_KEYS * PANEL), take_floats(arena, 2 * _widest(work))
         block.paired = take_floats(arena, BLOCK_KEYS // 2 * larger(dim, value_dim))
     work.tile_bytes = _TILE_BYTES + 4 * PANEL * (3 * dim + 2 * value_dim if differentiates else dim + value_dim)
+    if has_tangents:
+        tangents = work.tangents
+        tangents.spare = take_floats(arena, BLOCK_KEYS * (dim + value_dim))
+        tangents.scores, tangents.first_d_scores = _take_panel(arena, True), _take_panel(arena, True)
+        tangents.products, tangents.unmodified = _take_panel(arena, True), _take_panel(arena, True)
+        work.tile_bytes += 4 * PANEL * (3 * dim + 3)
     work.tiles = take_bytes(arena, job.chunk_tiles * work.tile_bytes)
 
 
@@ -190,6 +263,12 @@ def _prepare(job: AttentionJob, work: Workspace) -> None:
             tile.d_out_rows = tile.d_out + PANEL * work.value_dim
         else:
             tile.sums = tile.q + PANEL * work.dim
+        if work.has_tangents:
+            tile.sums = tile.d_out  # a kernel has one or the other
+            tile.t_q = tile.d_out_rows + PANEL * work.value_dim
+            tile.t_q_rows, tile.first_d_q = tile.t_q + PANEL * work.dim, tile.t_q + 2 * PANEL * work.dim
+            tile.t_scales = tile.first_d_q + PANEL * work.dim
+            tile.t_lse, tile.t_deltas = tile.t_scales + PANEL, tile.t_scales + 2 * PANEL
 
 
 @inline
@@ -202,11 +281,11 @@ def kernel_over(
     extension_bytes: Callable[[AttentionJob], int] = _no_extension,
 ) -> Callable[[Queue, AnyJob, Arena], None]:
     """The kernel that gives each thread a workspace and calls `run_item` until the queue is empty."""
-    differentiates = run_item.__annotations__["job"] is BackwardJob
+    differentiates, has_tangents = (issubclass(run_item.__annotations__["job"], x) for x in (BackwardJob, TangentJob))
 
     @inline
     def lay_out(job: AttentionJob, work: Workspace, arena: Arena) -> None:
-        _lay_out(job, work, arena, differentiates)
+        _lay_out(job, work, arena, differentiates, has_tangents)
         work.extension = take_bytes(arena, extension_bytes(job))
 
     @inline
@@ -261,6 +340,8 @@ def select_problem(job: AttentionJob, work: Workspace, problem: int) -> None:
         work.problem.table = _sequence_address(job, work, job.page_table)
         length = read_integer(_sequence_address(job, work, job.key_lengths), job.key_lengths.dtype)
         k_length = smaller(larger(length, 0), k_length)
+    if job.blocks.given:
+        work.problem.cells = sample_address(job, work, job.blocks)
     work.problem.k_length, work.problem.row_count = k_length, q_length * job.group
 
     offset = k_length - q_length if job.align_ends else job.q_offset

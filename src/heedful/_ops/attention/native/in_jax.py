@@ -75,4 +75,5 @@ def attend_natively(call: AttentionCall, warn: bool) -> Array:
     )
 
 
-CUDNN_KERNEL = Native(native_refusal, attend_natively)  # it comes before "xla", and does not serve the CPU
+# It comes before "xla", and does not serve the CPU.
+CUDNN_KERNEL = Native(native_refusal, lambda call, wanted, warn: (attend_natively(call, warn),))

@@ -10,8 +10,10 @@ from heedful._core.fallback import warn_once
 from heedful._core.operation import Wanted
 from heedful._core.signature import Takes
 from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.fused import run_kernels
 from heedful._frameworks.torch.private import SDPA
 from heedful._ops.attention import reference
+from heedful._ops.attention.operation import EXACT
 from heedful._ops.attention.spec import SIGNATURE, AttentionCall
 from heedful._ops.attention.visibility import in_reach, intersect, places, without_unreachable
 
@@ -23,14 +25,14 @@ def native_refusal(call: AttentionCall, wanted: Wanted) -> str | None:
         "return_lse": wanted,
         "a dropout of 1": call.dropout == 1,
         "float64": call.q.dtype == torch.float64,
-        "forward-mode derivatives": arrays.under_forward_mode(),
+        "forward-mode derivatives": arrays.has_tangents(SIGNATURE.arrays(call).values()),
         "empty inputs": call.q.numel() == 0 or call.k.numel() == 0,
     }
     names = _TAKES.untaken(call) + [name for name, asked in lacking.items() if asked]
     return f"PyTorch's fused attention cannot serve {' or '.join(names)}" if names else None
 
 
-def _one_batch_axis(array: Tensor, batch: tuple[int, ...]) -> Tensor:
+def one_batch_axis(array: Tensor, batch: tuple[int, ...]) -> Tensor:
     """SDPA fuses four axes only."""
     array = array[(None,) * (len(batch) + 3 - array.ndim)]
     if all(size == 1 for size in array.shape[:-3]):
@@ -71,12 +73,14 @@ class _SecondDerivatives(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         if not torch.is_grad_enabled():
             return d_out, *[None] * (1 + len(SIGNATURE.differentiable))
-        warn_once("the reference", "the fused kernels have no second derivative")
         # Views, whose gradients stay apart even if q, k and v are one tensor.
         inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
-        out = reference.attend(
-            arrays, ctx.call._replace(**dict(zip(SIGNATURE.differentiable, inputs, strict=True)))
-        ).out
+        call = ctx.call._replace(**dict(zip(SIGNATURE.differentiable, inputs, strict=True)))
+        if d_out.is_cpu:
+            out = run_kernels("cpu", EXACT, call, ()).out
+        else:
+            warn_once("the reference", "the fused kernels have no second derivative here")
+            out = reference.attend(arrays, call).out
         trained = [x for x, needed in zip(inputs, ctx.needs_input_grad[2:], strict=True) if needed]
         gradients = iter(torch.autograd.grad(out, trained, d_out, create_graph=True))
         return None, None, *(next(gradients) if needed else None for needed in ctx.needs_input_grad[2:])
@@ -119,12 +123,12 @@ def _by_sdpa(call: AttentionCall, warn: bool) -> Tensor:
     # Comparisons of symbolic sizes are not bools until something branches on them.
     grouped = True if q.shape[-3] != k.shape[-3] else False  # noqa: SIM210
     out_shape = *q.shape[:-1], v.shape[-1]
-    q, k, v = (_one_batch_axis(array, batch) for array in (q, k, v))
+    q, k, v = (one_batch_axis(array, batch) for array in (q, k, v))
     out = SDPA(
         q,
         k,
         v,
-        attn_mask=None if mask is None else _one_batch_axis(mask, batch),
+        attn_mask=None if mask is None else one_batch_axis(mask, batch),
         dropout_p=call.dropout,
         is_causal=is_causal,
         scale=scale,

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from heedful._core.operation import Native
+from heedful._core.operation import Native, Wanted
 from heedful._cpu.runtime.verdicts import ours_is_faster
 from heedful._cpu.target import TARGET
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.fused import run_kernels
+from heedful._ops.attention.native.flex import attend_by_flex, flex_refusal
 from heedful._ops.attention.native.in_torch import attend_natively, native_refusal, needs_no_mask
 from heedful._ops.attention.operation import EXACT
 from heedful._ops.attention.spec import AttentionCall
@@ -56,7 +57,7 @@ def _may_be_faster(call: AttentionCall) -> bool:
 def _is_faster(call: AttentionCall) -> bool:
     """One of PyTorch's fused kernels must take the tensors as they are, and it does not say when none does."""
     q, k, v = call.q, call.k, call.v
-    if not _may_be_faster(call) or call.scales is not None or not needs_no_mask(call):
+    if not _may_be_faster(call) or call.scales is not None or call.indices is not None or not needs_no_mask(call):
         return False
     dim = q.shape[-1]
     if not (dim == v.shape[-1] and dim % 8 == 0 and dim <= 256 and all(x.stride(-1) == 1 for x in (q, k, v))):
@@ -68,9 +69,17 @@ def _is_faster(call: AttentionCall) -> bool:
             and all(map(_is_aligned, (q, k, v)))
             and max(math.prod(q.shape[:-3]), q.shape[-3]) <= _MOST_IN_A_GRID_AXIS
         )
-    if arrays.under_forward_mode() or call.dropout:
+    if arrays.has_tangents((q, k, v)) or call.dropout:
         return False
     return _sdpa_wins(q.dtype, any(map(arrays.requires_gradient, (q, k, v))))
 
 
-SDPA_KERNEL = Native(native_refusal, attend_natively, _is_faster, _may_be_faster)
+def _refusal(call: AttentionCall, wanted: Wanted) -> str | None:
+    return native_refusal(call, wanted) if call.indices is None else flex_refusal(call, wanted)
+
+
+def _run(call: AttentionCall, wanted: Wanted, warn: bool) -> tuple[torch.Tensor, ...]:
+    return (attend_natively(call, warn),) if call.indices is None else attend_by_flex(call, bool(wanted))
+
+
+SDPA_KERNEL = Native(_refusal, _run, _is_faster, _may_be_faster)

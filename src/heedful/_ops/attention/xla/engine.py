@@ -1,7 +1,7 @@
 """The online softmax over tiles, and its gradients. The scores within a tile are the reference's."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +18,12 @@ from heedful._ops.attention.xla.tiles import Block, KeySet, Tile, add, cut, for_
 class Gradients(NamedTuple):
     """Named as in an AttentionCall. None stands for one that is not wanted."""
 
-    q: Array
-    k: Array
-    v: Array
-    bias: Array
-    scales: Array
+    q: Array = None
+    k: Array = None
+    v: Array = None
+    bias: Array = None
+    scales: Array = None
+    score_floats: Array = None
 
 
 def _scores_and_values(arrays: Arrays, tile: Tile, inputs: Gradients) -> tuple[Array, Array]:
@@ -37,7 +38,7 @@ def forward(arrays: Arrays, key_sets: Sequence[KeySet]) -> SoftmaxOutputs:
     first_max = jnp.maximum(sinks, jnp.finfo(sinks.dtype).min)  # -inf minus -inf would be NaN
 
     def absorb(tile: Tile, row_max: Array, row_sum: Array, sums: Array) -> tuple[Array, Array, Array]:
-        scores, values = _scores_and_values(arrays, tile, Gradients(*[None] * 5))
+        scores, values = _scores_and_values(arrays, tile, Gradients())
         new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
         weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         added = reference.grouped_product(reference.after_dropout(arrays, tile.call, tile.at, weights), values)
@@ -58,7 +59,8 @@ def forward(arrays: Arrays, key_sets: Sequence[KeySet]) -> SoftmaxOutputs:
 
     out = jnp.zeros_like(call.q, shape=(*call.q.shape[:-1], call.v.shape[-1]))
     out, stats = for_each_block(call.q, attend, (out, jnp.zeros_like(sinks, shape=(*sinks.shape[:-1], 2))))
-    return SoftmaxOutputs(out, stats[..., :1] + jnp.log(stats[..., 1:]), stats)
+    row_max, row_sum = stats[..., :1], stats[..., 1:]
+    return SoftmaxOutputs(out, jnp.where(row_sum == 0, -math.inf, row_max + jnp.log(row_sum)), stats)
 
 
 class Upstream(NamedTuple):
@@ -81,7 +83,9 @@ def upstream_of(arrays: Arrays, saved: Mapping[str, Array]) -> Upstream:
 
 def _tile_gradients(arrays: Arrays, tile: Tile, inputs: Gradients, row: Upstream) -> Gradients:
     (scores, values), to_inputs = jax.vjp(lambda inputs: _scores_and_values(arrays, tile, inputs), inputs)
-    weights = jnp.where(scores == -math.inf, 0.0, jnp.exp(jnp.minimum(scores - row.row_max, 0)) * row.shares)
+    relative = scores - row.row_max
+    relative = relative - lax.stop_gradient(jnp.maximum(relative, 0))  # `minimum` would halve the largest's tangent
+    weights = jnp.where(scores == -math.inf, 0.0, jnp.exp(relative) * row.shares)
 
     def weigh(weights: Array, values: Array) -> Array:
         return reference.grouped_product(reference.after_dropout(arrays, tile.call, tile.at, weights), values)
@@ -92,11 +96,11 @@ def _tile_gradients(arrays: Arrays, tile: Tile, inputs: Gradients, row: Upstream
     return to_inputs((jnp.where(weights == 0, 0.0, d_scores), d_values))[0]
 
 
-def backward(arrays: Arrays, keys: KeySet, upstream: Upstream, bias: bool, scales: bool) -> Gradients:
-    """What one set of keys adds to the gradients, in the dtype of the sums."""
+def backward(arrays: Arrays, keys: KeySet, upstream: Upstream, optional: Collection[str]) -> Gradients:
+    """What one set of keys adds to the gradients of q, k, v and these others, in the dtype of the sums."""
 
     def wanted(call: Any) -> Gradients:
-        return Gradients(call.q, call.k, call.v, call.bias if bias else None, call.scales if scales else None)
+        return Gradients(call.q, call.k, call.v, **{name: getattr(call, name) for name in optional})
 
     def step(tile: Tile, sums: Gradients) -> Gradients:
         inputs = jax.tree.map(lambda x: x.astype(upstream.mean.dtype), wanted(tile.call))
@@ -111,8 +115,8 @@ def backward(arrays: Arrays, keys: KeySet, upstream: Upstream, bias: bool, scale
             add(sums.q, found.q, tile.rows),
             add(sums.k, found.k, tile.columns),
             add(sums.v, found.v, tile.columns),
-            add(sums.bias, found.bias, tile.rows, tile.columns) if bias else None,
-            sums.scales + found.scales if scales else None,
+            add(sums.bias, found.bias, tile.rows, tile.columns) if "bias" in optional else None,
+            *jax.tree.map(jnp.add, (sums.scales, sums.score_floats), (found.scales, found.score_floats)),
         )
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, upstream.mean.dtype), wanted(keys.call))

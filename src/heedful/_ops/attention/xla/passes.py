@@ -25,6 +25,11 @@ def all_keys(call: AttentionCall) -> KeySet:
     end = end if call.right is None else jnp.minimum(end, position + call.right + 1)
     if at.sequence is not None:
         first, end = jnp.where(at.is_packed_row, first, length), jnp.where(at.is_packed_row, end, 0)
+    if call.blocks is not None and call.blocks.size:
+        (height, width), is_live = call.block_shape, call.blocks[..., ::2]
+        starts = jnp.arange(is_live.shape[-1]) * width
+        first = jnp.maximum(first, jnp.where(is_live, starts, length).min(-1)[..., at.query // height])
+        end = jnp.minimum(end, jnp.where(is_live, starts + width, 0).max(-1)[..., at.query // height])
     return KeySet(call, at, first, end)
 
 
@@ -37,7 +42,7 @@ def forward(call: AttentionCall, wanted: Wanted) -> dict[str, Array]:
 
 def backward(call: AttentionCall, saved: Mapping[str, Array], wanted: Wanted) -> dict[str, Array]:
     keys, row = all_keys(call), engine.upstream_of(arrays, saved)
-    gradients = engine.backward(arrays, keys, row, "bias" in wanted, "scales" in wanted)._asdict()
+    gradients = engine.backward(arrays, keys, row, [name for name in wanted if name != "sinks"])._asdict()
     if "sinks" in wanted:
         weights = jnp.exp(reference.sink_logits(arrays, call, keys.at) - row.row_max) * row.shares
         gradients["sinks"] = jnp.where(weights == 0, 0.0, weights * (row.d_lse - row.mean))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from heedful._core.arrays import Array
+from heedful._frameworks.jax import arrays
 from heedful._ops.attention.reference import visible_pairs
 from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.attention.visibility import Places, in_reach, intersect
@@ -86,7 +87,7 @@ class Tile(NamedTuple):
 
     @property
     def visible(self) -> Array:
-        return visible_pairs(self.with_pairs(self.call), self.reach)
+        return visible_pairs(arrays, self.with_pairs(self.call), self.at, self.reach)
 
 
 def _tile(keys: KeySet, rows: Block, columns: Block) -> Tile:

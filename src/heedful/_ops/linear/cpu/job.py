@@ -59,3 +59,7 @@ class LinearJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs, *SIGNATURE
     sweep: int = OUTPUTS
     first: int = 0  # steps of the sweep. Without causality, it takes all the sources and then all the readers
     end: int = 0
+
+
+class TangentJob(LinearJob, operands=(*SIGNATURE.input_tangents, *SIGNATURE.output_tangents)):
+    """For forward mode, which has a kernel of its own."""

@@ -9,15 +9,16 @@ from heedful._core.operation import Wanted
 from heedful._cpu.runtime.jobs import Numbers
 from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.layouts import Result, result
-from heedful._cpu.runtime.plans import Plans, output_results
+from heedful._cpu.runtime.plans import Plans, output_results, tangent_results
 from heedful._cpu.runtime.programs import FLOPS_PER_LAUNCH, Program, Stage
 from heedful._cpu.target import padded
-from heedful._ops.linear.cpu.job import CHUNK, KEYS, OUTPUTS, QUERIES, LinearJob
+from heedful._ops.linear.cpu.job import CHUNK, KEYS, OUTPUTS, QUERIES, LinearJob, TangentJob
 from heedful._ops.linear.gradients import anchor_count, anchor_spacing, decay_gradient, state_gradients
 from heedful._ops.linear.spec import FEATURE_MAPS, SIGNATURE, STATE, LinearCall
 
 SWEEP = Kernel("heedful._ops.linear.cpu.sweep", "linear_sweep")
 STEP = Kernel("heedful._ops.linear.cpu.step", "linear_step")
+TANGENTS = Kernel("heedful._ops.linear.cpu.tangents", "linear_tangents")
 
 _LAST_STATE = tuple(f"last_{name}" for name in STATE)
 
@@ -79,6 +80,12 @@ def _plan_forward(call: LinearCall, wanted: Wanted, threads: int, facts: None) -
     return Program(_stages(kernel, call, job, [OUTPUTS]), results, threads)
 
 
+def _plan_tangents(call: LinearCall, threads: int, facts: None) -> Program:
+    flops = 3 * (call.q.shape[-2] + call.k.shape[-2] + 4) * _step_flops(call) / 2
+    stage = Stage(TANGENTS, TangentJob(**_job(call).contents), math.prod(call.q.shape[:-2]), flops)
+    return Program([stage], tangent_results(SIGNATURE, call), threads)
+
+
 def _plan_backward(call: LinearCall, saved: Collection[str], wanted: Wanted, threads: int, facts: None) -> Program:
     rows, key_rows = call.q.shape[:-1], (*call.q.shape[:-2], call.k.shape[-2])
     key_dtype = call.q.dtype if key_rows == call.k.shape[:-1] else "float32"
@@ -119,4 +126,4 @@ def _finish_gradients(arrays: Arrays, call: LinearCall, results: dict[str, Array
     return gradients | state_gradients(arrays, call, [results.get(name) for name in _LAST_STATE], wanted)
 
 
-PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward, finish_gradients=_finish_gradients)
+PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward, finish_gradients=_finish_gradients, tangents=_plan_tangents)

@@ -20,7 +20,7 @@ from heedful._ops.neighborhood.cpu.walk import prefetch_halo, prefetch_queries, 
 
 
 @helper
-def _add_to_entries(work: Workspace, tile: Tile) -> None:
+def add_to_entries(work: Workspace, tile: Tile) -> None:
     table, entries, gradients = box_of(work).d_rpb, box_of(work).pair_entries, work.d_scores
     for lane in range(0, tile.width, LANES):
         for index in range(lane, work.seen.count * PANEL, PANEL):
@@ -55,12 +55,12 @@ def _differentiate(job: BackwardJob, work: Workspace, index: int, extra: bool) -
         hide_others(job, work, tile, reach_at(work, index))
     differentiate_weights(job, work, tile)
     if map_of(job).d_rpb.given and not extra:
-        _add_to_entries(work, tile)
+        add_to_entries(work, tile)
     differentiate_product(job, work, tile)
 
 
 @helper
-def _end_block(job: BackwardJob, work: Workspace, extra: bool) -> None:
+def end_block(job: BackwardJob, work: Workspace, extra: bool) -> None:
     if extra:
         add_slot_gradients(
             job, work, map_of(job).d_extra_keys, map_of(job).d_extra_values, box_of(work).part * map_of(job).extra_count
@@ -72,19 +72,19 @@ def _end_block(job: BackwardJob, work: Workspace, extra: bool) -> None:
 
 
 @inline
-def _prefetch_tile(job: BackwardJob, work: Workspace, tile: Tile, shift: int) -> None:
+def prefetch_saved(job: BackwardJob, work: Workspace, tile: Tile, shift: int) -> None:
     prefetch_queries(job, work, tile, job.q, job.dim, shift)
     prefetch_queries(job, work, tile, job.out, job.value_dim, shift)
     prefetch_queries(job, work, tile, job.d_out, job.value_dim, shift)
 
 
 @inline
-def _prefetch_results(job: BackwardJob, work: Workspace, start: int, first_tile: int, end_tile: int) -> None:
+def prefetch_gradients(job: BackwardJob, work: Workspace, start: int, first_tile: int, end_tile: int) -> None:
     prefetch_halo(job, work, job.d_k, job.d_v, start, 0)
     for index in range(first_tile, end_tile):
         prefetch_queries(job, work, tile_at(work, index), job.d_q, job.dim, 0)
 
 
 neighborhood_backward = walking_kernel(
-    start_tile, _differentiate, _end_block, finish_tile, _prefetch_tile, _prefetch_results
+    start_tile, _differentiate, end_block, finish_tile, prefetch_saved, prefetch_gradients
 )

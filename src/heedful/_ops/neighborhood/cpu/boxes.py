@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated
 
 from heedful._cpu.compiler.language import helper, inline, typed_like
-from heedful._cpu.runtime.jobs import Queue
+from heedful._cpu.runtime.jobs import Operand, Queue
 from heedful._cpu.simd.arena import Arena
 from heedful._cpu.simd.memory import Floats, Ints, Longs
 from heedful._cpu.simd.records import Record, extension_as, record, records_in_numbers, size_of
@@ -37,6 +37,7 @@ class Box(Record):
     part: int
     rpb: Floats  # the tables of the problem's heads, then one spare entry per lane, for hidden pairs
     d_rpb: Floats
+    t_rpb: Floats
     spare_entry: int
 
 
@@ -145,7 +146,15 @@ def _table_floats(job: AttentionJob) -> int:
 
 @inline
 def _extension_bytes(job: AttentionJob) -> int:
-    return _BOX_BYTES + job.chunk_tiles * _REACH_BYTES + 2 * 4 * _table_floats(job)
+    return _BOX_BYTES + job.chunk_tiles * _REACH_BYTES + 3 * 4 * _table_floats(job)
+
+
+@helper
+def _read_tables(job: AttentionJob, work: Workspace, target: Floats, tables: Operand) -> None:
+    entries = map_of(job).entries
+    for member in range(job.group if tables.given else 0):
+        address = sample_address(job, work, tables) + (work.problem.kv_head * job.group + member) * tables.head_stride
+        read_row(target + member * whole_vectors(entries), tables, address, entries, 1.0)
 
 
 @helper
@@ -156,21 +165,10 @@ def _start_item(job: AttentionJob, work: Workspace, item: int) -> None:
     box.rpb = Floats(work.extension + _BOX_BYTES + job.chunk_tiles * _REACH_BYTES)
     inner = axis_at(job, map_of(job).axis_count - 1)
     box.next_box = inner.box * inner.dilation
-    box.d_rpb = box.rpb + _table_floats(job)
-    fill(box.rpb, 2 * _table_floats(job), 0.0)
-    if map_of(job).rpb.given:
-        for member in range(job.group):
-            address = (
-                sample_address(job, work, map_of(job).rpb)
-                + (work.problem.kv_head * job.group + member) * map_of(job).rpb.head_stride
-            )
-            read_row(
-                box.rpb + member * whole_vectors(map_of(job).entries),
-                map_of(job).rpb,
-                address,
-                map_of(job).entries,
-                1.0,
-            )
+    box.d_rpb, box.t_rpb = box.rpb + _table_floats(job), box.rpb + 2 * _table_floats(job)
+    fill(box.rpb, 3 * _table_floats(job), 0.0)
+    _read_tables(job, work, box.rpb, map_of(job).rpb)
+    _read_tables(job, work, box.t_rpb, map_of(job).t_rpb)
 
 
 @helper

@@ -2,7 +2,7 @@
 
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.simd.functions import INFINITY
-from heedful._cpu.simd.memory import Bytes
+from heedful._cpu.simd.memory import Bytes, Floats
 from heedful._cpu.simd.vectors import (
     bits_of,
     from_bits,
@@ -110,15 +110,20 @@ def _hide(work: Workspace, tile: Tile, reach: Reach, start: int, end: int, axes:
 
 
 @helper
+def add_entries(work: Workspace, tile: Tile, panel: Floats, table: Floats) -> None:
+    entries = box_of(work).pair_entries
+    for lane in range(0, tile.width, LANES):
+        for index in range(lane, work.seen.count * PANEL, PANEL):
+            store(panel, index, load(panel, index) + gather(table, entries + index))
+
+
+@helper
 def hide_others(job: AttentionJob, work: Workspace, tile: Tile, reach: Reach) -> None:
     """Hide the scores of the keys outside each query's window, and add `rpb` to the rest."""
     box, seen = box_of(work), work.seen.count
     if map_of(job).rpb.given:
         _hide(work, tile, reach, 0, seen, map_of(job).axis_count, True)
-        scores, table, entries = work.scores, box.rpb, box.pair_entries
-        for lane in range(0, tile.width, LANES):
-            for index in range(lane, seen * PANEL, PANEL):
-                store(scores, index, load(scores, index) + gather(table, entries + index))
+        add_entries(work, tile, work.scores, box.rpb)
     elif map_of(job).axis_count == 3:  # as constants, so that each gets a loop with no branch in it
         _hide(work, tile, reach, 0, seen, 3, False)
     elif map_of(job).axis_count == 2:

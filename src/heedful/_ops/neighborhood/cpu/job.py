@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from heedful._cpu.runtime.jobs import Job, Numbers
-from heedful._ops.attention.cpu.job import BackwardJob
+from heedful._ops.attention.cpu.job import TangentJob
 from heedful._ops.neighborhood.spec import SIGNATURE
 
 
@@ -20,7 +20,8 @@ class Axis(NamedTuple):
     entry_step: int  # and in `rpb`
 
 
-_OWN_OPERANDS = [name for name in (*SIGNATURE.inputs, *SIGNATURE.gradients) if name not in BackwardJob.fields]
+_OPERANDS = *SIGNATURE.inputs, *SIGNATURE.gradients, *SIGNATURE.input_tangents
+_OWN_OPERANDS = [name for name in _OPERANDS if name not in TangentJob.fields]
 
 
 class MapJob(Job, operands=_OWN_OPERANDS):

@@ -15,16 +15,18 @@ from heedful._cpu.runtime.jobs import Numbers
 from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.layouts import Result, result
-from heedful._cpu.runtime.plans import Plans, output_results
+from heedful._cpu.runtime.plans import Plans, output_results, tangent_results
 from heedful._cpu.runtime.programs import FLOPS_PER_LAUNCH, Program, Stage
 from heedful._cpu.target import LANES, PANEL, TARGET
-from heedful._ops.attention.cpu.job import AttentionJob, BackwardJob, ForwardJob
+from heedful._ops.attention.cpu.job import AttentionJob, BackwardJob, ForwardJob, TangentJob
 from heedful._ops.attention.cpu.plan import ITEMS_PER_THREAD, job_for
 from heedful._ops.neighborhood.cpu.job import Axis, MapJob
 from heedful._ops.neighborhood.spec import SIGNATURE, NeighborhoodCall, Window
 
 FORWARD = Kernel("heedful._ops.neighborhood.cpu.forward", "neighborhood_forward")
 BACKWARD = Kernel("heedful._ops.neighborhood.cpu.backward", "neighborhood_backward")
+TANGENTS = Kernel("heedful._ops.neighborhood.cpu.forward_mode", "neighborhood_tangents")
+HESSIAN = Kernel("heedful._ops.neighborhood.cpu.forward_mode", "neighborhood_hessian")
 
 # Rough costs, in units of one query against one key.
 _STAGING_A_KEY, _BROADCASTING_A_KEY, _STARTING_A_TILE = 8, 1.5, 200
@@ -133,6 +135,11 @@ def _plan_forward(call: NeighborhoodCall, wanted: Wanted, threads: int, facts: N
     return Program(stages, output_results(SIGNATURE, call, wanted), threads)
 
 
+def _plan_tangents(call: NeighborhoodCall, threads: int, facts: None) -> Program:
+    stages = _stages(TANGENTS, TangentJob, call, _schedule(call, threads, backward=False))
+    return Program(stages, tangent_results(SIGNATURE, call), threads)
+
+
 def _plan_backward(
     call: NeighborhoodCall, saved: Collection[str], wanted: Wanted, threads: int, facts: None
 ) -> Program:
@@ -153,7 +160,8 @@ def _plan_backward(
     if call.extra_keys is not None:
         results["d_extra_keys"] = for_each_part(call.k, call.extra_keys)
         results["d_extra_values"] = for_each_part(call.v, call.extra_values)
-    return Program(_stages(BACKWARD, BackwardJob, call, schedule), results, threads)
+    kernel, kind = (HESSIAN, TangentJob) if "t_out" in saved else (BACKWARD, BackwardJob)
+    return Program(_stages(kernel, kind, call, schedule), results, threads)
 
 
 def _sum_parts(arrays: Arrays, call: NeighborhoodCall, results: dict[str, Array], wanted: Wanted) -> dict[str, Array]:
@@ -166,4 +174,4 @@ def _sum_parts(arrays: Arrays, call: NeighborhoodCall, results: dict[str, Array]
     return gradients
 
 
-PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward, finish_gradients=_sum_parts)
+PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward, finish_gradients=_sum_parts, tangents=_plan_tangents)

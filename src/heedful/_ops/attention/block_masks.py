@@ -1,0 +1,187 @@
+"""Making a block mask, and bringing one, ours or PyTorch's, into a call."""
+
+import math
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from heedful._core.arrays import Array, Arrays, indices
+from heedful._core.checks import check_array, check_sizes, type_name, with_rank
+from heedful._core.functions.block_mask import BLOCK, BlockMask
+from heedful._core.functions.evaluation import evaluate_on_tables
+from heedful._core.functions.language import Function, parse
+from heedful._core.functions.recorder import Recorder, UnsupportedFunction, Value
+from heedful._core.qkv import LONGEST_SEQUENCE
+from heedful._core.strides import ceil_div
+from heedful._frameworks import Framework, front_end
+from heedful._frameworks import numpy as numpy_front
+from heedful._ops.attention.functions import record, with_function
+from heedful._ops.attention.spec import AttentionCall
+
+_PAIRS_AT_ONCE = 2**20
+Sizes = tuple[int, int, int, int]  # batch, heads, queries, keys
+
+
+def summarize(arrays: Arrays, function: Function, sizes: Sizes, block_shape: tuple[int, int]) -> Array:
+    """A BlockMask's `_blocks`. The function is evaluated a piece at a time, on all of the piece's pairs."""
+    xp, like, (batch, heads, queries, keys), (height, width) = arrays.xp, function.integers, sizes, block_shape
+    if arrays is not numpy_front and arrays.has_values(like) and arrays.has_values(function.floats):
+        in_numpy = Function(function.text, arrays.to_numpy(function.floats), arrays.to_numpy(like))
+        return arrays.from_numpy(summarize(numpy_front, in_numpy, sizes, block_shape), like)  # it is the quickest
+    rows, columns = ceil_div(queries, height), ceil_div(keys, width)
+    if rows == 0 or columns == 0:
+        return xp.zeros((batch, heads, rows, 2 * columns), dtype=xp.bool, device=arrays.device_of(like))
+    # A compiler joins the evaluation to the reduction, and would unroll the loop.
+    room = rows * columns if arrays.is_compiling() else max(_PAIRS_AT_ONCE // (batch * heads * height * width), 1)
+    piece_columns = min(columns, math.isqrt(room) * 2 if room > 3 and not arrays.is_compiling() else room)
+    piece_rows = min(rows, room // piece_columns)
+    down, across = ceil_div(rows, piece_rows), ceil_div(columns, piece_columns)
+    nodes = parse(function.text)
+    tables = {"floats": with_rank(function.floats, 4), "integers": with_rank(like, 4)}
+
+    def along(axis: int, count: int) -> Array:
+        return with_rank(indices(arrays, count, like), 4, trailing=3 - axis)
+
+    def summarize_piece(index: Any) -> Array:
+        # Past its end, the last block repeats its last row or column.
+        query = xp.clip(along(2, piece_rows * height) + index // across * piece_rows * height, max=queries - 1)
+        key = xp.clip(along(3, piece_columns * width) + index % across * piece_columns * width, max=keys - 1)
+        arguments = {"sample": along(0, batch), "head": along(1, heads), "query": query, "key": key}
+        kept = evaluate_on_tables(arrays, nodes, arguments, tables)
+        kept = xp.broadcast_to(kept, (*kept.shape[:-2], piece_rows * height, piece_columns * width))
+        kept = kept.reshape((*kept.shape[:-2], piece_rows, height, piece_columns, width))
+        flags = xp.stack([test(test(kept, axis=-3), axis=-1) for test in (xp.any, xp.all)], axis=-1)
+        return xp.broadcast_to(flags, (batch, heads, piece_rows, piece_columns, 2))
+
+    with arrays.exact_arithmetic(like):
+        pieces = arrays.stack_over(summarize_piece, down * across)
+    pieces = xp.permute_dims(pieces.reshape((down, across, batch, heads, piece_rows, -1)), (2, 3, 0, 4, 1, 5))
+    return pieces.reshape((batch, heads, down * piece_rows, -1))[:, :, :rows, : 2 * columns]
+
+
+def _frameworks_to_try(device: Any) -> list[str]:
+    imported = [name for name in ("torch", "jax") if sys.modules.get(name) is not None]
+    if device is None:
+        return imported if "torch" in imported else ["numpy", *imported]
+    owner = "jax" if type(device).__module__.startswith("jax") else "torch"
+    if owner not in imported:
+        raise TypeError(f"device must be one of PyTorch's or JAX's, got {device!r}; NumPy needs none")
+    return [owner]
+
+
+def _record_in_any(names: list[str], mask_mod: Any, device: Any, zeros: list[str]) -> tuple[Arrays, Recorder, Value]:
+    """No array tells which framework it is written in, so each is tried."""
+    errors = []
+    for name in names:
+        arrays = front_end(name)
+        try:
+            return arrays, *record(arrays, "mask_mod", mask_mod, device, zeros)
+        except Exception as error:
+            errors.append(error)
+    for error in errors:  # a framework that it is not written in never gets as far as a refusal of its own
+        if type(error) is UnsupportedFunction:
+            raise error
+    raise errors[0] from errors[-1] if len(errors) > 1 else errors[0].__cause__
+
+
+def _recorded(mask_mod: Any, device: Any, zeros: list[str]) -> tuple[Arrays, Function]:
+    """One that captures no framework's arrays is kept in NumPy's, and serves them all."""
+    names = _frameworks_to_try(device)
+    arrays, recorder, result = _record_in_any(names, mask_mod, device, zeros)
+    captured = recorder.first_captured()
+    if device is None and captured is None and not arrays.is_compiling():
+        arrays = numpy_front
+        if "jax" in names:
+            front_end("jax")  # which lets a jitted function take the mask
+    elif arrays.NAME == "torch":
+        device = arrays.xp.zeros(
+            (), device=captured.device if device is None and captured is not None else device
+        ).device
+    function = recorder.finish(result, arrays, arrays.xp.float32, device if arrays.NAME == "torch" else None)
+    return arrays, function._replace(floats=arrays.stop_gradient(function.floats))
+
+
+def block_mask(
+    mask_mod: Callable[..., Any],
+    batch: int | None,
+    heads: int | None,
+    q_length: int,
+    k_length: int,
+    *,
+    device: Any = None,
+) -> BlockMask:
+    """A mask for `attention` from a function, in a few bytes for each 128 x 128 pairs.
+
+    Args:
+        mask_mod: (b, h, i, j) -> bool, True to keep the pair: scalar code in PyTorch's, JAX's or NumPy's operations,
+            which may index arrays that it captures. The mask keeps their values as they are now.
+        batch, heads: how many there are, with the batch flattened; or None if the mask is the same for all.
+        q_length, k_length: of the calls that it is for.
+        device: where to keep it. The default is that of the arrays that the function captures, or else the CPU.
+    """
+    check_sizes(batch=batch, heads=heads)
+    for name, length in ("q_length", q_length), ("k_length", k_length):
+        if isinstance(length, bool) or not isinstance(length, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, got {type_name(length)}")
+        if not 0 <= int(length) <= LONGEST_SEQUENCE:
+            raise ValueError(f"{name} must be from 0 to {LONGEST_SEQUENCE}, got {length}")
+    sizes = int(batch or 1), int(heads or 1), int(q_length), int(k_length)
+    zeros = [name for name, size in (("sample", sizes[0]), ("head", sizes[1])) if size == 1]
+    arrays, function = _recorded(mask_mod, device, zeros)
+    parts = [summarize(arrays, function, sizes, (BLOCK, BLOCK)), function.floats, function.integers]
+    if arrays.NAME == "jax" and device is not None:
+        parts = sys.modules["jax"].device_put(parts, device)
+    return BlockMask(parts[0], parts[1], parts[2], function.text, (BLOCK, BLOCK), sizes[2], sizes[3])
+
+
+def _from_pytorch(arrays: Framework, mask: Any, q: Array) -> BlockMask:
+    """As in FlexAttention, its function is read at each call."""
+    xp, device, (height, width), (queries, keys) = arrays.xp, arrays.device_of(q), mask.BLOCK_SIZE, mask.seq_lengths
+    rows, columns = ceil_div(queries, height), ceil_div(keys, width)
+
+    def listed(counts: Array, lists: Array) -> Array:
+        counts, lists = with_rank(check_array(arrays, "mask", counts, q), 3)[..., None], with_rank(lists, 4)
+        if lists.shape[-2] < rows:
+            raise ValueError(f"mask must list {rows} rows of blocks for its {queries} queries, got {lists.shape[-2]}")
+        is_listed = (indices(arrays, lists.shape[-1], q) < counts) & (lists >= 0) & (lists < columns)
+        flags = xp.zeros((*is_listed.shape[:-1], columns + 1), dtype=xp.bool, device=device)
+        return flags.scatter(-1, xp.where(is_listed, lists.long(), columns), True)[..., :rows, :columns]
+
+    partial = listed(mask.kv_num_blocks, mask.kv_indices)
+    has_full = mask.full_kv_num_blocks is not None
+    full = listed(mask.full_kv_num_blocks, mask.full_kv_indices) if has_full else xp.zeros_like(partial)
+    blocks = xp.stack(xp.broadcast_arrays(partial | full, full), axis=-1).flatten(-2)
+    recorder, result = record(arrays, "mask_mod", mask.mask_mod, device)
+    text, floats, integers = recorder.finish(result, arrays, xp.float32, device)
+    return BlockMask(blocks, arrays.stop_gradient(floats), integers, text, (height, width), queries, keys)
+
+
+def is_block_mask(mask: Any) -> bool:
+    return isinstance(mask, BlockMask) or hasattr(mask, "kv_num_blocks")
+
+
+def with_block_mask(arrays: Framework, call: AttentionCall, mask: Any) -> AttentionCall:
+    q, batch = call.q, tuple(call.q.shape[:-3])
+    own, lengths = tuple(mask.shape[-2:]), (q.shape[-2], call.k.shape[-2])
+    if own != lengths:
+        raise ValueError(f"mask must be a block mask for (Lq, Lk) = {lengths}, got one for {own}; make one for these")
+    if not isinstance(mask, BlockMask):
+        if arrays.NAME != "torch":
+            raise TypeError(f"mask must be for {arrays.KIND}, as q is, got PyTorch's BlockMask; use heedful.block_mask")
+        mask = _from_pytorch(arrays, mask, q)
+    samples, heads = mask.shape[:2]
+    if samples not in (1, math.prod(batch)) or heads not in (1, q.shape[-3]):
+        raise ValueError(
+            f"mask must be a block mask for a batch of {math.prod(batch)} and {q.shape[-3]} heads, got one for "
+            f"{samples} and {heads}; make one with these sizes, or with None where it is the same for all"
+        )
+    blocks, floats, integers = [
+        arrays.from_numpy(x, q) if isinstance(x, np.ndarray) else check_array(arrays, "mask", x, q)
+        for x in (mask._blocks, mask._floats, mask._integers)
+    ]
+    blocks = blocks.reshape((*(batch if samples > 1 else (1,) * len(batch)), *blocks.shape[1:]))
+    call = call._replace(blocks=blocks, block_shape=mask._block_shape)
+    return with_function(arrays, call, "mask", Function(mask._text, floats, integers))

@@ -1,0 +1,150 @@
+"""The "native" backend for a call with a score or mask function: PyTorch's compiled FlexAttention."""
+
+import functools
+import math
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+from heedful._core.functions.block_mask import BLOCK
+from heedful._core.functions.evaluation import evaluate
+from heedful._core.functions.language import INDICES, parse
+from heedful._core.operation import Wanted
+from heedful._core.signature import Takes
+from heedful._core.strides import ceil_div
+from heedful._frameworks.torch import arrays
+from heedful._ops.attention.native.in_torch import one_batch_axis
+from heedful._ops.attention.spec import FUNCTION_FIELDS, SIGNATURE, AttentionCall
+
+_TAKES = Takes(
+    SIGNATURE, f"bias scales mask key_mask alibi q_offset left right scale softcap heads_last {FUNCTION_FIELDS}"
+)
+_LEAST_HEAD = 16
+
+
+def flex_refusal(call: AttentionCall, wanted: Wanted) -> str | None:
+    given = SIGNATURE.arrays(call).values()
+    lacking = {
+        "float64": call.q.dtype == torch.float64,
+        "torch.func's transforms or forward mode": arrays.under_transform() or arrays.has_tangents(given),
+        "empty inputs": call.q.numel() == 0 or call.k.numel() == 0,
+        f"heads of under {_LEAST_HEAD}": min(call.q.shape[-1], call.v.shape[-1]) < _LEAST_HEAD,
+        "gradients or return_lse on a CPU": call.q.is_cpu and (wanted or any(map(arrays.requires_gradient, given))),
+    }
+    names = _TAKES.untaken(call) + [name for name, asked in lacking.items() if asked]
+    return f"PyTorch's FlexAttention cannot serve {' or '.join(names)}" if names else None
+
+
+def flex_mask(live: Tensor, full: Tensor, **settings: Any) -> flex.BlockMask:
+    """From the blocks in which any pair is kept, and those in which all are."""
+    lists = []
+    for flags in live & ~full, full:
+        order = flags.to(torch.int32).argsort(dim=-1, descending=True, stable=True)
+        lists += [flags.sum(-1, dtype=torch.int32), order.to(torch.int32).contiguous()]
+    return flex.BlockMask.from_kv_blocks(lists[0], lists[1], lists[2], lists[3], **settings)
+
+
+def _scalar_code(text: str, floats: Tensor, integers: Tensor) -> Callable[..., Tensor]:
+    """A function of (b, h, i, j) and, last, any score."""
+    nodes, sources = parse(text), {}
+    for index, node in enumerate(nodes):
+        table = (floats if node.kind == "float" else integers).reshape(-1)
+        if node.op == "number":
+            sources[index] = table.detach()[-1 - int(node.detail)].clone()
+        elif node.op == "read":  # FlexAttention differentiates only a tensor that is indexed once
+            sources[index] = table.clone() if table.requires_grad else table
+
+    def fetch(index: int, offsets: Tensor | None) -> Tensor:
+        return sources[index] if offsets is None else sources[index][offsets]
+
+    def function(*given: Tensor) -> Tensor:
+        return evaluate(arrays, nodes, dict(zip((*INDICES, "score"), given, strict=False)), fetch, torch.float32)
+
+    return function
+
+
+def _offset(call: AttentionCall) -> int:
+    return call.k.shape[-2] - call.q.shape[-2] if call.q_offset is None else call.q_offset
+
+
+def _in_window(call: AttentionCall, first: Any, last: Any, key: Tensor, last_key: Tensor) -> Tensor:
+    """Whether a query from `first` to `last` may see a key from `key` to `last_key`."""
+    inside, limit = key >= 0, call.q.shape[-2] + call.k.shape[-2]  # clamped, since its indices have 32 bits
+    if call.left is not None:
+        inside = inside & (last_key - first >= max(min(_offset(call) - call.left, limit), -limit))
+    if call.right is not None:
+        inside = inside & (key - last <= max(min(_offset(call) + call.right, limit), -limit))
+    return inside
+
+
+def _score_mod(call: AttentionCall) -> Callable[..., Tensor]:
+    """It also hides what the other options hide, since a mask function is not asked in full blocks."""
+    batch, pairs = tuple(call.q.shape[:-3]), (*call.q.shape[-3:-1], call.k.shape[-2])
+    bias, mask, key_mask, alibi = [
+        None if x is None else one_batch_axis(x, batch).expand(math.prod(batch), *pairs)
+        for x in (call.bias, call.mask, call.key_mask, call.alibi)
+    ]
+    own = _scalar_code(call.score_mod, call.score_floats, call.score_integers) if call.score_mod else None
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        score, visible = score.float(), _in_window(call, i, i, j, j)
+        if call.softcap is not None:
+            score = call.softcap * torch.tanh(score / call.softcap)
+        if alibi is not None:
+            score = score - alibi[b, h, i, j] * (i + _offset(call) - j).abs()
+        if bias is not None:
+            score = score + bias[b, h, i, j]
+            visible = visible & (score != -math.inf)
+        for flags in mask, key_mask:
+            visible = visible if flags is None else visible & flags[b, h, i, j]
+        if own is not None:
+            score = own(b, h, i, j, torch.where(visible, score, 0.0))
+        return torch.where(visible, score, -math.inf)
+
+    return score_mod
+
+
+def _block_mask(call: AttentionCall) -> flex.BlockMask:
+    lengths, (height, width) = (call.q.shape[-2], call.k.shape[-2]), call.block_shape or (BLOCK, BLOCK)
+    first = torch.arange(ceil_div(lengths[0], height), device=call.q.device)[:, None] * height
+    key = torch.arange(ceil_div(lengths[1], width), device=call.q.device) * width
+    live = _in_window(call, first, first + height - 1, key, key + width - 1).expand(1, 1, len(first), len(key))
+    full, mask_mod = live, None
+    if call.blocks is not None:
+        blocks = one_batch_axis(call.blocks, tuple(call.q.shape[:-3]))
+        live = live & blocks[..., ::2]
+        full, own = live & blocks[..., 1::2], _scalar_code(call.mask_mod, call.mask_floats, call.mask_integers)
+        mask_mod = lambda b, h, i, j: own(b, h, i, j)  # noqa: E731  # FlexAttention counts its parameters
+    return flex_mask(live, full, BLOCK_SIZE=(height, width), mask_mod=mask_mod, seq_lengths=lengths)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, **settings: Any) -> Any:
+    return flex.flex_attention(q, k, v, **settings)
+
+
+@functools.lru_cache(256)
+def _compiled(score_mod: str, mask_mod: str) -> Callable[..., Any]:
+    """torch.compile gives up on a code object after a few variants, so each pair of functions has its own."""
+    code = _attend.__code__.replace(co_name=f"flex_{abs(hash((score_mod, mask_mod)))}")
+    return torch.compile(types.FunctionType(code, globals()))
+
+
+def attend_by_flex(call: AttentionCall, with_lse: bool) -> tuple[Tensor, ...]:
+    q, k, v, scale, batch = call.q, call.k, call.v, call.scalar_scale, tuple(call.q.shape[:-3])
+    if call.scales is not None:
+        q, scale = (q * call.scales).to(q.dtype), 1.0
+    if call.key_mask is not None or call.left is not None or call.right is not None:  # padding may hold NaN
+        keys = torch.arange(k.shape[-2], device=k.device)[:, None]
+        is_real = _in_window(call, 0, q.shape[-2] - 1, keys, keys)
+        is_real = is_real if call.key_mask is None else is_real & call.key_mask.mT
+        k, v = torch.where(is_real, k, 0.0), torch.where(is_real, v, 0.0)
+    q, k, v = [one_batch_axis(x, batch).expand(math.prod(batch), *x.shape[-3:]) for x in (q, k, v)]
+    run = _attend if arrays.is_compiling() else _compiled(call.score_mod, call.mask_mod)
+    settings = {"score_mod": _score_mod(call), "block_mask": _block_mask(call), "scale": scale, "enable_gqa": True}
+    found = run(q, k, v, **settings, return_aux=flex.AuxRequest(lse=True) if with_lse else None)
+    parts = (found[0], found[1].lse[..., None]) if with_lse else (found,)
+    return tuple([part.reshape(*batch, *part.shape[1:]) for part in parts])
