@@ -159,16 +159,14 @@ def test_t5s_buckets_fall_where_pytorchs_do():
 
 def test_numpy():
     q, k, v = inputs(50, 70)
-    table, documents = TABLE.numpy(), VALUES["documents"][0].numpy()
-    mask = heedful.block_mask(lambda b, h, i, j: np.take(documents, i) >= np.take(documents, j * 4), None, None, 50, 70)
+    mask = heedful.block_mask(lambda b, h, i, j: np.abs(i - j) < np.int64(9), None, None, 50, 70)
 
     def score_mod(s, b, h, i, j):
-        return np.tanh(s) + np.take(table, h * 41 + np.minimum(np.abs(i - j), 40))
+        return np.tanh(s) * np.array(2.0) + np.minimum(np.abs(i - j), 4).astype(np.float32)
 
     expected = formula_with(
-        lambda s, b, h, i, j: s.tanh() + TABLE[h, (i - j).abs().clamp(max=40)],
-        lambda b, h, i, j: VALUES["documents"][0, i] >= VALUES["documents"][0, j * 4], q, k, v,
-    )[0]  # fmt: skip
+        lambda s, b, h, i, j: s.tanh() * 2 + (i - j).abs().clamp(max=4), lambda b, h, i, j: abs(i - j) < 9, q, k, v
+    )[0]
     for path in "cpu", "reference":
         out = heedful.attention(q.numpy(), k.numpy(), v.numpy(), score_mod=score_mod, mask=mask, backend=path)
         torch.testing.assert_close(torch.from_numpy(out), expected)

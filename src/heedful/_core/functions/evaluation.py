@@ -73,7 +73,7 @@ def evaluate(
 
 def entries_at(arrays: Arrays, table: Array, offsets: Array) -> Array:
     """Of a table (*batch, 1, 1, n), for offsets (*batch, heads, queries, keys). Batch axes broadcast."""
-    xp, offsets = arrays.xp, arrays.xp.clip(offsets, 0, table.shape[-1] - 1)
+    xp, offsets = arrays.xp, offsets.clip(0, table.shape[-1] - 1)
     if math.prod(table.shape[:-1]) == 1:
         return table.reshape((-1,))[offsets]
     offsets = offsets + xp.zeros_like(table[..., :1], dtype=index_dtype(arrays))

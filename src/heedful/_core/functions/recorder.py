@@ -61,9 +61,7 @@ class Recorder:
 
     def refusal_of_concrete_use(self) -> UnsupportedFunction:
         what = "turns a score or an index into a Python number, as item(), math's functions and a list's index do"
-        return self.refusal(
-            what, "use the framework's functions, and index its arrays (in NumPy, with np.take)", ConcreteUse
-        )
+        return self.refusal(what, "use the framework's functions, and index PyTorch's or JAX's arrays", ConcreteUse)
 
     def refusal_of_array(self, shape: tuple[int, ...]) -> UnsupportedFunction:
         return self.refusal(f"computes with a whole array, of shape {shape}", "index each axis, as in table[h, i]")

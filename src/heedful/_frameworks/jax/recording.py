@@ -102,16 +102,22 @@ class _Equations(Arithmetic):
             source = body.jaxpr.debug_info
             if not (source.func_filename or "").startswith(jax.__path__[0]):
                 raise self.recorder.refusal(f"uses {source.func_name}, a custom_jvp", "write it with stop_gradient")
-            if source.func_name == "relu":  # but at its kink
-                return [_Scalars([x.relu() for x in self.entries(given[0])], given[0].shape)]
+            # The code of these has other slopes than their rules, at a kink.
+            if source.func_name.strip("_") in ("relu", "logaddexp") and not equation.outvars[0].aval.shape:
+                return [_Scalars([self.call(source.func_name.strip("_"), [self.entries(x)[0] for x in given], {})], ())]
         return self.run(body, given)
 
     def _translated(self, equation: Any, given: Sequence[Any]) -> Any:
         name, settings, result = equation.primitive.name, equation.params, equation.outvars[0].aval
         if name in _RESHAPES and settings.get("dimensions" if name == "reshape" else "") is None:
             return self._reshaped(given[0], result.shape)
-        if name == "concatenate" and math.prod(result.shape) == result.shape[settings["dimension"]]:
+        if name in ("concatenate", "stack") and sum(size > 1 for size in result.shape) <= 1:
             return _Scalars([entry for part in given for entry in self.entries(part)], result.shape)
+        if name == "argmax" and not result.shape:  # as in jnp.select
+            (most, *others), place = self.entries(given[0]), self.cast(0, "int32")
+            for index, entry in enumerate(others, 1):
+                most, place = most.maximum(entry), self.where(entry > most, index, place)
+            return _Scalars([place], ())
         if name == "dynamic_slice":
             starts = {axis: self.entries(start)[0] for axis, start in enumerate(given[1:])}
             return self._window(given[0], starts, result.shape, result.shape)

@@ -83,8 +83,7 @@ class Differentiable(Operators):
     def _save(self, ctx: Any, argument_names: Sequence[str], call: Any, others: Mapping[str, Any]) -> None:
         tensors = *[getattr(call, name) for name in self.signature.inputs], *others.values()
         ctx.save_for_backward(*tensors)
-        if arrays.under_forward_mode():
-            ctx.save_for_forward(*tensors)
+        ctx.save_for_forward(*tensors)
         ctx.saved_names, ctx.scalars = (*self.signature.inputs, *others), self.signature.scalar_values(call)
         ctx.set_materialize_grads(False)
         ctx.argument_names = argument_names
@@ -123,10 +122,10 @@ class Differentiable(Operators):
         warn_of_reference(self.operation, "nested forward mode" if has_kernel else "forward-mode derivative here")
         return True
 
-    def transformed(self, *arguments: Any) -> Any:
+    def transformed(self, has_tangents: bool, *arguments: Any) -> Any:
         """The forward operator, under torch.func or with tangents."""
-        call = self.parse(self.forward_names, arguments)[0]
-        if self.signature.differentiable and self._moves(call, {}) and self._lacks_forward_mode(self.has_tangents):
+        if has_tangents and self._lacks_forward_mode(self.has_tangents):
+            call = self.parse(self.forward_names, arguments)[0]
             return tuple([absent_output(call[0]) if x is None else x for x in self.operation.reference(arrays, call)])
         return (self.forward if arrays.under_functionalize() else self._functions[self.forward].apply)(*arguments)
 
@@ -228,10 +227,8 @@ class Differentiable(Operators):
         upstream = {own_name(name): x for name, x in among(signature.upstream, given).items()}
         if upstream or not parts:
             parts.append(self.fused_gradients(call, saved | self._upstream(saved, upstream), ctx.wanted))
-        return tuple(
-            functools.reduce(torch.add, [part[name] for part in parts]) if name in parts[0] else call[0].new_empty(0)
-            for name in signature.differentiable
-        )
+        sums = {x: functools.reduce(torch.add, [part[x] for part in parts]) for x in (*signature.main, *ctx.wanted)}
+        return self._in_order(sums, call[0])
 
     def _gradients_of_tangents(self, ctx: Any, *incoming: Tensor | None) -> Results:
         (call, known), signature, needed = self._saved_call(ctx), self.signature, self._needed(ctx)

@@ -30,7 +30,7 @@ def _run(operators: Differentiable, call: Any, wanted: Wanted) -> Any:
     signature = operators.signature
     moves = arrays.under_forward_mode() and arrays.has_tangents(signature.arrays(call).values())
     if moves or arrays.under_transform():
-        arguments = operators.forward_arguments(call, moves or torch.is_grad_enabled())
+        arguments = moves, *operators.forward_arguments(call, moves or torch.is_grad_enabled())
         if arrays.is_compiling():
             from heedful._frameworks.torch.traced import apply_function
 

@@ -243,8 +243,9 @@ class Operators:
         """The vmap rule of an operator, or of a Function with the same arguments."""
         named, signature = dict(zip(names, arguments, strict=False)), self.signature
         gives_gradients = bool(signature.upstream) and signature.upstream[0] in names
-        # Each mapped sample needs its own gradient, even for an input that all of them share.
-        whole = *(signature.differentiable if gives_gradients else signature.main), *(f"t_{x}" for x in signature.main)
+        # Each mapped sample needs its own derivatives, even for an input that all of them share.
+        derived = *signature.differentiable, *signature.upstream, *signature.input_tangents
+        whole = signature.main if names is self.forward_names else derived
         results = run(*_batch_first(info.batch_size, axes, named, whole))
         if not gives_gradients or len(signature.differentiable) == 1:
             return results, 0

@@ -46,8 +46,8 @@ class _Tensors(Arithmetic):
         return default
 
     def call_function(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        name = "method_where" if function is Tensor.where else function.__name__
-        return self.call(name.removesuffix(".Tensor").removesuffix(".default"), arguments, keywords)
+        name = "method_where" if function is Tensor.where else f"{function.__name__}"
+        return self.call(name.split(".")[0], arguments, keywords)  # an ATen operator's ends with its overload
 
     def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if name in _CASTS:

@@ -47,8 +47,8 @@ def summarize(arrays: Arrays, function: Function, sizes: Sizes, block_shape: tup
 
     def summarize_piece(index: Any) -> Array:
         # Past its end, the last block repeats its last row or column.
-        query = xp.clip(along(2, piece_rows * height) + index // across * piece_rows * height, max=queries - 1)
-        key = xp.clip(along(3, piece_columns * width) + index % across * piece_columns * width, max=keys - 1)
+        query = (along(2, piece_rows * height) + index // across * piece_rows * height).clip(None, queries - 1)
+        key = (along(3, piece_columns * width) + index % across * piece_columns * width).clip(None, keys - 1)
         arguments = {"sample": along(0, batch), "head": along(1, heads), "query": query, "key": key}
         kept = evaluate_on_tables(arrays, nodes, arguments, tables)
         kept = xp.broadcast_to(kept, (*kept.shape[:-2], piece_rows * height, piece_columns * width))
@@ -81,9 +81,9 @@ def _record_in_any(names: list[str], mask_mod: Any, device: Any, zeros: list[str
             return arrays, *record(arrays, "mask_mod", mask_mod, device, zeros)
         except Exception as error:
             errors.append(error)
-    for error in errors:  # a framework that it is not written in never gets as far as a refusal of its own
-        if type(error) is UnsupportedFunction:
-            raise error
+    for each in errors:  # a framework that it is not written in never gets as far as a refusal of its own
+        if type(each) is UnsupportedFunction:
+            raise each
     raise errors[0] from errors[-1] if len(errors) > 1 else errors[0].__cause__
 
 

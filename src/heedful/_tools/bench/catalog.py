@@ -3,6 +3,8 @@
 from heedful._tools.bench import (
     embeddings,
     exact,
+    forward_mode,
+    functions,
     generation,
     in_jax,
     linear,
@@ -15,6 +17,8 @@ from heedful._tools.bench.case import Case
 
 CASES: dict[str, Case] = {
     **exact.CASES,
+    **functions.CASES,
+    **forward_mode.CASES,
     **paged.CASES,
     **linear.CASES,
     **neighborhood.CASES,

@@ -35,11 +35,12 @@ def _scores_and_values(arrays: Arrays, tile: Tile, inputs: Gradients) -> tuple[A
 def forward(arrays: Arrays, key_sets: Sequence[KeySet]) -> SoftmaxOutputs:
     call = key_sets[0].call
     sinks = reference.sink_logits(arrays, call, key_sets[0].at)
-    first_max = jnp.maximum(sinks, jnp.finfo(sinks.dtype).min)  # -inf minus -inf would be NaN
+    # The maxima take no tangents: they cancel, and a maximum's is NaN if XLA rounds a repeated score differently.
+    first_max = lax.stop_gradient(jnp.maximum(sinks, jnp.finfo(sinks.dtype).min))  # -inf minus -inf would be NaN
 
     def absorb(tile: Tile, row_max: Array, row_sum: Array, sums: Array) -> tuple[Array, Array, Array]:
         scores, values = _scores_and_values(arrays, tile, Gradients())
-        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        new_max = jnp.maximum(row_max, lax.stop_gradient(scores).max(-1, keepdims=True))
         weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         added = reference.grouped_product(reference.after_dropout(arrays, tile.call, tile.at, weights), values)
         return new_max, row_sum * rescale + weights.sum(-1, keepdims=True), sums * rescale + added
