@@ -61,7 +61,7 @@ def public_signatures():
         return name + re.sub(r"<class '([\w.]+)'>", r"\1", str(inspect.Signature(parameters)))
 
     modules = map(importlib.import_module, ("heedful", "heedful.nn", "heedful.flax", "heedful.distributed"))
-    results = "Explanation", "FallbackWarning"
+    results = "BlockMask", "Explanation", "FallbackWarning"
     return {m.__name__: [plain(name, getattr(m, name)) for name in m.__all__ if name not in results] for m in modules}
 
 

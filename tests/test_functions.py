@@ -252,6 +252,21 @@ def test_a_block_mask_keeps_its_values_and_pickles():
     torch.testing.assert_close(out, formula_with(None, MASKS["documents"], q, k, v)[0])
 
 
+@pytest.mark.parametrize("size", [128, (16, 200), 7])
+@pytest.mark.parametrize("way", ["kernel", "pieces"])
+def test_each_way_of_summarising_finds_pytorchs_blocks(way, size, monkeypatch):
+    monkeypatch.setattr("heedful._ops.attention.summaries._PAIRS_AT_ONCE", 50_000)
+    if way == "pieces":
+        monkeypatch.setattr("heedful._frameworks.torch.has_values", lambda array: False)
+    for name in "documents", "sparse":
+        ours, theirs = (
+            make(MASKS[name], 2, 4, 290, 300, "cpu", size)
+            for make in (compat.create_block_mask, flex.create_block_mask)
+        )
+        for part in "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices":
+            assert torch.equal(getattr(ours, part), getattr(theirs, part)), part
+
+
 def test_empty_blocks_are_never_read_and_a_long_mask_is_small():
     length, documents = 8192, torch.arange(8192) // 1024
     mask = heedful.block_mask(

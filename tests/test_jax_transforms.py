@@ -210,9 +210,13 @@ def test_forward_mode_and_second_derivatives(attend):
     assert all(x.any() for x in jax.tree.leaves(found))
 
 
-def test_forward_mode_warns_of_its_memory():
-    with pytest.warns(heedful.FallbackWarning, match='backend="reference"'):
-        jax.jvp(lambda x: heedful.attention(x, x, x), [normal(1, 11, 3)], [normal(1, 11, 3)])
+def test_a_third_derivative_warns_of_its_memory():
+    def loss(gain):
+        return heedful.attention(gain * rows, rows, rows).sum()
+
+    rows = normal(1, 11, 3)
+    with pytest.warns(heedful.FallbackWarning, match='backend="reference".*third derivative'):
+        jax.make_jaxpr(jax.grad(jax.grad(jax.grad(loss))))(1.0)
 
 
 @pytest.mark.parametrize(

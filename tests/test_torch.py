@@ -1,5 +1,7 @@
 """The kernels under PyTorch's transforms."""
 
+import warnings
+
 import pytest
 import torch
 from oracle import formula, qkv
@@ -75,7 +77,7 @@ def test_vmap_randomness(randomness):
 
 def test_forward_mode():
     inputs, tangents = small_inputs(), small_inputs()
-    with pytest.warns(heedful.FallbackWarning, match="forward-mode"):
+    with warnings.catch_warnings(action="error", category=heedful.FallbackWarning):
         assert_same_under(lambda f: lambda *x: jvp(f, x, tangents), *inputs)
     with forward_ad.dual_level():
         duals = [forward_ad.make_dual(x, t) for x, t in zip(inputs, tangents, strict=True)]
@@ -90,7 +92,7 @@ def test_second_derivatives():
 
         return run
 
-    with pytest.warns(heedful.FallbackWarning, match="second derivative"):
+    with warnings.catch_warnings(action="error", category=heedful.FallbackWarning):
         assert_same_under(penalty_gradients, *(x.requires_grad_() for x in small_inputs()))
     assert_same_under(lambda f: hessian(loss_of(f), (0, 4)), *small_inputs())
     assert_same_under(lambda f: jacrev(grad(loss_of(f), 1), (0, 3)), *small_inputs())

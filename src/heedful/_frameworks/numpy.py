@@ -146,8 +146,11 @@ class _Memory(Memory):
         return array, array.__array_interface__["data"][0]
 
 
+MEMORY = _Memory()
+
+
 def run_kernels(backend: str, operation: Operation, call: Any, wanted: Wanted) -> Any:
-    return operation.signature.outputs_type(**CpuPath(plans_of(operation), _Memory()).forward(call, wanted))
+    return operation.signature.outputs_type(**CpuPath(plans_of(operation), MEMORY).forward(call, wanted))
 
 
 def own_backend_refusal(backend: str, operation: Operation, call: Any) -> str:

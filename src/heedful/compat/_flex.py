@@ -11,9 +11,9 @@ from heedful._core.checks import check_flag, check_sizes
 from heedful._core.functions.block_mask import BLOCK
 from heedful._frameworks import front_end
 from heedful._ops.attention import attention
-from heedful._ops.attention.block_masks import summarize
 from heedful._ops.attention.functions import record
 from heedful._ops.attention.native.flex import flex_mask
+from heedful._ops.attention.summaries import summarize
 
 _SHARPNESS = 2.0**60  # with scores this many times larger, `lse` rounds to the largest
 

@@ -1,6 +1,7 @@
 """Comparing each operation and its gradients with the reference in float64, on every backend that is here."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -55,6 +56,14 @@ def _platforms() -> list[tuple[Platform, Sequence[str]]]:
     return found
 
 
+def _serves(platform: Platform, sample: Sample) -> bool:
+    if sample.with_tangents:
+        return platform == Platform("torch", "cpu", "cpu")
+    if sample.has_function:  # FlexAttention has no gradients on a CPU
+        return platform.backend != "triton" and platform != Platform("torch", "cpu", "native")
+    return platform.backend != "native" or sample.has_native_kernel
+
+
 def checks() -> list[tuple[str, Platform, str]]:
     """Each operation, platform and dtype that can be checked here."""
     return [
@@ -62,7 +71,7 @@ def checks() -> list[tuple[str, Platform, str]]:
         for operation, sample in samples().items()
         for platform, dtypes in _platforms()
         for dtype in dtypes
-        if platform.backend != "native" or sample.has_native_kernel
+        if _serves(platform, sample)
     ]
 
 
@@ -111,7 +120,12 @@ def _in_torch(sample: Sample, inputs: dict[str, Any], platform: Platform, dtype:
         return [inferred.cpu().double().numpy()]
     out = sample.function(**trained, **options, backend=platform.backend)
     d_out = torch.tensor(_upstream(out.shape), dtype=kind, device=device)
-    gradients = torch.autograd.grad(out, list(trained.values()), d_out)
+    gradients = torch.autograd.grad(out, list(trained.values()), d_out, create_graph=sample.with_tangents)
+    if sample.with_tangents:  # along the inputs themselves
+        directions = {name: x.detach() for name, x in trained.items()}
+        gradients = torch.autograd.grad(gradients, list(trained.values()), list(directions.values()))
+        attend = functools.partial(sample.function, **options, backend=platform.backend)
+        out = torch.func.jvp(lambda given: attend(**given), (directions,), (directions,))[1]
     return [x.detach().cpu().double().numpy() for x in (inferred, out, *gradients)]
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from heedful._ops.attention import attention, varlen_attention
+from heedful._ops.attention.block_masks import block_mask
 from heedful._ops.cosine import cosine_attention
 from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.neighborhood import neighborhood_attention
@@ -18,6 +19,8 @@ class Sample(NamedTuple):
     options: dict[str, Any]  # NumPy arrays among them are converted, and keep their dtypes
     has_native_kernel: bool = False
     has_gradients: bool = True  # for all the random inputs
+    has_function: bool = False
+    with_tangents: bool = False  # it checks forward mode and second derivatives, which PyTorch fuses on the CPU
 
 
 def _qkv(*shape: int) -> dict[str, tuple[int, ...]]:
@@ -31,6 +34,12 @@ def _last_token(q: Any, k: Any, v: Any, **options: Any) -> Any:
 
 def _decayed(rates: Any, **arguments: Any) -> Any:
     return linear_attention(log_decay=-rates * rates, **arguments)
+
+
+def _with_functions(**arguments: Any) -> Any:
+    """The mask has enough heads to be made by its kernel."""
+    mask = block_mask(lambda b, h, i, j: (i // 100 >= j // 70) & (j != h), None, 16, 260, 520)
+    return attention(**arguments, mask=mask, score_mod=lambda score, b, h, i, j: score - abs(i - j) / (h + 9))
 
 
 def _paged(queries: int, heads: int, **options: Any) -> Sample:
@@ -53,6 +62,10 @@ def samples() -> dict[str, Sample]:
         "attention, all options": Sample(attention, {**rows, "bias": (131, 131), "sinks": (4,)}, scores),
         "attention, decoding": Sample(attention, {**_qkv(1, 2, 1100, 32), "q": (1, 4, 1, 32)}, {}, True),
         "attention, one query": Sample(attention, {**_qkv(1, 2, 300, 24), "q": (1, 2, 1, 24), "bias": (1, 300)}, {}),
+        "attention, functions": Sample(
+            _with_functions, {**_qkv(1, 2, 520, 16), "q": (1, 16, 260, 16)}, {}, has_function=True
+        ),
+        "attention, tangents": Sample(attention, {**rows, "sinks": (4,)}, scores, with_tangents=True),
         "varlen": Sample(varlen_attention, _qkv(150, 2, 32), {"cu_seqlens_q": np.array([0, 5, 5, 150])}),
         "paged": _paged(queries=40, heads=4, window=(50, 0)),
         "paged, decoding": _paged(queries=1, heads=6, softcap=5.0),
@@ -62,6 +75,10 @@ def samples() -> dict[str, Sample]:
         "linear, decay": Sample(_decayed, {**rows, "rates": (4, 131)}, {"causal": True}),
         "linear, cross": Sample(linear_attention, {**rows, "q": (2, 4, 9, 40)}, {}),
         "linear, one step": Sample(_last_token, rows, favor),
+        "linear, tangents": Sample(linear_attention, grouped, favor, with_tangents=True),
+        "neighborhood, tangents": Sample(
+            neighborhood_attention, _qkv(1, 15, 14, 2, 24), {"kernel_size": 5}, with_tangents=True
+        ),
         "neighborhood, 1-D": Sample(neighborhood_attention, _qkv(1, 200, 2, 24), {"kernel_size": 33, "causal": True}),
         "neighborhood, 2-D": Sample(
             neighborhood_attention,

@@ -35,3 +35,18 @@ def live_keys(job: AttentionJob, work: Workspace, rows: tuple[int, int], first: 
     while low < high and states_of(job, work, rows, high) == EMPTY:
         high -= 1
     return larger(first, low * job.cell_keys), smaller(end, (high + 1) * job.cell_keys)
+
+
+@inline
+def chunk_cells(job: AttentionJob, work: Workspace) -> tuple[int, int]:
+    """The chunk's first and last row of cells."""
+    first, last = work.chunk.first_row // job.group, (work.chunk.first_row + work.chunk.rows - 1) // job.group
+    return first // job.cell_queries, last // job.cell_queries
+
+
+@inline
+def next_live_key(job: AttentionJob, work: Workspace, key: int) -> int:
+    """From this one on, the first that the chunk may see. Knowing it, a kernel prefetches the right block."""
+    if not job.blocks.given or key >= work.chunk.end_key:
+        return key
+    return smaller(live_keys(job, work, chunk_cells(job, work), key, work.chunk.end_key)[0], work.chunk.end_key)

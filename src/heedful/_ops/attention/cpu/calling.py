@@ -8,7 +8,7 @@ from heedful._cpu.simd.records import address_of_record
 from heedful._ops.attention.cpu.job import AttentionJob, BackwardJob
 from heedful._ops.attention.cpu.workspace import RoutineArguments, Tile, Workspace, sample_address
 
-_address_of = address_of_record(RoutineArguments)
+address_of_arguments = address_of_record(RoutineArguments)
 
 
 @helper
@@ -31,7 +31,7 @@ def _call(job: AttentionJob, work: Workspace, tile: Tile, routine: Callee, float
     a.integers, a.integer_stride = sample_address(job, work, integers), integers.column_stride
     a.row_count, a.width, a.queries, a.heads = tile.count, tile.width, tile.queries, tile.head_indices
     a.key_count, a.keys = work.seen.count, work.block.slot_keys + work.seen.first
-    call_kernel(routine, _address_of(a))
+    call_kernel(routine, address_of_arguments(a))
 
 
 @inline

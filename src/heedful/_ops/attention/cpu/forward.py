@@ -4,6 +4,7 @@ from heedful._cpu.compiler.language import helper
 from heedful._cpu.simd.rows import transpose
 from heedful._cpu.simd.vectors import smaller
 from heedful._cpu.target import PANEL
+from heedful._ops.attention.cpu.block_states import next_live_key
 from heedful._ops.attention.cpu.blocks import prefetch_keys, select_block
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, ForwardJob
 from heedful._ops.attention.cpu.products import load_queries, multiply_scores, stage_block, weigh_values
@@ -33,15 +34,17 @@ def _attend_chunk(job: ForwardJob, work: Workspace, item: int, repeat: int) -> N
     prefetch_chunk(job, work, job.out, job.value_dim)
     for index in range(work.chunk.tiles):
         load_queries(job, work, tile_at(work, index))
-    for start in range(work.chunk.first_key, work.chunk.end_key, BLOCK_KEYS):
+    start = work.chunk.first_key
+    while start < work.chunk.end_key:
         end = smaller(start + BLOCK_KEYS, work.chunk.end_key)
         select_block(job, work, start, end)
-        prefetch_keys(job, work, job.k, job.v, end, smaller(end + BLOCK_KEYS, work.chunk.end_key))
+        start = next_live_key(job, work, end)
+        prefetch_keys(job, work, job.k, job.v, start, smaller(start + BLOCK_KEYS, work.chunk.end_key))
         for index in range(work.chunk.tiles):
             tile = tile_at(work, index)
             if select_slots(job, work, tile):
                 if job.bias.given:
-                    prefetch_pairs(job, work, job.bias, index, end)
+                    prefetch_pairs(job, work, job.bias, index, start)
                 stage_block(job, work, job.k, job.v)
                 multiply_scores(job, work, tile)
                 finish_scores(job, work, tile)

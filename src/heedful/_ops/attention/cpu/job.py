@@ -75,3 +75,18 @@ class TangentJob(BackwardJob, operands=(*SIGNATURE.input_tangents, *SIGNATURE.ou
     """For the outputs' tangents; or with `d_out`, for those of the gradients, which go where the gradients would."""
 
     tangent_routine: Callee = Callee()
+
+
+class SummaryJob(Job, operands=("floats", "integers", "blocks")):
+    """For making a block mask, whose blocks are `rows` x `columns` cells."""
+
+    routine: Callee
+    last_float: int
+    last_integer: int
+    heads: int
+    q_length: int
+    k_length: int
+    cell_queries: int
+    cell_keys: int
+    rows: int
+    columns: int

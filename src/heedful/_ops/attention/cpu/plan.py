@@ -1,13 +1,14 @@
 """The host's side of attention: from a call's types to its results, work items and jobs."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from heedful._core import dropout
 from heedful._core.arrays import Array
+from heedful._core.operands import ArrayType
 from heedful._core.operation import Wanted
 from heedful._core.signature import Takes
 from heedful._core.strides import ceil_div
@@ -19,7 +20,7 @@ from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.plans import LENGTH_STEP, Plans, output_results, tangent_results
 from heedful._cpu.runtime.programs import FLOPS_PER_LAUNCH, Program, Stage
 from heedful._cpu.target import PANEL, TARGET, padded
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob, TangentJob
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob, SummaryJob, TangentJob
 from heedful._ops.attention.spec import FARTHEST, SIGNATURE, AttentionCall
 
 _TILED_PRODUCTS = "float32", "bfloat16"
@@ -30,11 +31,13 @@ SINGLE_FORWARD = Kernel("heedful._ops.attention.cpu.single", "single_forward")
 SINGLE_BACKWARD = Kernel("heedful._ops.attention.cpu.single", "single_backward")
 TANGENTS = Kernel("heedful._ops.attention.cpu.forward_mode", "attention_tangents")
 HESSIAN = Kernel("heedful._ops.attention.cpu.forward_mode", "attention_hessian")
+SUMMARY = Kernel("heedful._ops.attention.cpu.summary", "summarize_mask")
 
 DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = LENGTH_STEP
 ITEMS_PER_THREAD = 4  # enough that the threads finish close together
-_WINDOW_TILES = 4
+_WINDOW_TILES = 4  # in a chunk whose tiles see different keys
+_MASK_FLOPS = 20  # about what could be done while a mask function decides one pair
 _TABLE_COPY_BYTES = 32 << 20  # for all the copies of a captured table's gradient, unless it is so large itself
 _UNBOUNDED = 2 * FARTHEST
 _SINGLE_TAKES = Takes(
@@ -165,6 +168,8 @@ def plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: Pac
     work, value_dim = measure(call, packing), call.v.shape[-1]
     wanted_items = ITEMS_PER_THREAD * threads if threads > 1 else 1
     least_chunks = ceil_div(wanted_items, max(work.problems, 1))
+    if call.mask_mod:
+        least_chunks = max(least_chunks, ceil_div(work.rows, _WINDOW_TILES * PANEL))
     chunk_tiles, chunks = _cut_rows(work.rows, call.q.shape[-1] + value_dim, work.row_flops, least_chunks)
     items = work.problems * chunks if work.rows else 0
     splits = count_splits(work, items, threads) if chunk_tiles == 1 else 1
@@ -278,6 +283,27 @@ def _plan_tangents(call: AttentionCall, threads: int, packing: Packing | None) -
     job = job_for(TangentJob, call, chunk_tiles=chunk_tiles, chunks=chunks, tangent_routine=routine)
     stage = Stage(TANGENTS, job, work.problems * chunks if work.rows else 0, chunk_tiles * PANEL * row_flops)
     return Program([stage], tangent_results(SIGNATURE, call, zeroed=work.has_gaps), threads)
+
+
+def plan_summary(
+    tables: Mapping[str, ArrayType], threads: int, text: str, sizes: Sequence[int], block_shape: Sequence[int]
+) -> Program:
+    (batch, heads, queries, keys), (height, width) = sizes, block_shape
+    rows, columns = ceil_div(queries, height), ceil_div(keys, width)
+    job = SummaryJob(
+        routine=_routine("mask", text),
+        last_float=tables["floats"].shape[-1] - 1,
+        last_integer=tables["integers"].shape[-1] - 1,
+        heads=heads,
+        q_length=queries,
+        k_length=keys,
+        cell_queries=height,
+        cell_keys=width,
+        rows=rows,
+        columns=columns,
+    )
+    stage = Stage(SUMMARY, job, batch * heads * rows, _MASK_FLOPS * height * keys)
+    return Program([stage], {"blocks": result((batch, heads, rows, 2 * columns), "bool")}, threads)
 
 
 PLANS = Plans(SIGNATURE, plan_forward, _plan_backward, _packing, growing_axis="keys", tangents=_plan_tangents)

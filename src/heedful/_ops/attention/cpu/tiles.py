@@ -7,7 +7,7 @@ from heedful._cpu.simd.memory import Floats, Longs
 from heedful._cpu.simd.rows import copy_plain_row, fill, is_plain, read_row, transpose, write_row
 from heedful._cpu.simd.vectors import fma, larger, load, smaller, store, whole_vectors
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.attention.cpu.block_states import live_keys
+from heedful._ops.attention.cpu.block_states import chunk_cells, live_keys
 from heedful._ops.attention.cpu.calling import read_indices
 from heedful._ops.attention.cpu.dropout import hash_queries
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob
@@ -110,7 +110,7 @@ def select_chunk(job: AttentionJob, work: Workspace, chunk: int) -> None:
         smaller((first + rows - 1) // job.group + work.problem.highest + 1, work.problem.k_length) if rows else 0
     )
     if job.blocks.given and work.chunk.first_key < work.chunk.end_key:
-        cells = first // job.group // job.cell_queries, (first + rows - 1) // job.group // job.cell_queries
+        cells = chunk_cells(job, work)
         work.chunk.first_key, work.chunk.end_key = live_keys(job, work, cells, work.chunk.first_key, work.chunk.end_key)
 
 
