@@ -26,7 +26,7 @@ def test_a_new_option_reaches_only_the_paths_that_list_it(package):
     replace(folder / "spec.py", last_field, last_field + "    gain: float = 1.0\n")
     replace(folder / "reference.py", "astype(out, call.q.dtype", "astype(out * call.gain, call.q.dtype")
     replace(folder / "api.py", '    layout: str = "bhld",\n', '    layout: str = "bhld",\n    gain: float = 1.0,\n')
-    replace(folder / "api.py", "*scores, layout)\n", "*scores, layout)._replace(gain=gain)\n")
+    replace(folder / "api.py", "layout, score_mod)\n", "layout, score_mod)._replace(gain=gain)\n")
     python(
         """
         import jax.numpy as jnp, numpy as np, pytest, torch, heedful

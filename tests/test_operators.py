@@ -28,6 +28,12 @@ def exact():
     return heedful.attention(*inputs, dropout=0.1, return_lse=True, **masks, **scores)
 
 
+def functions():
+    inputs, table = (trained(2, 4, 5, 8), trained(2, 2, 7, 8), trained(2, 2, 7, 6)), trained(9)
+    mask = heedful.block_mask(lambda b, h, i, j: i + b >= j - h, 2, 4, 5, 7)
+    return heedful.attention(*inputs, mask=mask, score_mod=lambda s, b, h, i, j: s + table[j], return_lse=True)
+
+
 def packed():
     inputs = trained(5, 4, 8), trained(7, 2, 8), trained(7, 2, 6), torch.tensor([0, 2, 5]), torch.tensor([0, 3, 7])
     return heedful.varlen_attention(*inputs, alibi=torch.rand(2, 4), dropout=0.1, return_lse=True)
@@ -65,7 +71,7 @@ def recorded(example):
             if operator.namespace == "heedful":
                 names = [argument.name for argument in operator._schema.arguments]
                 values = [x.detach() if torch.is_tensor(x) else x for x in arguments]
-                calls.append((operator._opname, dict(zip(names, values, strict=True))))
+                calls.append((operator._opname, dict(zip(names, values, strict=False))))
             return operator(*arguments, **keywords or {})
 
     with Recorder():
@@ -110,9 +116,20 @@ def test_each_tensor_is_held_to_its_axes_and_dtype(example, prefix):
                         call(name, {**arguments, key: misfit}, prefix)
 
 
+def test_a_functions_tensors_are_held_to_their_axes_and_dtypes():
+    for name, arguments in recorded(functions):
+        for key in "score_floats", "score_integers", "mask_floats", "mask_integers", "blocks", "indices":
+            *others, longer_row = misfits(arguments[key])  # a table may have any length
+            for misfit in *others, None, *[longer_row] * (key in ("blocks", "indices")):
+                with pytest.raises((TypeError, ValueError), match=r"^heedful::"):
+                    call(name, {**arguments, key: misfit})
+
+
 def test_the_examples_and_the_declarations_cover_every_array():
     given = {}
-    for name, arguments in (recorded(example)[0] for example in (exact, packed, paged, linear, neighborhood)):
+    for name, arguments in (
+        recorded(example)[0] for example in (exact, functions, packed, paged, linear, neighborhood)
+    ):
         given.setdefault(name, set()).update(key for key, x in arguments.items() if torch.is_tensor(x))
     for name, operation in OPERATIONS.items():
         assert given[name] == set(map(operation.signature.schema_name, operation.signature.inputs))

@@ -139,7 +139,7 @@ class Differentiable(Operators):
         named = {**known, **constants, **{f"for_{name}": name in wanted for name in signature.optional_gradients}}
         needs_function = (arrays.under_transform() or self._moves(call, known)) and not arrays.under_functionalize()
         run = self._functions[operator].apply if needs_function else operator
-        return as_tuple(run(*call, *map(named.get, names[len(call) :])))
+        return as_tuple(run(*map((call._asdict() | named).get, names)))
 
     def fused_gradients(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> Named:
         tensors = *self.signature.arrays(call).values(), *saved.values()

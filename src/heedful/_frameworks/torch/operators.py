@@ -47,8 +47,7 @@ def _parameter(signature: Signature, name: str) -> str:
     return f"Tensor{'' if is_required else '?'} {signature.schema_name(name)}"
 
 
-def _schema(signature: Signature, names: Sequence[str], with_defaults: Sequence[str], results: Sequence[str]) -> str:
-    defaults = {name: signature.call_type._field_defaults[name] for name in with_defaults}
+def _schema(signature: Signature, names: Sequence[str], defaults: Mapping[str, Any], results: Sequence[str]) -> str:
     endings = {name: f"={list(value) if isinstance(value, tuple) else value!r}" for name, value in defaults.items()}
     parameters = [_parameter(signature, name) + endings.get(name, "") for name in names]
     return f"({', '.join(parameters)}) -> ({', '.join(results)})"
@@ -92,9 +91,14 @@ class Operators:
         self.name = operation.name if backend == "cpu" else f"{backend}_{operation.name}"
         signature, fields = operation.signature, operation.signature.call_type._fields
         self._released = 1 + fields.index(operation.last_released_field or fields[-1])
-        self.forward_names = *fields[: self._released], _WITH_STATS, *fields[self._released :]
+        released, later = fields[: self._released], fields[self._released :]
         flags = [f"for_{name}" for name in signature.optional_gradients]
-        self.backward_names = *fields, *signature.saved, *signature.upstream, *flags
+        # Saved programs lack these, so they come last, and have defaults.
+        self._defaults = {name: signature.call_type._field_defaults[name] for name in later}
+        self._defaults |= {flag: False for flag in flags if flag.removeprefix("for_") in later}
+        self.forward_names = *released, _WITH_STATS, *later
+        released_flags = [flag for flag in flags if flag not in self._defaults]
+        self.backward_names = *released, *signature.saved, *signature.upstream, *released_flags, *self._defaults
         self.tangent_names = *fields, *signature.saved, *signature.input_tangents
         tangents = *signature.input_tangents, *signature.output_tangents
         self.hessian_names = *fields, *signature.saved, *signature.upstream, *tangents, *flags
@@ -104,14 +108,14 @@ class Operators:
         )
 
         outputs = [f"Tensor {signature.schema_name(name)}" for name in signature.outputs]
-        schema = _schema(signature, self.forward_names, fields[self._released :], outputs)
+        schema = _schema(signature, self.forward_names, self._defaults, outputs)
         self.forward = self._define("", schema, self._run_forward, self._forward_shapes, self.forward_names)
         if signature.differentiable:
-            self.backward = self._define_gradients("_backward", self.backward_names)
+            self.backward = self._define_gradients("_backward", self.backward_names, self._defaults)
         if self.has_hessian:
-            self.hessian = self._define_gradients("_hessian", self.hessian_names)
+            self.hessian = self._define_gradients("_hessian", self.hessian_names, {})
         if self.has_tangents:
-            schema = _schema(signature, self.tangent_names, (), ["Tensor"] * len(signature.output_tangents))
+            schema = _schema(signature, self.tangent_names, {}, ["Tensor"] * len(signature.output_tangents))
             self.tangents = self._define(
                 "_tangents", schema, self._run_tangents, self._tangent_shapes, self.tangent_names
             )
@@ -126,8 +130,8 @@ class Operators:
         torch.library.register_vmap(f"heedful::{name}", functools.partial(self.mapped, operator, names), lib=LIBRARY)
         return operator
 
-    def _define_gradients(self, suffix: str, names: Sequence[str]) -> Any:
-        schema = _schema(self.signature, names, (), ["Tensor"] * len(self.signature.differentiable))
+    def _define_gradients(self, suffix: str, names: Sequence[str], defaults: Mapping[str, Any]) -> Any:
+        schema = _schema(self.signature, names, defaults, ["Tensor"] * len(self.signature.differentiable))
         run, shapes = functools.partial(self._run_backward, names), functools.partial(self._backward_shapes, names)
         return self._define(suffix, schema, run, shapes, names)
 
@@ -249,4 +253,6 @@ class Operators:
         results = run(*_batch_first(info.batch_size, axes, named, whole))
         if not gives_gradients or len(signature.differentiable) == 1:
             return results, 0
-        return results, tuple(0 if named.get(f"for_{name}", True) else None for name in signature.differentiable)
+        return results, tuple(
+            0 if x in signature.main or named.get(f"for_{x}") else None for x in signature.differentiable
+        )

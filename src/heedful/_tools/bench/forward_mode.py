@@ -17,7 +17,7 @@ from heedful._tools.bench.case import Case, Contender, Workload, normal_tensors
 from heedful._tools.diagnose.checks import TOLERANCES
 
 Attend = Callable[..., Tensor]
-_KERNEL, _FEATURES = 7, 128
+_FEATURES = 128
 
 
 def _formula(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -32,6 +32,7 @@ class DerivativeCase:
     shape: tuple[int, ...]
     operation: str = "exact"
     penalty: bool = False
+    kernel: int = 7  # of a neighborhood
 
     @property
     def description(self) -> str:
@@ -44,7 +45,7 @@ class DerivativeCase:
         projection = torch.as_tensor(random_projection(_FEATURES, dim))
         operations: dict[str, tuple[Attend, int]] = {  # with the columns that a query meets
             "exact": (attention, self.shape[-2]),
-            "neighborhood": (functools.partial(neighborhood_attention, kernel_size=_KERNEL), _KERNEL**2),
+            "neighborhood": (functools.partial(neighborhood_attention, kernel_size=self.kernel), self.kernel**2),
             "causal FAVOR+": (
                 functools.partial(linear_attention, feature_map="favor", projection=projection, causal=True),
                 2 * _FEATURES,

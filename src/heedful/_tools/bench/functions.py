@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from heedful._core.strides import ceil_div
 from heedful._ops.attention import attention, varlen_attention
 from heedful._ops.attention.block_masks import block_mask
 from heedful._tools.bench.case import Case, Contender, Workload, normal_tensors, with_gradients
@@ -41,7 +42,7 @@ class MaskCase:
         (batch, heads, length, dim), generator = self.shape, torch.Generator(torch.get_default_device()).manual_seed(0)
         q, k, v = normal_tensors("float32", trained=False)(3, *self.shape)
         cuts = torch.randperm(length - 1, generator=generator)[: _DOCUMENTS - 1].sort().values + 1
-        tokens, blocks = torch.arange(length), length // _SPARSE_BLOCK
+        tokens, blocks = torch.arange(length), ceil_div(length, _SPARSE_BLOCK)
         documents = torch.searchsorted(cuts, tokens, right=True)
         layout = torch.rand(blocks, blocks, generator=generator) < _DENSITY - 1 / blocks
         layout |= torch.eye(blocks, dtype=torch.bool)

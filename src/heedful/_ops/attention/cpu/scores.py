@@ -102,7 +102,7 @@ def finish_scores(job: AttentionJob, work: Workspace, tile: Tile) -> None:
         _subtract_distances(work, tile)
     if work.seen.partly_masked:
         _apply_pairs(work, tile, False)
-    if work.seen.has_verdicts:
+    if job.blocks.given and work.seen.has_verdicts:
         _apply_verdicts(work, tile)
     if job.bias.given:
         read_pairs(job, work, tile, job.bias)

@@ -56,6 +56,7 @@ def _hides_all(tile: Tile, kept: Floats) -> bool:
 def _read_block_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
     """Narrow the seen slots. Unless the mask keeps all of their pairs, leave its verdicts in `work.seen.kept`."""
     seen, (first, span) = work.seen, seen_span(work)
+    seen.has_verdicts = False
     rows = tile.queries[0] // job.cell_queries, tile.queries[tile.count - 1] // job.cell_queries
     first, end = live_keys(job, work, rows, first, first + span)
     if not select_range(work, first, end):
@@ -81,7 +82,7 @@ def _read_block_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
 @helper
 def select_slots(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
     """Find the block's slots that the tile can see, and tell whether there are any."""
-    work.seen.partly_masked = work.seen.has_verdicts = False
+    work.seen.partly_masked = False
     if not select_range(
         work, tile.queries[0] + work.problem.lowest, tile.queries[tile.count - 1] + work.problem.highest + 1
     ):

@@ -114,7 +114,7 @@ class Seen(Record):
     first: int
     count: int
     partly_masked: bool  # by a dense mask
-    has_verdicts: bool  # from a mask function
+    has_verdicts: bool  # from a mask function; it is set only if there is one
     kept: Floats  # a panel of them: 1 or 0
 
 
