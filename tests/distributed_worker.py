@@ -133,6 +133,21 @@ def linear(group):
     compare(group, *functions, inputs, dict.fromkeys("qkv", -2), (-2, None))
 
 
+def delta(group):
+    def with_state(function):
+        def attend(first, **arguments):
+            out, state = function(**arguments, normalize_qk=True, state={"delta_values": first}, return_state=True)
+            return out, state["delta_values"]
+
+        return attend
+
+    inputs = {"q": torch.randn(2, 2, L, 8), "k": torch.randn(2, 2, L, 8), "v": torch.randn(2, 4, L, 6)}
+    inputs |= {"beta": torch.rand(2, 4, L) / 8, "channel_log_decay": -torch.rand(2, 4, L, 8) / 50}
+    inputs |= {"key_mask": torch.rand(2, L) < 0.8, "first": torch.randn(2, 4, 8, 6)}
+    axes = {"q": -2, "k": -2, "v": -2, "beta": -1, "channel_log_decay": -2, "key_mask": -1}
+    compare(group, *map(with_state, (heedful.delta_attention, distributed.delta_attention)), inputs, axes, (-2, None))
+
+
 def neighborhood(group):
     def check(*inner, **options):
         inputs = {name: torch.randn(2, L, *inner, heads, 8) for name, heads in zip("qkv", (4, 2, 2), strict=True)}
@@ -290,7 +305,7 @@ SCENARIOS = {
     "ring": (exact(distributed.ring_attention, "contiguous"), (2, 3, 4)),
     "zigzag": (exact(distributed.ring_attention, "zigzag"), (2, 3, 4)),
     "ulysses": (exact(distributed.ulysses_attention, "contiguous"), (2, 3, 4)),
-    **{each.__name__: (each, (2, 3, 4)) for each in (linear, neighborhood, helpers, traffic, disagreements)},
+    **{each.__name__: (each, (2, 3, 4)) for each in (linear, delta, neighborhood, helpers, traffic, disagreements)},
     **{each.__name__: (each, (2,)) for each in (unseeded_dropout_under_checkpointing, data_parallel, ring_on_triton)},
     "device_mesh": (device_mesh, (4,)),
 }

@@ -42,6 +42,16 @@ def linear():
     return out, lse, state["favor_values"], state["favor_totals"]
 
 
+def delta():
+    inputs = trained(1, 2, 5, 8), trained(1, 2, 5, 8), trained(1, 4, 5, 6), trained(1, 4, 5)
+    options = {"log_decay": -trained(1, 4, 5).abs(), "channel_log_decay": -trained(1, 4, 5, 8).abs()}
+    options |= {"key_mask": torch.ones(1, 5, dtype=torch.bool), "cu_seqlens": torch.tensor([0, 2, 5])}
+    out, state = heedful.delta_attention(
+        *inputs, state={"delta_values": trained(2, 4, 8, 6)}, return_state=True, **options
+    )
+    return out, state["delta_values"]
+
+
 def neighborhood():
     inputs = trained(2, 5, 7, 4, 8), trained(2, 5, 7, 2, 8), trained(2, 5, 7, 2, 6)
     options = {"rpb": trained(4, 5, 5), "scale": trained(4), "key_mask": torch.rand(2, 5, 7) < 0.8}
@@ -108,6 +118,15 @@ def test_each_tensor_is_held_to_its_axes_and_dtype(example, prefix):
                 if (name, key, misfit.shape) not in FREE_AXES:
                     with pytest.raises((TypeError, ValueError), match=f"^heedful::{prefix}"):
                         call(name, {**arguments, key: misfit}, prefix)
+
+
+def test_the_delta_rules_tensors_are_held_to_their_axes_and_dtypes():
+    for name, arguments in recorded(delta):
+        call(name, arguments)
+        for key, x in arguments.items():
+            for misfit in misfits(x) if torch.is_tensor(x) else ():
+                with pytest.raises((TypeError, ValueError), match=r"^heedful::"):
+                    call(name, {**arguments, key: misfit})
 
 
 def test_the_examples_and_the_declarations_cover_every_array():

@@ -10,6 +10,7 @@ from heedful._models import accelerate, acceleration_report, linearize, restore
 from heedful._ops.attention import attention, attention_weights, explain, varlen_attention
 from heedful._ops.attention.block_masks import block_mask
 from heedful._ops.cosine import cosine_attention
+from heedful._ops.delta import delta_attention
 from heedful._ops.dispatch import Explanation
 from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.merge import merge_attention
@@ -29,6 +30,7 @@ __all__ = [
     "attention_weights",
     "block_mask",
     "cosine_attention",
+    "delta_attention",
     "explain",
     "get_num_threads",
     "linear_attention",

@@ -1,5 +1,6 @@
 """Checking q, k, v and the padding against each other, and bringing them to (*batch, heads, length, dim)."""
 
+from collections.abc import Callable
 from typing import Any
 
 from heedful._core.arrays import Array, Arrays
@@ -39,7 +40,14 @@ def _size_problem(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
     return None
 
 
-def check_inputs(arrays: Arrays, q: Array, k: Array, v: Array, heads_last: bool) -> tuple[Array, Array, Array]:
+def check_inputs(
+    arrays: Arrays,
+    q: Array,
+    k: Array,
+    v: Array,
+    heads_last: bool,
+    size_problem: Callable[..., str | None] = _size_problem,
+) -> tuple[Array, Array, Array]:
     """Views of q, k and v with heads first and one batch shape, cast as autocast asks."""
     given = arrays.autocast(arrays.adopt("q", q), check_array(arrays, "k", k, q), check_array(arrays, "v", v, q))
     q, k, v = given
@@ -50,7 +58,7 @@ def check_inputs(arrays: Arrays, q: Array, k: Array, v: Array, heads_last: bool)
         if heads_last:
             q, k, v = q.swapaxes(-2, -3), k.swapaxes(-2, -3), v.swapaxes(-2, -3)
         shapes = tuple(q.shape), tuple(k.shape), tuple(v.shape)
-        problem = _size_problem(*shapes) or ""
+        problem = size_problem(*shapes) or ""
         if not problem:
             if shapes[0][:-3] == shapes[1][:-3] == shapes[2][:-3]:
                 return q, k, v

@@ -170,3 +170,14 @@ def store_only(
 def cached_window(cache: Any, layer: int) -> int | None:
     """How many keys a query of this layer sees, its own included; None for all."""
     return getattr(cache.layer_to_allocator[layer], "sliding_window", None)
+
+
+@functools.cache
+def _function_of_class(kind: Any) -> Any:
+    return inspect.getclosurevars(kind.forward).nonlocals.get("func") if kind.__name__ == "Func" else None
+
+
+def function_behind(value: Any) -> Any:
+    """With the `kernels` package installed, a model's replaceable function is a module around it."""
+    kind: Any = type(value)
+    return (issubclass(kind, torch.nn.Module) and _function_of_class(kind)) or value

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from heedful._frameworks.transformers import implementation_of
-from heedful._models import linears, padding, quantizing, stacks, torch_layers
+from heedful._models import hybrids, linears, padding, quantizing, stacks, torch_layers
 from heedful._models.families import family_of, is_pretrained
 from heedful._models.int8 import QUANTIZES
 from heedful._models.layer import is_conv1d
@@ -141,6 +141,10 @@ def _finding(module: nn.Module, for_report: bool) -> _Finding | None:
         return _model_finding(module, for_report)
     if _is_linear(module):
         return _linear_finding(module)
+    if hybrids.is_recurrent(kind):
+        return _patched(
+            module, hybrids.recurrent_layer, "any delta rule, Mamba-2 scan and short convolution in it run on heedful"
+        )
     if family_of(module) or hasattr(type(module), STEP_OF):
         return _layer_finding(module, for_report)
     if isinstance(module, nn.TransformerEncoderLayer) and not torch_layers.sdpa_methods(kind):

@@ -14,6 +14,7 @@ from heedful.distributed._group import Ranks
 
 # The axis of each that has a rank's share of the sequence. All other tensors are the same on every rank.
 _SLICED = {"q": -2, "k": -2, "v": -2, "log_decay": -2, "mask": -2, "bias": -2, "key_mask": -1}
+_SLICED |= {"beta": -2, "channel_log_decay": -2}
 _MOST_NUMBERS = 4
 
 

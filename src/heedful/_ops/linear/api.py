@@ -13,6 +13,7 @@ from heedful._core.qkv import lse_if
 from heedful._frameworks import Framework, framework_of
 from heedful._frameworks.entry import bound
 from heedful._ops.dispatch import always_runs_on_cpu, compute
+from heedful._ops.linear.gated import gated_outputs
 from heedful._ops.linear.operation import LINEAR
 from heedful._ops.linear.options import linear_call, state_keys
 from heedful._ops.linear.spec import LinearCall, LinearOutputs
@@ -36,6 +37,8 @@ def linear_attention(
     causal: bool = False,
     key_mask: Array | None = None,
     log_decay: Array | None = None,
+    channel_log_decay: Array | None = None,
+    cu_seqlens: Array | None = None,
     normalize: bool = True,
     state: Mapping[str, Array] | None = None,
     return_state: bool = False,
@@ -58,6 +61,8 @@ def linear_attention(
         causal: keep j <= i. Needs Lq == Lk.
         log_decay: values <= 0 that broadcast to (*batch, H, L). Differentiable; -inf forgets all that came before.
             It counts as 0 at padding. Needs `causal`.
+        channel_log_decay: the same for each feature, (*batch, H, L, features), as in gated linear attention.
+        cu_seqlens: the boundaries of sequences that are packed into one row. They are the batch axis of a state.
         normalize: divide by the sum of the weights; where that is zero, the output is zeros.
         state: what `return_state` gave for the tokens before these. It is never changed. Needs `causal`.
         return_state: also return the state after these tokens, a dict of arrays whose size is fixed.
@@ -68,8 +73,14 @@ def linear_attention(
         The output, (*batch, H, Lq, Dv) in the inputs' layout; then `lse` and the state, if they were asked for.
     """
     framework, options = framework_of(q), (feature_map, projection, causal, key_mask, log_decay, normalize)
-    call = linear_call(framework, q, k, v, *options, state, return_state, layout)
-    outputs = compute(framework, LINEAR, call, check_lse(return_lse, feature_map), backend)
+    is_plain = channel_log_decay is None and cu_seqlens is None
+    call = linear_call(framework, q, k, v, *options, state if is_plain or not causal else None, return_state, layout)
+    wanted = check_lse(return_lse, feature_map)
+    if is_plain:
+        outputs = compute(framework, LINEAR, call, wanted, backend)
+    else:
+        keys = state_keys(feature_map, projection)
+        outputs = gated_outputs(framework, call, channel_log_decay, cu_seqlens, (state, keys), backend)
     return linear_results(framework, outputs, v, feature_map, projection, return_lse, return_state)
 
 

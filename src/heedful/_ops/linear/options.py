@@ -8,6 +8,7 @@ import numpy as np
 from heedful._core.arrays import Array, Arrays, in_native_order
 from heedful._core.checks import (
     FLOATS,
+    Shape,
     broadcasts_to,
     check_array,
     check_dtype,
@@ -81,7 +82,8 @@ def _check_decay_values(arrays: Arrays, call: LinearCall) -> None:
         raise ValueError("log_decay must be <= 0, got a positive value; pass the logarithm of a factor in [0, 1]")
 
 
-def _with_state(arrays: Arrays, call: LinearCall, state: Any, keys: list[str]) -> LinearCall:
+def with_linear_state(arrays: Arrays, call: LinearCall, state: Any, keys: list[str], heads: Shape) -> LinearCall:
+    """`heads` are the state's first axes: (*batch, H), or for packed sequences (sequences, H)."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that return_state=True gave, got {type_name(state)}")
     if len(state) != len(keys) or not all([key in state for key in keys]):  # noqa: C419
@@ -94,7 +96,7 @@ def _with_state(arrays: Arrays, call: LinearCall, state: Any, keys: list[str]) -
         array = check_array(arrays, name, state[key], call.q)
         check_dtype(arrays, name, array, ("float32", "float64"), "float32 or float64", "do not cast a state")
         assert shape is not None
-        expected = shape if part == "values" else (*shape[:-2], shape[-1])
+        expected = (*heads, *shape[-2 if part == "values" else -1 :])
         if tuple(array.shape) != expected:
             raise ValueError(
                 f"{name} must have shape (*batch, H, {'Dv, ' if part == 'values' else ''}features) = {expected}, got "
@@ -174,4 +176,6 @@ def linear_call(
         _check_decay_values(arrays, call)
     if callable(feature_map):
         call = _with_own_features(arrays, call, feature_map)
-    return call if state is None else _with_state(arrays, call, state, state_keys(feature_map, projection))
+    if state is None:
+        return call
+    return with_linear_state(arrays, call, state, state_keys(feature_map, projection), tuple(q.shape[:-2]))

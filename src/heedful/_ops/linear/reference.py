@@ -19,7 +19,7 @@ class State(NamedTuple):
     feature_max: Array
 
 
-def _features(xp: Any, call: LinearCall, x: Array) -> Array:
+def features(xp: Any, call: LinearCall, x: Array) -> Array:
     """phi(x); for "favor", its logarithm without the factor of `_log_factor`."""
     if call.projection is not None:
         x = x @ (call.projection.mT * x.shape[-1] ** -0.25)
@@ -34,13 +34,13 @@ def _log_factor(xp: Any, x: Array) -> Array:
     return xp.sum(x * x, axis=-1, keepdims=True) * (-0.5 * x.shape[-1] ** -0.5)
 
 
-def _keys_and_values(arrays: Arrays, call: LinearCall) -> tuple[Array, Array]:
+def keys_and_values(arrays: Arrays, call: LinearCall) -> tuple[Array, Array]:
     """For each query head: the keys' features, nil at padding, and the values with a column of ones."""
     xp, k, v = arrays.xp, widen(arrays, call.k), widen(arrays, call.v)
     real, favor = None if call.key_mask is None else call.key_mask.mT, call.feature_map == "favor"
     if real is not None:
         k, v = xp.where(real, k, 0.0), xp.where(real, v, 0.0)
-    keys = _features(xp, call, k) + _log_factor(xp, k) if favor else _features(xp, call, k)
+    keys = features(xp, call, k) + _log_factor(xp, k) if favor else features(xp, call, k)
     if real is not None:
         keys = xp.where(real, keys, -math.inf if favor else 0.0)
     values, group = xp.concat([v, xp.ones_like(v[..., :1])], axis=-1), call.q.shape[-3] // k.shape[-3]
@@ -122,11 +122,25 @@ def _decays(xp: Any, call: LinearCall, values: Array) -> Array:
     return zeros + (call.log_decay if call.key_mask is None else xp.where(call.key_mask.mT, call.log_decay, 0.0))
 
 
+def normalized(arrays: Arrays, call: LinearCall, sums: Array, shifts: Array) -> tuple[Array, Array]:
+    """The output and `lse`, from what `_read` gives."""
+    xp = arrays.xp
+    out, empty = sums[..., :-1], sums[..., -1:] == 0
+    row_sum = xp.where(empty, 1.0, sums[..., -1:])
+    lse = xp.log(row_sum)
+    if shifts is not None:
+        shifts = shifts + _log_factor(xp, widen(arrays, call.q)) - math.log(call.features)
+        lse, out = lse + shifts, out if call.normalize else out * xp.exp(shifts)
+    if call.normalize:
+        out = xp.where(empty, 0.0, out / row_sum)
+    return xp.astype(out, call.q.dtype, copy=False), xp.where(empty, -math.inf, lse)
+
+
 def attend(arrays: Arrays, call: LinearCall, walk: Callable[..., Any] = _chunk_by_chunk) -> LinearOutputs:
     xp = arrays.xp
     with arrays.exact_arithmetic(call.q):
         q = widen(arrays, call.q)
-        queries, (keys, values) = _features(xp, call, q), _keys_and_values(arrays, call)
+        queries, (keys, values) = features(xp, call, q), keys_and_values(arrays, call)
         state = _first_state(arrays, call, values)
         if call.causal and q.shape[-2] > 0:
             sums, shifts, state = walk(arrays, state, queries, keys, values, _decays(xp, call, values))
@@ -135,14 +149,5 @@ def attend(arrays: Arrays, call: LinearCall, walk: Callable[..., Any] = _chunk_b
             state = _absorb(arrays, state, keys, values, no_decay, no_decay)
             sums, shifts = _read(arrays, state, queries)
 
-        out, empty = sums[..., :-1], sums[..., -1:] == 0
-        row_sum = xp.where(empty, 1.0, sums[..., -1:])
-        lse = xp.log(row_sum)
-        if shifts is not None:
-            shifts = shifts + _log_factor(xp, q) - math.log(call.features)
-            lse, out = lse + shifts, out if call.normalize else out * xp.exp(shifts)
-        if call.normalize:
-            out = xp.where(empty, 0.0, out / row_sum)
-        results = xp.astype(out, call.q.dtype, copy=False), xp.where(empty, -math.inf, lse)
         parts = state.sums[..., :-1, :], state.sums[..., -1:, :], state.feature_max
-        return LinearOutputs(*results, *(parts if call.with_state else ()))
+        return LinearOutputs(*normalized(arrays, call, sums, shifts), *(parts if call.with_state else ()))

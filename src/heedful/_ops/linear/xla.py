@@ -10,22 +10,13 @@ import jax.numpy as jnp
 from heedful._core.arrays import Array, Arrays
 from heedful._core.operation import Wanted
 from heedful._frameworks.jax import arrays as jax_arrays
+from heedful._frameworks.jax.scanning import gradients_of_formula, in_chunks, joined
 from heedful._ops.linear import reference
 from heedful._ops.linear.reference import CHUNK, State
 from heedful._ops.linear.spec import SIGNATURE, STATE, LinearCall, LinearOutputs
 
 
 def _scan(arrays: Arrays, state: State, *tokens: Array) -> tuple[Array, Array, State]:
-    length = tokens[0].shape[-2]
-    size, count = min(CHUNK, length), -(-length // CHUNK)
-
-    def chunked(x: Array, padding: float) -> Array:
-        x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 2), (0, count * size - length), (0, 0)], constant_values=padding)
-        return jnp.moveaxis(x.reshape((*x.shape[:-2], count, size, x.shape[-1])), -3, 0)
-
-    def joined(x: Array) -> Array:
-        return jnp.moveaxis(x, 0, -3).reshape((*x.shape[1:-2], count * size, x.shape[-1]))[..., :length, :]
-
     @jax.checkpoint
     def step(state: State, chunk: Sequence[Array]) -> tuple[State, Any]:
         *found, state = reference.causal_chunk(arrays, state, *chunk)
@@ -34,8 +25,10 @@ def _scan(arrays: Arrays, state: State, *tokens: Array) -> tuple[Array, Array, S
     no_key = 0.0 if state.feature_max is None else -math.inf
     # Inside shard_map, a carry must vary over the same axes from the start.
     state = jax.tree.map(lambda x: x + jnp.zeros_like(tokens[0][..., :1, :1]), state)
-    state, found = jax.lax.scan(step, state, list(map(chunked, tokens, (0.0, no_key, 0.0, 0.0))))
-    sums, shifts = jax.tree.map(joined, found)
+    state, found = jax.lax.scan(
+        step, state, [in_chunks(x, CHUNK, fill) for x, fill in zip(tokens, (0.0, no_key, 0.0, 0.0), strict=True)]
+    )
+    sums, shifts = jax.tree.map(lambda x: joined(x, tokens[0].shape[-2]), found)
     return sums, shifts, state
 
 
@@ -53,10 +46,4 @@ def forward(call: LinearCall, wanted: Wanted) -> dict[str, Array]:
 
 
 def backward(call: LinearCall, saved: Mapping[str, Array], wanted: Wanted) -> dict[str, Array]:
-    upstream = {name: saved[name] for name in SIGNATURE.upstream if name in saved}
-
-    def outputs(inputs: dict[str, Array]) -> dict[str, Array]:
-        found = formula(jax_arrays, call._replace(**inputs))
-        return {name: getattr(found, name.removeprefix("d_")) for name in upstream}
-
-    return jax.vjp(outputs, {name: getattr(call, name) for name in (*SIGNATURE.main, *wanted)})[1](upstream)[0]
+    return gradients_of_formula(formula, SIGNATURE, call, saved, wanted)

@@ -1,6 +1,7 @@
 """Every named case."""
 
 from heedful._tools.bench import (
+    delta,
     embeddings,
     exact,
     forward_mode,
@@ -21,11 +22,13 @@ CASES: dict[str, Case] = {
     **forward_mode.CASES,
     **paged.CASES,
     **linear.CASES,
+    **delta.CASES,
     **neighborhood.CASES,
     **in_jax.CASES,
     **models.CASES,
     **embeddings.CASES,
     **other_models.CASES,
     **generation.CASES,
+    **delta.MODEL_CASES,
 }
 QUICK = "vision", "encoder", "vision-train", "padded", "bfloat16-train", "window", "decode", "linear-4k", "na2d"

@@ -61,7 +61,7 @@ def _serves(platform: Platform, sample: Sample) -> bool:
         return platform == Platform("torch", "cpu", "cpu")
     if sample.has_function:  # FlexAttention has no gradients on a CPU
         return platform.backend != "triton" and platform != Platform("torch", "cpu", "native")
-    return platform.backend != "native" or sample.has_native_kernel
+    return {"native": sample.has_native_kernel, "triton": sample.has_triton_kernel}.get(platform.backend, True)
 
 
 def checks() -> list[tuple[str, Platform, str]]:

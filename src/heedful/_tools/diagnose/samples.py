@@ -8,6 +8,7 @@ import numpy as np
 from heedful._ops.attention import attention, varlen_attention
 from heedful._ops.attention.block_masks import block_mask
 from heedful._ops.cosine import cosine_attention
+from heedful._ops.delta import delta_attention
 from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.neighborhood import neighborhood_attention
 from heedful._ops.paged import paged_attention
@@ -19,6 +20,7 @@ class Sample(NamedTuple):
     options: dict[str, Any]  # NumPy arrays among them are converted, and keep their dtypes
     has_native_kernel: bool = False
     has_gradients: bool = True  # for all the random inputs
+    has_triton_kernel: bool = True
     has_function: bool = False
     with_tangents: bool = False  # it checks forward mode and second derivatives, which PyTorch fuses on the CPU
 
@@ -34,6 +36,10 @@ def _last_token(q: Any, k: Any, v: Any, **options: Any) -> Any:
 
 def _decayed(rates: Any, **arguments: Any) -> Any:
     return linear_attention(log_decay=-rates * rates, **arguments)
+
+
+def _delta(gates: Any, rates: Any, **arguments: Any) -> Any:
+    return delta_attention(**arguments, beta=1 / (1 + gates * gates), channel_log_decay=-rates * rates / 8)
 
 
 def _with_functions(**arguments: Any) -> Any:
@@ -76,6 +82,9 @@ def samples() -> dict[str, Sample]:
         "linear, cross": Sample(linear_attention, {**rows, "q": (2, 4, 9, 40)}, {}),
         "linear, one step": Sample(_last_token, rows, favor),
         "linear, tangents": Sample(linear_attention, grouped, favor, with_tangents=True),
+        "delta": Sample(
+            _delta, {**rows, "gates": (4, 131), "rates": (4, 131, 40)}, {"normalize_qk": True}, has_triton_kernel=False
+        ),
         "neighborhood, tangents": Sample(
             neighborhood_attention, _qkv(1, 15, 14, 2, 24), {"kernel_size": 5}, with_tangents=True
         ),

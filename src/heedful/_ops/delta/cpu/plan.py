@@ -1,0 +1,66 @@
+"""The host's side of the delta rule: from a call's types to its results and jobs."""
+
+import math
+from collections.abc import Collection
+
+from heedful._core.operation import Wanted
+from heedful._core.strides import ceil_div
+from heedful._cpu.runtime.jobs import Numbers
+from heedful._cpu.runtime.kernel import Kernel
+from heedful._cpu.runtime.layouts import result
+from heedful._cpu.runtime.plans import Plans, output_results
+from heedful._cpu.runtime.programs import Program, Stage
+from heedful._ops.delta.cpu.job import STRIP, DeltaJob
+from heedful._ops.delta.spec import SIGNATURE, DeltaCall
+
+FORWARD = Kernel("heedful._ops.delta.cpu.forward", "delta_forward")
+BACKWARD = Kernel("heedful._ops.delta.cpu.backward", "delta_backward")
+_BACKWARD_COST = 7  # in forward passes
+
+
+def _job(call: DeltaCall) -> DeltaJob:
+    *batch, heads, length, value_dim = call.v.shape
+    return DeltaJob(
+        batch_shape=Numbers(batch[::-1]),
+        batch_axes=len(batch),
+        sequences=call.sequences,
+        heads=heads,
+        group=heads // call.q.shape[-3],
+        length=length,
+        dim=call.q.shape[-1],
+        value_dim=value_dim,
+        scale=call.scalar_scale,
+        normalize_qk=call.normalize_qk,
+        erases=call.erases,
+    )
+
+
+def _head_flops(call: DeltaCall) -> float:
+    """Moving the state through memory takes as long as several tokens do."""
+    return 8 * (call.q.shape[-2] / max(call.sequences, 1) + 4) * call.q.shape[-1] * call.v.shape[-1]
+
+
+def _plan_forward(call: DeltaCall, wanted: Wanted, threads: int, facts: None) -> Program:
+    heads = math.prod(call.v.shape[:-2]) * call.sequences
+    parts = min(ceil_div(call.v.shape[-1], STRIP), threads // math.gcd(heads, threads) if heads < 2 * threads else 1)
+    stage = Stage(FORWARD, _job(call).replace(parts=parts), heads * parts, _head_flops(call) / parts)
+    return Program([stage], output_results(SIGNATURE, call, wanted, zeroed=call.bounds is not None), threads)
+
+
+def _plan_backward(call: DeltaCall, saved: Collection[str], wanted: Wanted, threads: int, facts: None) -> Program:
+    """A gradient that is added to more than once is float32."""
+    tokens, group, has_gaps = call.v.shape[:-1], call.v.shape[-3] // call.q.shape[-3], call.bounds is not None
+    of_keys = result(call.q.shape, call.q.dtype if group == 1 else "float32", call.heads_last, has_gaps)
+    results = {"d_q": of_keys, "d_k": of_keys, "d_v": result(call.v.shape, call.v.dtype, call.heads_last, has_gaps)}
+    shapes = {
+        "beta": (*tokens, 1),
+        "log_decay": (*tokens, 1),
+        "channel_log_decay": (*tokens, call.q.shape[-1]),
+        "state": (*tokens[:-1], call.sequences * call.q.shape[-1], call.v.shape[-1]),
+    }
+    results |= {f"d_{name}": result(shapes[name], zeroed=has_gaps) for name in wanted}
+    items = math.prod(call.q.shape[:-2]) * call.sequences
+    return Program([Stage(BACKWARD, _job(call), items, _BACKWARD_COST * group * _head_flops(call))], results, threads)
+
+
+PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward)

@@ -1,0 +1,256 @@
+"""The delta rule, against its recurrence in float64."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from oracle import assert_accurate
+
+import heedful
+
+PATHS = "cpu", "reference"
+
+
+def recurrence(q, k, v, beta, log_decay=None, channel_log_decay=None, state=None, key_mask=None, scale=None,
+               normalize_qk=False, erases=True):  # fmt: skip
+    """(out, state), a token at a time. Half precision is widened, as a sum must be."""
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    q, k = (x.to(wide).repeat_interleave(v.shape[-3] // x.shape[-3], -3) for x in (q, k))
+    if normalize_qk:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    decay = torch.zeros_like(k) + (0 if log_decay is None else log_decay[..., None])
+    decay = decay + (0 if channel_log_decay is None else channel_log_decay)
+    state, outputs = k.new_zeros(*v.shape[:-2], k.shape[-1], v.shape[-1]) + (0 if state is None else state), []
+    for t in range(v.shape[-2]):
+        new, key = state * decay[..., t, :, None].exp(), k[..., t, :, None]
+        error = v[..., t, None, :] - erases * (key * new).sum(-2, keepdim=True)
+        new = new + beta.expand(v.shape[:-1])[..., t, None, None] * key * error
+        state = new if key_mask is None else torch.where(key_mask[..., t, None, None, None], new, state)
+        outputs.append((q[..., t, :, None] * state).sum(-2) * (q.shape[-1] ** -0.5 if scale is None else scale))
+    return (torch.stack(outputs, -2) if outputs else v * 1).to(dtype), state
+
+
+def inputs(length=70, dim=20, value_dim=37, decay="both", harshness=0.2, batch=(2,), with_state=True):
+    found = {
+        "q": torch.randn(*batch, 2, length, dim),
+        "k": torch.nn.functional.normalize(torch.randn(*batch, 2, length, dim), dim=-1),
+        "v": torch.randn(*batch, 4, length, value_dim),
+        "beta": 2 * torch.rand(*batch, 4, length),
+        "log_decay": -harshness * torch.rand(*batch, 4, length),
+        "channel_log_decay": -harshness * torch.rand(*batch, 4, length, dim),
+        "state": torch.randn(*batch, 4, dim, value_dim),
+    }
+    left_out = {"none": "log_decay channel_log_decay", "token": "channel_log_decay", "channel": "log_decay", "both": ""}
+    return {name: x for name, x in found.items() if name not in left_out[decay].split() + ["state"] * (not with_state)}
+
+
+def ours(path, state=None, **arguments):
+    state = None if state is None else {"delta_values": state}
+    out, state = heedful.delta_attention(**arguments, state=state, return_state=True, backend=path)
+    return out, state["delta_values"]
+
+
+def results(function, given, dtype=None, **options):
+    given = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in given.items()}
+    outputs, generator = function(**given, **options), torch.Generator().manual_seed(1)
+    upstream = [(torch.randint(-8, 9, x.shape, generator=generator) / 8).to(x.dtype) for x in outputs]
+    gradients = torch.autograd.grad(outputs, list(given.values()), upstream, materialize_grads=True)
+    return dict(zip(("out", "state", *(f"d_{name}" for name in given)), (*outputs, *gradients), strict=True))
+
+
+def check(path, given, dense=recurrence, run=ours, **options):
+    found = results(lambda **arguments: run(path, **arguments), given, **options)
+    exact, naive = results(dense, given, torch.float64, **options), results(dense, given, **options)
+    for name, got in found.items():
+        assert_accurate(name, got, exact[name], naive[name], given["q"].dtype)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("decay", ["none", "token", "channel", "both"])
+@pytest.mark.parametrize("normalize_qk", [False, True])
+def test_decays(decay, normalize_qk, path):
+    check(path, inputs(decay=decay), normalize_qk=normalize_qk, scale=0.7)
+
+
+@pytest.mark.parametrize(("length", "dim", "value_dim"), [(1, 128, 128), (16, 1, 1), (17, 33, 64), (530, 8, 5)])
+def test_sizes(length, dim, value_dim):
+    check("cpu", inputs(length, dim, value_dim, batch=()))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("decay", ["token", "channel"])
+def test_harsh_decays(decay, path):
+    given = inputs(decay=decay, harshness=30.0)
+    given["log_decay" if decay == "token" else "channel_log_decay"][:, :, 20] = -math.inf
+    check(path, given)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype):
+    given = inputs(with_state=False)
+    check("cpu", given | {name: given[name].to(dtype) for name in ("q", "k", "v", "beta")}, normalize_qk=True)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_gates_broadcast_and_the_layout_is_free(path):
+    def flipped(path, q, k, v, **others):
+        out, state = ours(
+            path,
+            **{name: x.swapaxes(-2, -3) for name, x in zip("qkv", (q, k, v), strict=True)},
+            **others,
+            layout="blhd",
+        )
+        return out.swapaxes(-2, -3), state
+
+    given = inputs(batch=(2, 3))
+    gates = {"beta": given["beta"][0, 0, :, :1], "log_decay": given["log_decay"][0, 0, 0]}
+    check(path, given | gates | {"channel_log_decay": given["channel_log_decay"][0, :, :1, :1]}, run=flipped)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_padding_leaves_the_state_alone_and_may_hold_nan(path):
+    given, real = inputs(), torch.rand(2, 70) < 0.7
+    check(path, given, key_mask=real, normalize_qk=True)
+    spoiled = {
+        name: x
+        if name in ("q", "state")
+        else x.masked_fill(~real[(slice(None), None, slice(None), None)[: x.ndim]], math.nan)
+        for name, x in given.items()
+    }
+    found, clean = (results(lambda **arguments: ours(path, **arguments), x, key_mask=real) for x in (spoiled, given))
+    torch.testing.assert_close(found, clean, rtol=0, atol=0)
+
+
+def piece(given, tokens):
+    return {name: x[:, :, tokens] for name, x in given.items() if name != "state"}
+
+
+def test_pieces_equal_the_whole_to_the_bit_and_no_later_token_matters():
+    def in_pieces(state, **given):
+        outputs = []
+        for tokens in slice(0, 0), slice(0, 1), slice(1, 40), slice(40, 70):
+            out, state = ours("cpu", state=state, **piece(given, tokens))
+            outputs.append(out)
+        return torch.cat(outputs, -2), state
+
+    given = inputs()
+    whole = results(lambda **arguments: ours("cpu", **arguments), given)
+    torch.testing.assert_close(results(in_pieces, given), whole, rtol=0, atol=0)
+    for name in "k", "v", "beta":
+        given[name][:, :, 33:] = math.nan
+    assert torch.equal(ours("cpu", **given)[0][:, :, :33], whole["out"][:, :, :33])
+
+
+BOUNDS = [0, 5, 5, 45, 66]
+
+
+def each_sequence(state=None, cu_seqlens=None, **given):
+    runs = [
+        recurrence(**piece(given, slice(first, end)), state=None if state is None else state[index])
+        for index, (first, end) in enumerate(itertools.pairwise(BOUNDS))
+    ]
+    return torch.cat([*(out for out, _ in runs), given["v"][:, :, 66:] * 0], -2), torch.cat(
+        [state for _, state in runs]
+    )
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_packed_sequences_never_meet(path):
+    given, bounds = inputs(batch=(1,)) | {"state": torch.randn(4, 4, 20, 37)}, torch.tensor(BOUNDS)
+    check(path, given, each_sequence, cu_seqlens=bounds)
+    del given["state"]
+    out = heedful.delta_attention(**given, cu_seqlens=bounds, backend=path)
+    torch.testing.assert_close(out, each_sequence(**given)[0])
+
+
+def test_threads_share_a_heads_columns():
+    given = inputs(value_dim=100, batch=())
+    heedful.set_num_threads(1)
+    alone = ours("cpu", **given)
+    heedful.set_num_threads(3)
+    torch.testing.assert_close(ours("cpu", **given), alone, rtol=0, atol=0)
+
+
+def assert_close(found, expected):
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        torch.testing.assert_close(
+            *(z if torch.is_tensor(z) else torch.tensor(np.asarray(z)) for z in (x, y)), rtol=2e-4, atol=2e-4
+        )
+
+
+def loss_of(function, xp=torch, **options):
+    return lambda given: sum(xp.sin(x).sum() for x in function(**given, **options))
+
+
+def test_numpy():
+    given = inputs()
+    for path in PATHS:
+        assert_close(ours(path, **{name: x.numpy() for name, x in given.items()}), recurrence(**given))
+
+
+@pytest.mark.parametrize("path", ["cpu", "xla"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_jax_under_jit_vmap_and_grad(packed, path):
+    given = inputs(batch=(1,)) | {"state": torch.randn(4 if packed else 1, 4, 20, 37)}
+    in_jax, options = (
+        {name: jnp.asarray(x.numpy()) for name, x in given.items()},
+        {"cu_seqlens": jnp.array(BOUNDS)} if packed else {},
+    )
+
+    def gradient(v):
+        return jax.grad(loss_of(lambda **arguments: ours(path, **arguments), jnp, **options))(in_jax | {"v": v})
+
+    found = jax.jit(jax.vmap(gradient))(jnp.stack([in_jax["v"] * 0, in_jax["v"]]))
+    assert_close(
+        jax.tree.map(lambda x: x[1], found), torch.func.grad(loss_of(each_sequence if packed else recurrence))(given)
+    )
+
+
+@pytest.mark.parametrize("transform", ["compile", "vmap", "jvp", "twice", "checkpoint"])
+def test_pytorchs_transforms(transform):
+    given = inputs(20)
+
+    def gradients(loss):
+        leaves = {name: x.clone().requires_grad_() for name, x in given.items()}
+        return torch.autograd.grad(loss(leaves), list(leaves.values()))
+
+    def run(loss, is_ours):
+        torch.compiler.reset()
+        return {
+            "compile": lambda: gradients(torch.compile(loss, fullgraph=True, backend="aot_eager") if is_ours else loss),
+            "vmap": lambda: torch.vmap(lambda beta: torch.func.grad(loss)(given | {"beta": beta}))(
+                torch.stack([given["beta"], given["beta"] / 2])
+            ),
+            "jvp": lambda: torch.func.jvp(loss, (given,), (given,))[1] / 100,
+            "twice": lambda: gradients(lambda leaves: torch.func.grad(loss)(leaves)["k"].square().mean()),
+            "checkpoint": lambda: gradients(
+                lambda leaves: torch.utils.checkpoint.checkpoint(loss, leaves, use_reentrant=False)
+            ),
+        }[transform]()
+
+    assert_close(run(loss_of(lambda **arguments: ours(None, **arguments)), True), run(loss_of(recurrence), False))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"log_decay": torch.full((1,), 0.1)}, ValueError, "log_decay must be <= 0"),
+        ({"channel_log_decay": torch.eye(20)[0]}, ValueError, "channel_log_decay must be <= 0"),
+        ({"beta": torch.ones(2, 70, 4)}, ValueError, r"beta must broadcast to .*heads-first"),
+        ({"beta": None}, TypeError, "beta must be a PyTorch tensor"),
+        ({"v": torch.ones(2, 3, 70, 8)}, ValueError, "divide that in v, got 2 and 3"),
+        ({"k": torch.ones(2, 2, 71, 20)}, ValueError, "the same heads, length and head size"),
+        ({"state": torch.ones(2, 4, 20, 37)}, TypeError, "state must be the dict"),
+        ({"state": {"values": torch.ones(2, 4, 20, 37)}}, ValueError, "'delta_values' alone"),
+        ({"state": {"delta_values": torch.ones(2, 4, 37, 20)}}, ValueError, r"\(2, 4, 20, 37\), got \(2, 4, 37, 20\)"),
+        ({"state": {"delta_values": torch.ones(2, 4, 20, 37).half()}}, TypeError, "do not cast a state"),
+        ({"cu_seqlens": torch.tensor([0, 70])}, ValueError, "one packed row"),
+    ],
+)
+def test_bad_input(changes, error, message):
+    with pytest.raises(error, match=message):
+        heedful.delta_attention(**inputs(with_state=False) | changes)
