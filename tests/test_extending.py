@@ -22,7 +22,7 @@ def replace(path, old, new):
 
 def test_a_new_option_reaches_only_the_paths_that_list_it(package):
     folder = package / "_ops/attention"
-    last_field = "    heads_last: bool = False  # results lie in memory as (*batch, length, heads, dim)\n"
+    last_field = 'label="a function")] = None\n'
     replace(folder / "spec.py", last_field, last_field + "    gain: float = 1.0\n")
     replace(folder / "reference.py", "astype(out, call.q.dtype", "astype(out * call.gain, call.q.dtype")
     replace(folder / "api.py", '    layout: str = "bhld",\n', '    layout: str = "bhld",\n    gain: float = 1.0,\n')

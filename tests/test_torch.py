@@ -140,6 +140,7 @@ def test_opcheck(rich, layout):
     )
     inputs = [x.swapaxes(1, 2) if layout == "blhd" else x for x in (q, k, v)]
     call = dense_call(framework_of(q), *inputs, **options, layout=layout)
+    call = call[: call._fields.index("heads_last") + 1]  # the later fields follow `with_stats`
     out, lse, stats = torch.ops.heedful.attention(*call, True)
     torch.library.opcheck(torch.ops.heedful.attention_backward, (*call, out, stats, out, lse, rich, rich, rich))
     trainable = [x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in call]

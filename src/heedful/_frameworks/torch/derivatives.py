@@ -51,6 +51,10 @@ class Differentiable(Operators):
             return
         self._add_rules(self.forward, self.forward_names, self._first_gradients, self._first_tangents, self._save_call)
         self._add_rules(self.backward, self.backward_names, self._second_gradients, self._tangents_of_gradients)
+        if self.extended_backward:
+            self._add_rules(
+                self.extended_backward, self.extended_names, self._second_gradients, self._tangents_of_gradients
+            )
         if self.has_tangents:
             self._add_rules(self.tangents, self.tangent_names, self._gradients_of_tangents)
         if self.has_hessian:
@@ -145,9 +149,8 @@ class Differentiable(Operators):
         tensors = *self.signature.arrays(call).values(), *saved.values()
         if not torch.is_grad_enabled() and can_skip_dispatcher(*tensors) and not arrays.has_tangents(tensors):
             return self.gradients_of(call, saved, wanted)
-        return _given(
-            self.signature.differentiable, self._apply(self.backward, self.backward_names, call, saved, wanted)
-        )
+        operator, names = self.backward_for(call)
+        return _given(self.differentiated(names), self._apply(operator, names, call, saved, wanted))
 
     def _fused_tangents(self, call: Any, known: Named) -> Named:
         return _given(self.signature.output_tangents, self._apply(self.tangents, self.tangent_names, call, known, ()))
@@ -215,11 +218,12 @@ class Differentiable(Operators):
 
     def _second_gradients(self, ctx: Any, *incoming: Tensor | None) -> Results:
         (call, known), signature = self._saved_call(ctx), self.signature
-        tangents = self._input_tangents(_given(signature.differentiable, incoming), (*signature.main, *ctx.wanted))
+        arrived = _given(self.differentiated(ctx.argument_names), incoming)
+        tangents = self._input_tangents(arrived, (*signature.main, *ctx.wanted))
         return self._answer(ctx, self._hessian_product(call, known | tangents, self._needed(ctx)))
 
     def _tangents_of_gradients(self, ctx: Any, *incoming: Tensor | None) -> Results:
-        (call, known), signature, given = self._saved_call(ctx), self.signature, _given(self.backward_names, incoming)
+        (call, known), signature, given = self._saved_call(ctx), self.signature, _given(ctx.argument_names, incoming)
         parts, saved = [], among(signature.saved, known)
         if tangents := self._input_tangents(given, signature.differentiable):
             moved = self._fused_tangents(call, known | tangents)
@@ -228,7 +232,7 @@ class Differentiable(Operators):
         if upstream or not parts:
             parts.append(self.fused_gradients(call, saved | self._upstream(saved, upstream), ctx.wanted))
         sums = {x: functools.reduce(torch.add, [part[x] for part in parts]) for x in (*signature.main, *ctx.wanted)}
-        return self._in_order(sums, call[0])
+        return self._in_order(ctx.argument_names, sums, call[0])
 
     def _gradients_of_tangents(self, ctx: Any, *incoming: Tensor | None) -> Results:
         (call, known), signature, needed = self._saved_call(ctx), self.signature, self._needed(ctx)

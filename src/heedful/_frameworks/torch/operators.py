@@ -5,6 +5,9 @@ The first takes a call's fields and `with_stats`. The second takes the fields, t
 gradients, and a flag for each optional gradient. Where the kernels exist, `<name>_tangents` takes the fields, the saved
 outputs and the inputs' tangents; and `<name>_hessian` is `<name>_backward` with all the tangents before the flags.
 
+Saved programs fix the released schemas. Later fields get defaults in the first operator; but they may add results to
+the second, so a call that sets one uses `<name>_extended_backward`.
+
 An operator cannot return None, so an empty tensor stands for it. Traced and exported programs call the operators
 directly, so they check all that they are given.
 """
@@ -93,12 +96,10 @@ class Operators:
         self._released = 1 + fields.index(operation.last_released_field or fields[-1])
         released, later = fields[: self._released], fields[self._released :]
         flags = [f"for_{name}" for name in signature.optional_gradients]
-        # Saved programs lack these, so they come last, and have defaults.
         self._defaults = {name: signature.call_type._field_defaults[name] for name in later}
-        self._defaults |= {flag: False for flag in flags if flag.removeprefix("for_") in later}
         self.forward_names = *released, _WITH_STATS, *later
-        released_flags = [flag for flag in flags if flag not in self._defaults]
-        self.backward_names = *released, *signature.saved, *signature.upstream, *released_flags, *self._defaults
+        self.extended_names = *fields, *signature.saved, *signature.upstream, *flags
+        self.backward_names = tuple(name for name in self.extended_names if name.removeprefix("for_") not in later)
         self.tangent_names = *fields, *signature.saved, *signature.input_tangents
         tangents = *signature.input_tangents, *signature.output_tangents
         self.hessian_names = *fields, *signature.saved, *signature.upstream, *tangents, *flags
@@ -111,9 +112,10 @@ class Operators:
         schema = _schema(signature, self.forward_names, self._defaults, outputs)
         self.forward = self._define("", schema, self._run_forward, self._forward_shapes, self.forward_names)
         if signature.differentiable:
-            self.backward = self._define_gradients("_backward", self.backward_names, self._defaults)
+            self.backward = self._define_gradients("_backward", self.backward_names)
+        self.extended_backward = self._define_gradients("_extended_backward", self.extended_names) if later else None
         if self.has_hessian:
-            self.hessian = self._define_gradients("_hessian", self.hessian_names, {})
+            self.hessian = self._define_gradients("_hessian", self.hessian_names)
         if self.has_tangents:
             schema = _schema(signature, self.tangent_names, {}, ["Tensor"] * len(signature.output_tangents))
             self.tangents = self._define(
@@ -130,8 +132,8 @@ class Operators:
         torch.library.register_vmap(f"heedful::{name}", functools.partial(self.mapped, operator, names), lib=LIBRARY)
         return operator
 
-    def _define_gradients(self, suffix: str, names: Sequence[str], defaults: Mapping[str, Any]) -> Any:
-        schema = _schema(self.signature, names, defaults, ["Tensor"] * len(self.signature.differentiable))
+    def _define_gradients(self, suffix: str, names: Sequence[str]) -> Any:
+        schema = _schema(self.signature, names, {}, ["Tensor"] * len(self.differentiated(names)))
         run, shapes = functools.partial(self._run_backward, names), functools.partial(self._backward_shapes, names)
         return self._define(suffix, schema, run, shapes, names)
 
@@ -141,6 +143,17 @@ class Operators:
         if self.backend == "cpu":
             return CpuPath(plans_of(self.operation), TENSORS)
         return self.operation.paths[self.backend].load()
+
+    def differentiated(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The inputs whose gradients the operator with these arguments gives."""
+        return tuple([name for name in self.signature.differentiable if name in names])
+
+    def backward_for(self, call: Any) -> tuple[Any, Sequence[str]]:
+        """The operator, and its arguments."""
+        for name, default in self._defaults.items():
+            if getattr(call, name) is not None if default is None else getattr(call, name) != default:
+                return self.extended_backward, self.extended_names
+        return self.backward, self.backward_names
 
     def forward_arguments(self, call: Any, with_stats: bool) -> tuple[Any, ...]:
         return *call[: self._released], with_stats, *call[self._released :]
@@ -206,13 +219,11 @@ class Operators:
             gradients[name] = gradient if fits else gradient.sum_to_size(source.shape).to(source.dtype)
         return gradients
 
-    def _in_order(self, gradients: Mapping[str, Tensor], first: Tensor) -> tuple[Tensor, ...]:
-        return tuple(
-            [gradients[name] if name in gradients else first.new_empty(0) for name in self.signature.differentiable]
-        )
+    def _in_order(self, names: Sequence[str], gradients: Mapping[str, Tensor], first: Tensor) -> tuple[Tensor, ...]:
+        return tuple([gradients[x] if x in gradients else first.new_empty(0) for x in self.differentiated(names)])
 
     def _run_backward(self, names: Sequence[str], *arguments: Any) -> tuple[Tensor, ...]:
-        return self._in_order(self.gradients_of(*self.parse_derivative(names, arguments)), arguments[0])
+        return self._in_order(names, self.gradients_of(*self.parse_derivative(names, arguments)), arguments[0])
 
     def _run_tangents(self, *arguments: Any) -> tuple[Tensor, ...]:
         found = self.path.tangents(*self._admit_saved(*self.parse_derivative(self.tangent_names, arguments), ()))
@@ -240,7 +251,7 @@ class Operators:
         sources, main = self.signature.arrays(call), self.signature.main
         gradients = {name: _laid_out(sources[name], sources[name].shape, lies_heads_last(call)) for name in main}
         return self._in_order(
-            gradients | {name: sources[name].new_empty(sources[name].shape) for name in wanted}, call[0]
+            names, gradients | {name: sources[name].new_empty(sources[name].shape) for name in wanted}, call[0]
         )
 
     def mapped(self, run: Any, names: Sequence[str], info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
@@ -254,5 +265,5 @@ class Operators:
         if not gives_gradients or len(signature.differentiable) == 1:
             return results, 0
         return results, tuple(
-            0 if x in signature.main or named.get(f"for_{x}") else None for x in signature.differentiable
+            0 if x in signature.main or named.get(f"for_{x}") else None for x in self.differentiated(names)
         )

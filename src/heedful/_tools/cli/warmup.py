@@ -12,6 +12,8 @@ from heedful._tools.cli.progress import stages
 def warmup(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False) -> None:
     """Compile every kernel for this CPU now, so that no later call waits for it."""
     from heedful._cpu.runtime import cache, compiling
+    from heedful._tools.diagnose.checks import checks, run_check
+    from heedful._tools.diagnose.samples import samples
     from heedful._tools.kernels import all_kernels
 
     kernels = all_kernels()
@@ -22,6 +24,9 @@ def warmup(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for
             progress.begin(kernel.name)
             if kernel in missing and not (cache.write(kernel.name, next(codes)) and cache.read(kernel.name)):
                 raise RuntimeError(f"{cache.why_unwritable()}; set HEEDFUL_CACHE_DIR to a writable folder")
+    for operation, platform, dtype in checks():
+        if samples()[operation].has_function and platform.backend == "cpu":
+            run_check(operation, platform, dtype)  # which compiles its functions, so that `check` need not
     outcomes = {kernel.name: "compiled" if kernel in missing else "cached" for kernel in kernels}
     if as_json:
         print(json.dumps({"folder": str(cache.cache_dir()), "kernels": outcomes}, indent=2))
