@@ -49,10 +49,11 @@ def test_a_new_option_reaches_only_the_paths_that_list_it(package):
             heedful.attention(x, x, x, gain=2.0, backend="native")
 
         # A program that was saved before the option existed still calls the operator.
-        *released, gain = dense_call(framework_of(x), x, x, x)
+        call = dense_call(framework_of(x), x, x, x)
+        released, later = call[: call._fields.index("score_mod")], call[call._fields.index("score_mod") : -1]
         torch.testing.assert_close(torch.ops.heedful.attention(*released, False)[0], heedful.attention(x, x, x))
         with pytest.raises(ValueError, match="does not take gain"):
-            torch.ops.heedful.attention(*released, False, 2.0)
+            torch.ops.heedful.attention(*released, False, *later, 2.0)
         """,
         PYTHONPATH=package.parent,
     )

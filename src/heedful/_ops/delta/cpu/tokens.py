@@ -95,11 +95,13 @@ def columns_times(strip: Floats, row: Floats, dim: int) -> tuple[Vec, Vec]:
     return a, b
 
 
-@helper
-def advance_strip(job: DeltaJob, work: Workspace, state: Floats, step: int, strip: int, count: int) -> None:
-    """Each token's state goes `step` floats after the one before. One pass also reads it for the next token's key."""
+@inline
+def _take_tokens(
+    job: DeltaJob, work: Workspace, state: Floats, step: int, strip: int, count: int, reads: bool, erases: bool
+) -> None:
+    """One pass over the strip decays it, writes to it, and reads it for the query and for the next token's key."""
     dim, stride = job.dim, work.dim
-    held_a, held_b = columns_times(state, work.erasers, dim)
+    held_a, held_b = columns_times(state, work.erasers, dim if erases else 0)
     for token in range(count):
         q, k, decays = work.q + token * stride, work.k + token * stride, work.decays + token * stride
         next_eraser, place = work.erasers + (token + 1) * stride, token * work.width + strip * STRIP
@@ -115,10 +117,23 @@ def advance_strip(job: DeltaJob, work: Workspace, state: Floats, step: int, stri
             b = fma(key, written_b, load(source, row * STRIP + LANES) * decay)
             store(target, row * STRIP, a)
             store(target, row * STRIP + LANES, b)
-            out_a, out_b = fma(a, query, out_a), fma(b, query, out_b)
-            held_a, held_b = fma(a, eraser, held_a), fma(b, eraser, held_b)
+            if reads:
+                out_a, out_b = fma(a, query, out_a), fma(b, query, out_b)
+            if erases:
+                held_a, held_b = fma(a, eraser, held_a), fma(b, eraser, held_b)
         store(work.out, place, out_a)
         store(work.out, place + LANES, out_b)
+
+
+@helper
+def advance_strip(job: DeltaJob, work: Workspace, state: Floats, step: int, strip: int, count: int) -> None:
+    """Each token's state goes `step` floats after the one before."""
+    if job.d_out.given:  # as constants, so that each gets a loop with only its own products
+        _take_tokens(job, work, state, step, strip, count, False, True)
+    elif job.erases:
+        _take_tokens(job, work, state, step, strip, count, True, True)
+    else:
+        _take_tokens(job, work, state, step, strip, count, True, False)
 
 
 @helper
