@@ -110,6 +110,12 @@ def test_batch_axes_are_flattened_and_the_layout_is_free():
     torch.testing.assert_close(out.swapaxes(-2, -3), expected)
 
 
+@pytest.mark.filterwarnings("ignore::heedful.FallbackWarning")
+def test_meta_tensors():
+    q, k, v, table = (x.to("meta") for x in (*inputs(9, 9), TABLE))
+    assert heedful.attention(q, k, v, score_mod=relative(table)).shape == q.shape
+
+
 def test_empty_inputs():
     for queries, keys in (0, 5), (5, 0):
         mask = heedful.block_mask(MASKS["prefix"], None, None, queries, keys)
@@ -137,8 +143,8 @@ def test_pytorchs_other_spellings():
 
 
 def test_indexing_one_axis_at_a_time():
-    q, k, v = inputs(40, 41)
-    out = heedful.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + TABLE[h][j] * TABLE[:, i][-1])
+    (q, k, v), embedding = inputs(40, 41), torch.nn.Embedding.from_pretrained(TABLE.T)
+    out = heedful.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + embedding(j)[h] * TABLE[..., i][:][-1])
     expected = formula_with(lambda s, b, h, i, j: s + TABLE[h, j] * TABLE[3, i], None, q, k, v)[0]
     torch.testing.assert_close(out, expected)
 

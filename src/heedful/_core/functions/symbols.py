@@ -95,11 +95,12 @@ class Dialect:
     def index(self, array: Array, key: Any) -> "Symbol":
         """As in Python, a negative index counts from the end."""
         source, keys, axis = self.contents(array), key if isinstance(key, tuple) else (key,), 0
-        if not isinstance(source, Slice) or len(keys) > len(source.shape):
+        if not isinstance(source, Slice) or len([x for x in keys if x is not ...]) > len(source.shape):
             raise self.recorder.refusal("indexes more axes than an array has", "its arguments are scalars")
+        skipped = len(source.shape) - len(keys) + 1  # by an ellipsis
         for each in keys:
-            if isinstance(each, slice) and (each.start, each.stop, each.step) == (None, None, None):
-                axis += 1
+            if each is ... or (isinstance(each, slice) and (each.start, each.stop, each.step) == (None, None, None)):
+                axis += skipped if each is ... else 1
                 continue
             index = self.symbol(self.promoted([each])[0])
             if index.kind in ("bool", "float"):

@@ -4,7 +4,7 @@ import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from heedful._cpu.compiler.language import F32, F64, I1, I8, I64, Builder, primitive
+from heedful._cpu.compiler.language import F32, F64, I1, I8, I64, Builder, inline, primitive
 from heedful._cpu.compiler.private import define, define_alias, define_record, define_type, llvm_type_of
 from heedful._cpu.runtime.jobs import Callee, Extension, Header, Job, Numbers, Operand, Queue
 from heedful._cpu.simd.memory import CACHE_LINE, Longs
@@ -95,6 +95,16 @@ for _shared in Operand, Queue, Header:
 @primitive
 def batch_strides(b: Builder, operand: Operand) -> Longs:
     return b.gep(b.bitcast(operand, I64.as_pointer()), [I64(len(Operand.__annotations__))])
+
+
+@inline
+def start_of_sample(operand: Operand, batch_shape: Numbers, batch_axes: int, sample: int) -> int:
+    """`sample` counts through the batch axes, whose lengths come innermost first."""
+    address = operand.address
+    for axis in range(batch_axes):
+        address += sample % batch_shape[axis] * batch_strides(operand)[axis]
+        sample //= batch_shape[axis]
+    return address
 
 
 def address_of_record(python_class: type[T]) -> Callable[[T], int]:

@@ -10,7 +10,6 @@ import array_api_compat.torch
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from heedful._frameworks.torch import private
 from heedful._frameworks.torch.draws import random_integer
@@ -101,7 +100,7 @@ def has_tangents(tensors: Iterable[Tensor]) -> bool:
         return False
     if is_compiling():
         return True
-    return any(private.is_wrapper(x) or forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    return any(private.is_wrapper(x) or private.has_tangent(x) for x in tensors)
 
 
 def _is_intercepted() -> bool:

@@ -49,6 +49,11 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def has_tangent(tensor: Tensor) -> bool:
+    """Inside a dual level. The public function takes three times as long."""
+    return torch._unpack_dual(tensor, forward_ad._current_level)[1] is not None
+
+
 def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 

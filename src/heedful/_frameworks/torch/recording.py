@@ -63,6 +63,8 @@ class _Tensors(Arithmetic):
         if name == "method_where":
             rest = [*arguments[1:], *[keywords[key] for key in ("condition", "other") if key in keywords]]
             return self.where(rest[0], arguments[0], rest[1])
+        if name == "embedding" and keywords.get("padding_idx") is None and keywords.get("max_norm") is None:
+            return self.index(arguments[1], arguments[0])
         if name == "index":
             return self.index(arguments[0], tuple(arguments[1]))
         if name in ("min", "max") and not isinstance([*arguments, keywords.get("other")][1], (Tensor, Symbol)):

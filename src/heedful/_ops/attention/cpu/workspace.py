@@ -14,7 +14,7 @@ from heedful._cpu.simd.arena import Arena, kernel_in_arena, take_bytes, take_flo
 from heedful._cpu.simd.dtypes import read_integer
 from heedful._cpu.simd.lookahead import Lookahead
 from heedful._cpu.simd.memory import Floats, Ints, Longs
-from heedful._cpu.simd.records import Record, batch_strides, record, size_of
+from heedful._cpu.simd.records import Record, batch_strides, record, size_of, start_of_sample
 from heedful._cpu.simd.rows import fill
 from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
@@ -306,11 +306,7 @@ def kernel_over(
 @helper
 def sample_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
     """Where the current sample starts in an operand."""
-    address, index = operand.address, work.problem.sample
-    for axis in range(job.batch_axes):
-        address += index % job.batch_shape[axis] * batch_strides(operand)[axis]
-        index //= job.batch_shape[axis]
-    return address
+    return start_of_sample(operand, job.batch_shape, job.batch_axes, work.problem.sample)
 
 
 @helper

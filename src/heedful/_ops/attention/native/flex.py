@@ -29,6 +29,7 @@ _LEAST_HEAD = 16
 def flex_refusal(call: AttentionCall, wanted: Wanted) -> str | None:
     given = SIGNATURE.arrays(call).values()
     lacking = {
+        f"tensors on {call.q.device.type}": not (call.q.is_cuda or call.q.is_cpu),
         "float64": call.q.dtype == torch.float64,
         "torch.func's transforms or forward mode": arrays.under_transform() or arrays.has_tangents(given),
         "empty inputs": call.q.numel() == 0 or call.k.numel() == 0,

@@ -10,7 +10,7 @@ from heedful._cpu.simd.arena import Arena, take_floats
 from heedful._cpu.simd.functions import INFINITY
 from heedful._cpu.simd.lookahead import Lookahead
 from heedful._cpu.simd.memory import Bytes, Floats
-from heedful._cpu.simd.records import Record, batch_strides, record
+from heedful._cpu.simd.records import Record, record, start_of_sample
 from heedful._cpu.simd.rows import copy, dot, fill, read_row
 from heedful._cpu.simd.vectors import load, splat, store, whole_vectors
 from heedful._cpu.target import LANES
@@ -78,11 +78,8 @@ def lay_out(job: TangentJob, work: Workspace, arena: Arena) -> None:
 
 @helper
 def address_in(job: TangentJob, work: Workspace, operand: Operand, head: int, row: int) -> int:
-    address, index = operand.address + head * operand.head_stride + row * operand.row_stride, work.sample
-    for axis in range(job.batch_axes):
-        address += index % job.batch_shape[axis] * batch_strides(operand)[axis]
-        index //= job.batch_shape[axis]
-    return address
+    start = start_of_sample(operand, job.batch_shape, job.batch_axes, work.sample)
+    return start + head * operand.head_stride + row * operand.row_stride
 
 
 @helper
