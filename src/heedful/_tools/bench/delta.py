@@ -18,6 +18,7 @@ from heedful._tools.bench.case import Case, Contender, Workload, imported, norma
 from heedful._tools.diagnose.checks import TOLERANCES
 
 _MAMBA_STATE, _MAMBA_CHUNK = 128, 256
+_MOST_TOKENS_WITH_PEER = 8192  # it needs over 100 MB for each thousand
 
 
 def _theirs(model: str, name: str) -> Callable[..., Any]:
@@ -31,7 +32,6 @@ class DeltaCase:
     channels: bool = False
     train: bool = False
     harshness: float = 0.1
-    with_peer: bool = True
 
     @property
     def description(self) -> str:
@@ -58,7 +58,7 @@ class DeltaCase:
             return Contender(lambda: with_gradients(run(q, k, v, g, beta, **options)[0], trained, d_out.detach()))
 
         contenders = {"heedful": lambda: Contender(lambda: with_gradients(ours(), trained, d_out.detach()))}
-        contenders |= {"transformers": theirs} if self.with_peer else {}
+        contenders |= {"transformers": theirs} if length <= _MOST_TOKENS_WITH_PEER else {}
         return Workload(contenders, (18 if self.train else 6) * math.prod(self.shape) * dim, TOLERANCES["float32"])
 
 
@@ -116,7 +116,7 @@ CASES: dict[str, Case] = {
     "delta": DeltaCase((1, 16, 2048, 128)),
     "delta-harsh": DeltaCase((1, 16, 2048, 128), harshness=40),
     "delta-train": DeltaCase((1, 16, 2048, 128), train=True),
-    "delta-32k": DeltaCase((1, 16, 32768, 128), with_peer=False),
+    "delta-32k": DeltaCase((1, 16, 32768, 128)),
     "delta-step": DeltaCase((1, 16, 1, 128)),
     "kimi-delta": DeltaCase((1, 16, 512, 128), channels=True),
     "mamba2-scan": MambaCase((1, 24, 2048, 64)),
