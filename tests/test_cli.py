@@ -14,11 +14,11 @@ from heedful._cpu.runtime import cache
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._ops.linear.cpu import plan as linear_plan
 from heedful._ops.neighborhood.cpu import plan as neighborhood_plan
-from heedful._tools.bench import catalog, delta, embeddings, exact, generation, in_jax, models, other_models, peers
+from heedful._tools.bench import catalog, embeddings, exact, generation, in_jax, models, other_models, peers
 from heedful._tools.cli import app
 from heedful._tools.kernels import all_kernels
 
-WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES | generation.CASES | delta.MODEL_CASES
+WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES | generation.CASES
 
 
 def invoke(*arguments):

@@ -11,6 +11,8 @@ import torch
 from oracle import assert_accurate
 
 import heedful
+from heedful._ops.delta import api, native
+from heedful.compat import fla
 
 PATHS = "cpu", "reference"
 
@@ -254,3 +256,37 @@ def test_pytorchs_transforms(transform):
 def test_bad_input(changes, error, message):
     with pytest.raises(error, match=message):
         heedful.delta_attention(**inputs(with_state=False) | changes)
+
+
+@pytest.mark.parametrize("decay", ["none", "token", "channel"])
+@pytest.mark.parametrize("value_dim", [16, 80])
+def test_steps_give_the_wholes_bits_and_are_bound(decay, value_dim, monkeypatch):
+    given, checked = inputs(length=6, value_dim=value_dim, decay=decay), []
+    expected, state, outputs = ours("cpu", **given), given.pop("state"), []
+    monkeypatch.setattr(api, "delta_call", lambda *x, real=api.delta_call, **y: checked.append(1) or real(*x, **y))
+    for token in range(6):
+        out, state = ours("cpu", state, **{name: x[:, :, token : token + 1] for name, x in given.items()})
+        outputs.append(out)
+    assert torch.equal(torch.cat(outputs, -2), expected[0])
+    assert torch.equal(state, expected[1])
+    assert len(checked) == 1
+
+
+def test_a_bound_call_still_refuses_a_positive_decay():
+    given = inputs(length=1)
+    ours("cpu", **given)
+    with pytest.raises(ValueError, match="log_decay must be <= 0"):
+        ours("cpu", **given | {"log_decay": -given["log_decay"]})
+
+
+@pytest.mark.parametrize("decay", ["none", "token", "channel", "both"])
+def test_what_flash_linear_attention_is_given(decay, monkeypatch):
+    """heedful's module of its signatures stands for it, and the CPU for a GPU."""
+    monkeypatch.setattr(native, "_library", lambda: fla)
+    monkeypatch.setattr(native, "_DEVICE", "cpu")
+    given = {name: x.bfloat16() if name in "qkv" else x for name, x in inputs(decay=decay).items()}
+    options = {"normalize_qk": True, "scale": 0.3}
+    found, expected = (ours(path, **given, **options) for path in ("native", "cpu"))
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-3)
+    with pytest.raises(ValueError, match="is not given key_mask"):
+        ours("native", **given, key_mask=torch.ones(2, 70, dtype=torch.bool))

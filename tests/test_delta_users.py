@@ -216,13 +216,14 @@ def test_hybrid_models(name, monkeypatch):
     expected = run(stock)
     assert not calls
     assert_close(run(model), expected)
-    assert len(calls) == (2 if name == "mamba2" else 5) * (2 if name == "mamba2" else 1)
+    assert len(calls) == {"mamba2": 4, "qwen3_5": 1}.get(name, 5)  # Qwen3.5 generates on the decoder fast path
     assert "delta rule" in str(heedful.acceleration_report(model))
     calls.clear()
     run(heedful.restore(model))
     assert not calls
 
 
+@torch.no_grad()
 def test_a_function_that_the_user_puts_in_the_models_module_is_kept(monkeypatch):
     model = heedful.accelerate(transformers.AutoModelForCausalLM.from_config(HYBRIDS["qwen3_5"]()).eval())
     tokens = torch.randint(3, 99, (1, 9))

@@ -66,7 +66,7 @@ def test_an_eager_model_keeps_eagers_results(name, launches):
 
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 7, 11, 16, 17, 130])
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "t5"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt2", "t5"])
 @torch.no_grad()
 def test_any_number_of_tokens_with_a_cache_and_without(name, tokens, launches):
     stock, fast = pair(name)
@@ -92,7 +92,7 @@ def stepwise_logits(model, ids, prompt=6):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5", "gpt2"])
 def test_half_precision_is_no_further_from_float32_than_stock(name, dtype, launches):
     (stock, fast), ids = pair(name, dtype), torch.randint(3, 98, (3, 24))
     exact = stepwise_logits(copy.deepcopy(stock).float(), ids)

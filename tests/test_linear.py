@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from linear_oracle import check, formula, in_pieces, map_options
 from oracle import BACKENDS, qkv, results
 
+import heedful
 from heedful._ops.linear.cpu import plan
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -127,6 +128,25 @@ def test_a_sweep_that_returns_to_python_resumes(name, causal, monkeypatch):
     monkeypatch.setattr(plan, "FLOPS_PER_LAUNCH", 1)
     options = {"log_decay": -torch.rand(4, 163), "cuts": (101,)} if causal else {}
     check(*qkv(queries=163, dim=13), causal=causal, **options, **options_for(name, 13))
+
+
+@pytest.mark.parametrize(("threads", "flops_per_launch"), [(2, 1e10), (5, 1e10), (3, 1e6)])
+@pytest.mark.parametrize("kind", ["whole", "causal", "decaying", "forgetting"])
+@pytest.mark.parametrize("name", ["favor", "elu", "identity"])
+def test_one_head_is_cut_into_pieces_for_the_threads(name, kind, threads, flops_per_launch, monkeypatch, kernels):
+    monkeypatch.setattr(plan, "_LEAST_PIECE", 32)
+    monkeypatch.setattr(plan, "FLOPS_PER_LAUNCH", flops_per_launch)
+    heedful.set_num_threads(threads)
+    length, keys = 700, 450 if kind == "whole" else 700
+    options = {"causal": kind != "whole", "key_mask": (torch.arange(keys) > 170) & (torch.rand(1, keys) < 0.9)}
+    if kind in ("decaying", "forgetting"):
+        options |= {"log_decay": -torch.rand(1, length) / 50, "cuts": (200,)}
+    if kind == "forgetting":
+        options["log_decay"][:, 333::150] = -math.inf
+    inputs = qkv((1,), 1, queries=length, keys=keys, dim=13)
+    heedful.linear_attention(*inputs, causal=options["causal"])
+    assert len(kernels) >= 2
+    check(*inputs, **options, **options_for(name, 13))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -228,7 +228,7 @@ def state_of(*inputs, **options):
         (lambda: {"causal": True, "state": (1, 2)}, "state must be the dict"),
         (lambda: {"feature_map": "identity", "return_lse": True}, "positive weights"),
         (lambda: {"normalize": None}, "normalize must be True or False"),
-        (lambda: {"backend": "native"}, "exact attention only"),
+        (lambda: {"backend": "native"}, "no fused linear_attention"),
     ],
 )
 def test_bad_input_is_refused_and_leaves_the_state_alone(options, words):

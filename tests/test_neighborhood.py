@@ -188,7 +188,7 @@ def test_random_shapes_strides_and_options(data):
         ({"extra_keys": torch.zeros(2, 1, 2, 16)}, "no extra_values"),
         ({"extra_keys": torch.zeros(2, 1, 2, 16), "extra_values": torch.zeros(2, 3, 2, 16)}, "one n"),
         ({"extra_keys": torch.zeros(2, 1, 2, 16).half(), "extra_values": torch.zeros(2, 1, 2, 16)}, "q's dtype"),
-        ({"backend": "native"}, "exact attention only"),
+        ({"backend": "native"}, "no fused neighborhood"),
     ],
 )
 def test_bad_input(options, words):

@@ -70,6 +70,9 @@ GENERATORS = {
 WIDE = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 3, "intermediate_size": 416}
 WIDE |= {"vocab_size": 99, "num_key_value_heads": 2, "head_dim": 32, **SPECIAL}
 WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+# A head's output can nearly cancel, and with a tiny epsilon its norm then magnifies all rounding.
+HYBRID |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "rms_norm_eps": 0.01}
 WIDE_T5 = T5 | {"d_model": 64, "d_kv": 32, "d_ff": 96}
 WIDE_TWO_SIDED = TWO_SIDED | {"d_model": 96, "decoder_ffn_dim": 160}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
@@ -100,6 +103,17 @@ DECODERS = {
     "gemma3": _causal("Gemma3", **WINDOWS),
     "phi3": _causal("Phi3"),
     "phi3-partial": _causal("Phi3", head_dim=64, rope_parameters=PARTIAL),
+    "qwen3.5": _causal("Qwen3_5", **HYBRID, head_dim=128, linear_key_head_dim=16, linear_value_head_dim=64),
+    "qwen3.5-ragged": _causal(
+        "Qwen3_5",
+        **HYBRID,
+        num_attention_heads=2,
+        hidden_size=44,
+        intermediate_size=52,
+        head_dim=24,
+        linear_key_head_dim=9,
+        linear_value_head_dim=7,
+    ),
     "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(vocab_size=99, n_embd=96, n_head=3, n_layer=3, scale_attn_by_inverse_layer_idx=True, **SPECIAL)
     ),

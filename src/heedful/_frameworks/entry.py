@@ -17,7 +17,7 @@ def bound(
     """For a function whose positional arguments are the operation's main inputs.
 
     `takes` lists the keywords that a bound call may have. `call_to_bind(framework, *arguments, **keywords)` checks them
-    as the function does. It gives the call if that asks for the first output alone, on the CPU kernels, or else None.
+    as the function does. It gives the call if that runs on the CPU and returns its outputs as they are, or None.
 
     If the checks or the plans depend on arrays' values, `values_key(arrays, tensors by name)` looks at those in each
     call. It gives what the plans need of them, or None to send the call the ordinary way.

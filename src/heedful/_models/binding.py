@@ -9,11 +9,11 @@ from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._models.int8 import Int8Copy, int8_copy
-from heedful._models.layer import NOT_PLAIN, Cross, Layer, Projection, Undescribed
+from heedful._models.layer import NOT_PLAIN, Cross, Layer, Projection, Recurrent, Undescribed
 from heedful._models.trials import activation_of, norm_of
 from heedful._models.unfused import is_adapted
 from heedful._ops.transformer.cpu.stack import layer_kind
-from heedful._ops.transformer.spec import CrossSpec, Half, LayerSpec, Norm, Weights, Widths
+from heedful._ops.transformer.spec import RMS_NORM, CrossSpec, Half, LayerSpec, Norm, RecurrentSpec, Weights, Widths
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -55,26 +55,47 @@ class BoundLayer:
         weight, first_row, is_transposed = projection.weight, projection.first_row, projection.is_transposed
         whole = rows * projection.parts // projection.span
         bias, shape = self._array(projection.bias, whole), (columns, whole) if is_transposed else (whole, columns)
+        spacing = projection.parts if projection.heads > 1 else 1
         if weight.shape != shape or not self._is_int8:
             name = self._array(weight, *shape)
-            return Weights(rows, first_row, name, None, bias, is_transposed, is_dense=weight.stride(1) == 1)
+            return Weights(rows, first_row, name, None, bias, is_transposed, weight.stride(1) == 1, spacing)
         int8 = int8_copy(projection.module, projection.weight_name)
         self._copies[int8] = weight
-        return Weights(
-            rows, first_row, self._array(int8.values, *int8.values.shape), self._array(int8.scales, whole), bias
-        )
+        values, scales = self._array(int8.values, *int8.values.shape), self._array(int8.scales, whole)
+        return Weights(rows, first_row, values, scales, bias, spacing=spacing)
 
-    def _norm(self, module: nn.Module | None, size: int) -> Norm:
+    def _norm(self, module: nn.Module | None, size: int, is_gated: bool = False) -> Norm:
         if module is None:
             return Norm()
-        if (norm := norm_of(module, size)) is None:
+        if (norm := norm_of(module, size, is_gated)) is None:
             raise Undescribed("the kernels lack its norms")
         weight, bias = (self._array(getattr(module, name, None), size) for name in ("weight", "bias"))
         return norm._replace(weight=weight, bias=bias)
 
+    def _recurrent(self, layer: Layer, own: Recurrent, sizes: Widths) -> RecurrentSpec:
+        (dim, heads, key_heads, head_dim, _), taps = sizes, own.convolution.weight
+        assert layer.output_gate is not None
+        if any(
+            each.bias is not None for each in (*layer.qkvo[:3], layer.output_gate, own.beta, own.decay, own.convolution)
+        ):
+            raise Undescribed("its delta rule's inputs have biases")  # with those, padding is not zeros
+        norm = self._norm(own.norm, head_dim, is_gated=True)
+        if norm.kind != RMS_NORM or norm.weight_offset or norm.bias or not taps.is_contiguous():
+            raise Undescribed("the kernels lack its delta rule's norm or convolution")
+        names: Any = [
+            self._array(taps, 2 * key_heads * own.key_dim + heads * head_dim, 1, taps.shape[-1]),
+            self._array(own.log_rates, heads),
+            self._array(own.decay_bias, heads),
+        ]
+        beta, decay = self._linear(own.beta, heads, dim), self._linear(own.decay, heads, dim)
+        return RecurrentSpec(own.key_dim, names[0], taps.shape[-1], beta, decay, names[1], names[2], norm)
+
     def _spec(self, layer: Layer) -> LayerSpec:
         (q, k, v, o), (up, activation, down), head_dim = layer.qkvo, layer.mlp, layer.head_dim
-        dim, heads, kv_heads, hidden = q.matrix.shape[-1], q.rows // head_dim, k.rows // head_dim, up.rows
+        key_dim = layer.recurrent.key_dim if layer.recurrent else head_dim
+        heads, kv_heads = (v if layer.recurrent else q).rows // head_dim, k.rows // key_dim
+        dim, hidden, inner, keys = q.matrix.shape[-1], up.rows, heads * head_dim, kv_heads * key_dim
+        sizes = Widths(dim, heads, kv_heads, head_dim, hidden)
         if kv_heads == 0 or heads % kv_heads or (layer.is_rotary and head_dim % 2):
             raise Undescribed("its weights' shapes do not fit together")
         if (code := activation_of(activation)) is None:
@@ -94,9 +115,10 @@ class BoundLayer:
             return CrossSpec(half(cross.norm), q, o, float(cross.scale))
 
         first, second = map(half, layer.norms, layer.branch_norms, layer.gains)
-        qkv = [self._linear(each, count * head_dim, dim) for each, count in ((q, heads), (k, kv_heads), (v, kv_heads))]
+        widths = (keys, keys, inner) if layer.recurrent else (inner, keys, keys)
+        qkv = [self._linear(each, rows, dim) for each, rows in zip((q, k, v), widths, strict=True)]
         return LayerSpec(
-            sizes=Widths(dim, heads, kv_heads, head_dim, hidden),
+            sizes=sizes,
             halves=(first, second),
             qkvo=(*qkv, self._linear(o, dim, heads * head_dim)),
             head_norms=(self._norm(layer.head_norms[0], head_dim), self._norm(layer.head_norms[1], head_dim)),
@@ -107,6 +129,8 @@ class BoundLayer:
             activation=code,
             softcap=layer.softcap and float(layer.softcap),
             cross=layer.cross and cross_spec(layer.cross),
+            output_gate=Weights() if layer.output_gate is None else self._linear(layer.output_gate, inner, dim),
+            recurrent=layer.recurrent and self._recurrent(layer, layer.recurrent, sizes),
         )
 
     def is_current(self) -> bool:

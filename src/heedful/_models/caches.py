@@ -5,7 +5,6 @@ instance of a subclass. Whoever reads or sets them turns it back into Transforme
 that no kernel writes to. So a cache behaves, copies and saves exactly as it did.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from transformers.cache_utils import (
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
-from heedful._models.vetting import is_stock
+from heedful._models.vetting import are_stock
 
 _LEAST_SPARE_ROWS = 64
 MISFIT = "its cache holds keys of another shape or kind"
@@ -194,11 +193,6 @@ def _in_static_layer(layer: Any, shape: KeysShape, rows: int) -> Slot | str:
     return slot_of(keys, values, int(length), length.add_)
 
 
-@functools.cache
-def _are_stock(*functions: Any) -> bool:
-    return all(map(is_stock, functions))
-
-
 def refusal(cache: Any) -> str | None:
     is_pair = type(cache) is EncoderDecoderCache
     for part in (cache.self_attention_cache, cache.cross_attention_cache) if is_pair else (cache,):
@@ -207,7 +201,7 @@ def refusal(cache: Any) -> str | None:
         if part.offloading:
             return "its cache is offloaded"
         updates = type(part).update, DynamicLayer.update, DynamicSlidingWindowLayer.update, StaticLayer.update
-        if "update" in vars(part) or not _are_stock(*updates):
+        if "update" in vars(part) or not are_stock(*updates):
             return "its cache's `update` has been replaced"
     return None
 

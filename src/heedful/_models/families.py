@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from heedful._models.layer import Cross, Layer, Projection, Undescribed
+from heedful._models.layer import Cross, Layer, Projection, Recurrent, Undescribed
 from heedful._models.patches import original_class
 
 CACHE_KEYWORDS = "cache", "past_key_values"
@@ -131,6 +131,22 @@ def _phi3(m: Any) -> Layer:
         _rates(a.attention_dropout, m.resid_attn_dropout, 0.0, m.resid_mlp_dropout),
     )
     return Layer(a, qkvo, a.head_dim, a.scaling, mlp, norms, dropouts, gate=gate, is_rotary=True, may_turn_part=True)
+
+
+def _qwen3_5(m: Any) -> Layer:
+    if hasattr(m, "self_attn"):
+        layer = _llama(m)
+        q, gate = (each._replace(heads=each.rows // layer.head_dim) for each in _parts(m.self_attn.q_proj, 2))
+        return layer._replace(qkvo=(q, *layer.qkvo[1:]), output_gate=gate, may_turn_part=True)
+    a, f, norms = m.linear_attn, m.mlp, (m.input_layernorm, m.post_attention_layernorm)
+    spans = (0, a.key_dim), (a.key_dim, a.key_dim), (2 * a.key_dim, a.value_dim)
+    qkvo = *(Projection(a.in_proj_qkv, first, a.conv_dim, span=rows) for first, rows in spans), Projection(a.out_proj)
+    z, beta, decay, gate = _each(a.in_proj_z, a.in_proj_b, a.in_proj_a, f.up_proj)
+    layer = Layer(
+        a, qkvo, a.head_v_dim, a.head_k_dim**-0.5, _mlp(f.gate_proj, f.act_fn, f.down_proj), norms, (0, 0, 0, 0)
+    )
+    recurrent = Recurrent(a.head_k_dim, a.conv1d, beta, decay, a.A_log, a.dt_bias, a.norm)
+    return layer._replace(gate=gate, output_gate=z, recurrent=recurrent)
 
 
 def _gpt2(m: Any) -> Layer:
@@ -257,6 +273,7 @@ _DECODERS = {
         _llama: "llama mistral ministral qwen2 qwen3 gemma",
         _gemma2: "gemma2 gemma3",
         _phi3: "phi3",
+        _qwen3_5: "qwen3_5",
         _gpt2: "gpt2",
         _t5_decoder: "t5 mt5",
         _bart_decoder: "bart mbart marian pegasus m2m_100 whisper",
@@ -287,7 +304,8 @@ def family_of(module: nn.Module) -> Family | None:
     home = original_class(module).__module__
     if decoder := _DECODERS.get(home):
         with contextlib.suppress(AttributeError):
-            if _is_a_decoders(module, decoder(module).attention):
+            layer = decoder(module)
+            if layer.recurrent or _is_a_decoders(module, layer.attention):
                 return decoder
     for family in next((families for library, families in _FAMILIES.items() if home.startswith(library)), ()):
         try:

@@ -15,10 +15,11 @@ from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._models.binding import DTYPES, BoundLayer
-from heedful._models.packing import Context, all_places
+from heedful._models.packing import Context, Places, all_places
 from heedful._ops.transformer.cpu.attending import Cached
 from heedful._ops.transformer.cpu.plan import Division, rounded_up
-from heedful._ops.transformer.cpu.stack import Attending, Batch, stack_image
+from heedful._ops.transformer.cpu.scratch import Batch
+from heedful._ops.transformer.cpu.stack import Attending, stack_image
 
 if TYPE_CHECKING:
     from heedful._models.caches import Slot
@@ -58,11 +59,9 @@ class FusedCall(NamedTuple):
 
     def joins(self, other: "FusedCall") -> bool:
         """Whether the two can be in one launch."""
-        mine, theirs = (
-            (x.product, x.is_few, x.layer.kind.spec.sizes, x.context.past is None, x.context.attend is None)
-            for x in (self, other)
-        )
-        return mine == theirs and self.context.packing.is_like(other.context.packing)
+        mine, theirs = ((x.product, x.is_few, x.context.past is None, x.context.attend is None) for x in (self, other))
+        stacks = self.layer.kind.spec.stacks_with(other.layer.kind.spec)
+        return stacks and mine == theirs and self.context.packing.is_like(other.context.packing)
 
 
 def _broadcasting(tensor: Tensor | None, rank: int) -> list[int]:
@@ -84,14 +83,15 @@ class _Told:
         (_, window, bias, rotary, past, encoded, _), self._kept = call.context, list[Any]()
         self.before = [word for table in rotary or () for word in _broadcasting(table, 3)]
         cache = cross = None
-        if call.cache and past:
+        has_states, self.after_cache = bool(call.cache and call.layer.kind.spec.recurrent), list[int]()
+        if call.cache and past and not has_states:
             cache, self.after_cache = self._cached(call.cache, length, past.key_mask, bias)
             bias = None
         if call.cross and encoded:
             cross, self.after_cross = self._cached(call.cross, 0, encoded.key_mask, encoded.bias)
         self.before += _broadcasting(bias, 4)
         tables, rotary_dim = (arrays.dtype_name(rotary[0]), rotary[0].shape[-1]) if rotary else (None, 0)
-        self.attending = Attending(window, tables, rotary_dim, _dtype_name(bias), cache, cross)
+        self.attending = Attending(window, tables, rotary_dim, _dtype_name(bias), cache, cross, has_states)
 
     def _cached(self, slot: "Slot", new: int, mask: Tensor | None, bias: Tensor | None) -> tuple[Cached, list[int]]:
         rows = array.array("q", (slot.start, slot.end + new, slot.end))
@@ -139,7 +139,10 @@ def run_fused(calls: Sequence[FusedCall], x: Tensor, out: Tensor) -> Tensor:
     """x and out are padded, (batch, length, dim)."""
     (samples, length, _), first, dtype = x.shape, calls[0], arrays.dtype_name(x)
     packing = first.context.packing
-    places = all_places(samples, length)._replace(tokens=packing.places.tokens) if first.cache else packing.places
+    places = packing.places
+    if first.cache:  # attention then has the cache's mask
+        is_masked = places.key_mask is not None and any(call.layer.kind.spec.recurrent for call in calls)
+        places = Places(places.tokens, all_places(samples, length).bounds, places.key_mask if is_masked else None)
     frame = [packing.tokens, *TENSORS.place_of(x), *TENSORS.place_of(out)]
     for given in places:
         frame += () if given is None else TENSORS.place_of(given)

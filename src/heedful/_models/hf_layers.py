@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._frameworks.transformers import implementation_of
-from heedful._models import caches, padding
+from heedful._models import caches, hybrids, padding
 from heedful._models.families import CACHE_KEYWORDS
 from heedful._models.layer import Layer
 from heedful._models.packing import CAUSAL, OWN_ATTENTION, WHOLE, Context, Encoded, Packing, Past
@@ -47,6 +47,8 @@ def _ordinary(twin: Any, layer: Layer, x: Tensor, context: Context) -> Any:
     length, parameters = x.shape[1], _parameters(original_class(twin))
     mask = x.new_full((1, 1, length, length), -math.inf if context.window == CAUSAL else 0.0).triu(1)
     given = {"attention_mask": mask, "position_bias": torch.zeros_like(mask), "position_embeddings": context.rotary}
+    if layer.recurrent:  # its own functions would warn that they are slow
+        given["attention_mask"], layer.attention.forward = None, hybrids.forward_with_forms(layer.attention)
     given["encoder_hidden_states"] = context.encoded and context.encoded.states
     results = twin.forward(x, **{name: value for name, value in given.items() if name in parameters})
     if isinstance(results, tuple) and len(results) != (3 if _is_t5(layer) else 1):
@@ -186,6 +188,22 @@ def _linearized(
     return Context(Packing(len(x), x.shape[1], None, False), attend=attend), bias
 
 
+def _recurrent_step(module: Any, state: Vetted, layer: Layer, x: Tensor, mask: Any, cache: Any) -> Step | str:
+    """Its own code multiplies its input by the mask."""
+    if reason := None if cache is None else caches.refusal(cache):
+        return reason
+    if not hybrids.calls_stock_functions(original_class(layer.attention)):
+        return "a function of its module has been replaced"
+    is_plain = mask is None or (is_cpu_memory(mask) and mask.shape == x.shape[:2] and (mask == (mask != 0)).all())
+    if not is_plain:
+        return "its mask is not a 0 or a 1 for each token"
+    real = None if mask is None else mask != 0
+    packing = Packing(len(x), x.shape[1], real, True, padding.kept_in_a_decoder(module, real))
+    stand_in.note_call(layer.attention, None)
+    context = Context(packing, past=None if cache is None else Past(cache, 0, None))
+    return Step(state, layer, x, context, module.training, extras=() if layer.returns_tuple else None)
+
+
 def _step(module: Any, *args: Any, **kwargs: Any) -> Step | str:
     """Or the reason why this call needs the ordinary path."""
     if arrays.is_compiling():
@@ -199,11 +217,13 @@ def _step(module: Any, *args: Any, **kwargs: Any) -> Step | str:
     state, is_causal = vetted(module), isinstance(mask, MaskRule) and mask.options().get("window", WHOLE)[1] == 0
     if isinstance(layer := _described(state, is_causal), str):
         return layer
+    cache = arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
+    if layer.recurrent:
+        return _recurrent_step(module, state, layer, x, mask, cache)
     attention, own = layer.attention, _own_implementation(layer.attention)
     if wants_weights(attention, arguments) or (own != "sdpa" and code_of(attention).always_returns_weights):
         return "its attention weights were asked for"
 
-    cache = arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
     if cache is not None:
         if not (layer.is_decoder or layer.is_rotary):  # EmbeddingGemma fills one, though nothing continues it
             return "it was given a cache"

@@ -6,6 +6,7 @@ under those names, so no other model changes.
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.transformers import function_behind
 from heedful._models.recurrences import FORMS, Form, takes_activation
+from heedful._models.vetting import are_stock
 from heedful._ops import stand_in
 
 _PACKING = "cu_seqlens", "seq_idx"  # which their own code refuses
@@ -125,6 +127,15 @@ def _rebound(function: Any) -> Any:
     copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def forward_with_forms(module: nn.Module) -> Callable[..., Any]:
+    return types.MethodType(_rebound(type(module).forward), module)
+
+
+def calls_stock_functions(kind: type) -> bool:
+    names = vars(sys.modules[kind.__module__])
+    return are_stock(*(function_behind(names[name]) for name in FORMS if name in names))
 
 
 def recurrent_layer(base: Any) -> dict[str, Any]:

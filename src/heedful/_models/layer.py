@@ -21,7 +21,7 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 class Projection(NamedTuple):
-    """A linear layer; or with its rows in equal parts, `span` of those."""
+    """A linear layer; or with its rows in equal parts, `span` of those. With `heads`, each head has all the parts."""
 
     module: Any
     part: int = 0
@@ -29,6 +29,7 @@ class Projection(NamedTuple):
     weight_name: str = "weight"
     bias_name: str = "bias"
     span: int = 1
+    heads: int = 1
 
     @property
     def weight(self) -> Tensor:
@@ -49,7 +50,7 @@ class Projection(NamedTuple):
 
     @property
     def first_row(self) -> int:
-        return self.matrix.shape[0] // self.parts * self.part
+        return self.matrix.shape[0] // self.heads // self.parts * self.part
 
     @property
     def rows(self) -> int:
@@ -63,6 +64,18 @@ class Cross(NamedTuple):
     qkvo: tuple[Projection, ...]
     scale: float
     norm: Any
+
+
+class Recurrent(NamedTuple):
+    """The gated delta rule, in place of attention. The layer's `head_dim` is v's."""
+
+    key_dim: int
+    convolution: Any  # over q, k and v, before the MLP's activation
+    beta: Projection  # before a sigmoid
+    decay: Projection  # the log decay is -exp(log_rates) * softplus(this + decay_bias)
+    log_rates: Tensor
+    decay_bias: Tensor
+    norm: Any  # of each head's output; it also applies the output gate
 
 
 class Layer(NamedTuple):
@@ -88,6 +101,8 @@ class Layer(NamedTuple):
     is_decoder: bool = False
     softcap: float | None = None  # of the scores; a trial decides whether it is applied
     cross: Cross | None = None
+    output_gate: Projection | None = None  # its sigmoid multiplies attention's output
+    recurrent: Recurrent | None = None
 
     @property
     def projections(self) -> list[Projection]:
@@ -95,7 +110,8 @@ class Layer(NamedTuple):
             *self.qkvo,
             self.mlp[0],
             self.mlp[2],
-            *([] if self.gate is None else [self.gate]),
+            *(each for each in (self.gate, self.output_gate) if each is not None),
+            *((self.recurrent.beta, self.recurrent.decay) if self.recurrent else ()),
             *(self.cross.qkvo if self.cross else ()),
         ]
 
@@ -105,3 +121,5 @@ class Layer(NamedTuple):
         for module in (*modules, *self.beside, self.cross and self.cross.norm):
             yield from () if module is None else module.parameters()
         yield from (gain for gain in self.gains if gain is not None)
+        if own := self.recurrent:
+            yield from (*own.convolution.parameters(), own.log_rates, own.decay_bias, *own.norm.parameters())

@@ -65,8 +65,37 @@ def mamba2_scan(
     first = None if initial_states is None else initial_states.mT
     options = {"scale": 1.0, "erases": False, "with_state": bool(return_final_states)}
     out, last = _recur((C, B, x), {"beta": steps, "log_decay": A.float() * steps}, first, **options)
-    out = out if D is None else torch.addcmul(out, x, D[..., None].float())
+    if D is not None:
+        out = (torch.addcmul if out.requires_grad else Tensor.addcmul_)(out, x, D[..., None].float())
     return (out, last.mT.contiguous()) if return_final_states else out
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())] if not x.requires_grad else x
+
+
+def mamba2_step(
+    state: Tensor,
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    dt_bias: Tensor | None,
+    dt_softplus: bool,
+    z: Tensor | None,
+) -> Tensor:
+    """The cache holds the kernels' state transposed, so this is three passes of PyTorch's over it."""
+    dt, groups = _unexpanded(dt), B.shape[1]
+    dt = dt if dt_bias is None else dt + _unexpanded(dt_bias).to(dt.dtype)
+    steps, x = (functional.softplus(dt) if dt_softplus else dt).float(), hidden_states.float()
+    kept = (state * (steps[..., None] * _unexpanded(A).float()).exp()).reshape(len(x), groups, -1, B.shape[-1])
+    new = kept.addcmul_((steps * x).reshape(len(x), groups, -1, 1), B[:, :, None].float())
+    state.copy_(new.view(state.shape))
+    out = (C[:, :, None].float() @ new.mT).view(x.shape)
+    out = out if D is None else torch.addcmul(out, x, D.float())
+    return (out if z is None else out * functional.silu(z)).to(hidden_states.dtype)
 
 
 def short_convolution(
@@ -103,6 +132,12 @@ def _mamba2_trial(draw: Callable[..., Tensor]) -> dict[str, Any]:
     return tokens | heads | {"chunk_size": 4, "dt_softplus": True, "dt_limit": (0.3, 1.0), "return_final_states": True}
 
 
+def _mamba2_step_trial(draw: Callable[..., Tensor]) -> dict[str, Any]:
+    token = {name: draw(2, 4, 3) for name in ("hidden_states", "dt", "z")} | {"B": draw(2, 2, 6), "C": draw(2, 2, 6)}
+    heads = {"A": -draw(4, 1, 1).abs().expand(4, 3, 6), "D": draw(4, 3), "dt_bias": draw(4, 1).expand(4, 3)}
+    return token | heads | {"state": draw(2, 4, 3, 6), "dt_softplus": True}
+
+
 def _convolution_trial(draw: Callable[..., Tensor]) -> dict[str, Any]:
     return {"hidden_states": draw(2, 3, 5), "weight": draw(3, 4), "bias": draw(3), "activation": "silu"}
 
@@ -120,6 +155,7 @@ FORMS = {
     "chunk_kimi_delta_attention": _KIMI,
     "recurrent_kimi_delta_attention": _KIMI,
     "mamba2_chunk_scan": Form(mamba2_scan, _mamba2_trial),
+    "mamba2_selective_state_update": Form(mamba2_step, _mamba2_step_trial),
     "causal_conv1d_fn": Form(short_convolution, _convolution_trial),
     "causal_conv1d_update": Form(
         short_convolution_step, lambda draw: _convolution_trial(draw) | {"conv_state": draw(2, 3, 4)}

@@ -58,7 +58,7 @@ class _Pending:
         found = getattr(type(layer), STEP_OF)(layer, x, *args, **kwargs)
         if isinstance(found, str) or isinstance(call := fused_call(found), str):
             return None
-        if self._calls and not call.joins(self._calls[0]):
+        if not all(map(call.joins, self._calls)):
             return None
         self._known[key] = found, call, (args, kwargs)
         return found, call

@@ -115,7 +115,10 @@ def with_caches(call: FusedCall, layer: Layer) -> FusedCall | str:
     attend = context.attend and functools.partial(context.attend, layer.attention)
     if context.past is None and context.encoded is None:
         return call._replace(attend=attend) if attend else call
-    caches, packing, sizes = _caches(), context.packing, bound.kind.spec.sizes
+    if context.past and layer.recurrent:
+        slot = _module("states").reserve(context.past.cache, layer.attention.layer_idx, bound, context.packing.batch)
+        return slot if isinstance(slot, str) else call._replace(cache=slot)
+    caches, packing, sizes = _module("caches"), context.packing, bound.kind.spec.sizes
     shape = caches.KeysShape(packing.batch, sizes.kv_heads, sizes.head_dim, bound.dtype)
     if past := context.past:
         cache = caches.reserve(past.cache, layer.attention.layer_idx, shape, packing.length, packing.kept is not None)
@@ -137,9 +140,9 @@ def with_caches(call: FusedCall, layer: Layer) -> FusedCall | str:
 
 
 @functools.cache
-def _caches() -> Any:
-    """Only a model of Transformers has one, and only then may that be imported."""
-    return importlib.import_module("heedful._models.caches")
+def _module(name: str) -> Any:
+    """Only a model of Transformers has a cache, and only then may that library be imported."""
+    return importlib.import_module(f"heedful._models.{name}")
 
 
 def run_step(step: Step) -> Any:

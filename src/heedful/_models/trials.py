@@ -124,8 +124,8 @@ def activation_of(activation: Callable[[Tensor], Tensor]) -> int | None:
     return ACTIVATIONS.index(alike[0]) if alike else None
 
 
-def norm_of(norm: nn.Module, size: int) -> Norm | None:
-    """Its kind, if the kernels have it."""
+def norm_of(norm: nn.Module, size: int, is_gated: bool = False) -> Norm | None:
+    """Its kind, if the kernels have it. A gated one is also given a gate, whose SiLU multiplies its result."""
     epsilon = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", None)
     if not isinstance(epsilon, float):
         return None
@@ -136,7 +136,8 @@ def norm_of(norm: nn.Module, size: int) -> Norm | None:
     if not all(each is None or (isinstance(each, Tensor) and each.shape == (size,)) for each in (weight, bias)):
         return None
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        found = twin(x)
+        gate = _random(generator, 2, size)
+        found = twin(x, gate) / functional.silu(gate) if is_gated else twin(x)
         for kind, offset in (LAYER_NORM, 0.0), (RMS_NORM, 0.0), (RMS_NORM, 1.0):
             centred = x - x.mean(-1, keepdim=True) if kind == LAYER_NORM else x
             unit = centred * (centred.square().mean(-1, keepdim=True) + epsilon).rsqrt()

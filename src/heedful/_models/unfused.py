@@ -11,6 +11,7 @@ from heedful._models import linears
 from heedful._models.layer import Layer, Projection
 from heedful._models.packing import Context
 from heedful._ops.attention import attention
+from heedful._ops.delta import delta_attention
 
 
 def is_adapted(projection: Projection) -> bool:
@@ -26,15 +27,18 @@ def _whole_output(projection: Projection, rows: Tensor, is_trial: bool) -> Tenso
     return linears.project(projection.module, projection.weight_name, rows, projection.bias)
 
 
+def _part_of(whole: Tensor, part: Projection) -> Tensor:
+    if part.heads > 1:
+        return whole.unflatten(-1, (part.heads, part.parts, -1))[..., part.part, :].flatten(-2)
+    return whole.narrow(-1, part.first_row, part.rows) if part.parts > 1 else whole
+
+
 def _project(is_trial: bool, rows: Tensor, *projections: Projection) -> list[Tensor]:
     whole: dict[nn.Module, Tensor] = {}
     for each in projections:
         if each.module not in whole:
             whole[each.module] = _whole_output(each, rows, is_trial)
-    return [
-        whole[each.module].narrow(-1, each.first_row, each.rows) if each.parts > 1 else whole[each.module]
-        for each in projections
-    ]
+    return [_part_of(whole[each.module], each) for each in projections]
 
 
 def by_heads(projection: Projection, x: Tensor, head_dim: int, is_trial: bool = False) -> Tensor:
@@ -76,7 +80,25 @@ def run_unfused(layer: Layer, x: Tensor, context: Context, training: bool, is_tr
         )
         options = {"backend": "reference"} if is_trial else {"dropout": rates[0]}
         out = packing.attend(q, k, v, context.window, context.bias, scale=layer.scale, softcap=layer.softcap, **options)
-        return drop(project((drop(out, 0) if is_trial else out).flatten(1), layer.qkvo[3])[0], 1)
+        out = (drop(out, 0) if is_trial else out).flatten(1)
+        out = out if layer.output_gate is None else out * project(rows, layer.output_gate)[0].sigmoid()
+        return drop(project(out, layer.qkvo[3])[0], 1)
+
+    def recur(rows: Tensor) -> Tensor:
+        """Only a trial needs it, like the next."""
+        own, x = layer.recurrent, packing.pad(rows)
+        assert own is not None
+        assert layer.output_gate is not None
+        *qkv, gate, beta, decay = project(x, *layer.qkvo[:3], layer.output_gate, own.beta, own.decay)
+        mixed = layer.mlp[1](own.convolution(torch.cat(qkv, -1).mT).mT[:, : packing.length])
+        parts = zip(
+            mixed.split([each.shape[-1] for each in qkv], -1), (own.key_dim, own.key_dim, layer.head_dim), strict=True
+        )
+        q, k, v = (part.unflatten(-1, (-1, size)) for part, size in parts)
+        log_decay = -own.log_rates.exp() * functional.softplus(decay + own.decay_bias)
+        options: dict[str, Any] = {"scale": layer.scale, "normalize_qk": True, "layout": "blhd", "backend": "reference"}
+        out = delta_attention(q, k, v, beta.sigmoid().mT, log_decay=log_decay.mT, **options)
+        return project(packing.pack(own.norm(out, gate.view_as(out))).flatten(1), layer.qkvo[3])[0]
 
     def attend_across(rows: Tensor) -> Tensor:
         """Only a trial needs it: a decoder's layer that is not fused runs its own code."""
@@ -95,7 +117,8 @@ def run_unfused(layer: Layer, x: Tensor, context: Context, training: bool, is_tr
         hidden = activation(hidden) * gate[0] if gate else activation(hidden)
         return drop(project(drop(hidden, 2), down)[0], 3)
 
-    rows, halves = packing.pack(x), list(zip((attend, mlp), layer.norms, layer.branch_norms, layer.gains, strict=True))
+    branches = recur if layer.recurrent else attend, mlp
+    rows, halves = packing.pack(x), list(zip(branches, layer.norms, layer.branch_norms, layer.gains, strict=True))
     if layer.cross:
         halves.insert(1, (attend_across, layer.cross.norm, None, None))
     for branch, norm, branch_norm, gain in halves:

@@ -58,6 +58,11 @@ def is_stock(function: Any) -> bool:
     return True
 
 
+@functools.cache
+def are_stock(*functions: Any) -> bool:
+    return all(map(is_stock, functions))
+
+
 def _part_refusal(module: nn.Module, part: nn.Module) -> str | None:
     kind: Any = original_class(part)
     if part is not module and _has_hooks(part):

@@ -23,7 +23,7 @@ def _refusal(backend: str, framework: Framework, operation: Operation, call: Any
     if backend == "native":
         native = operation.native(framework)
         if native is None:
-            return "frameworks fuse exact attention only, and NumPy nothing"
+            return f"this framework has no fused {operation.name}"
         return native.refusal(call, wanted)
     if backend not in operation.paths:
         return f"it has no {operation.name}"

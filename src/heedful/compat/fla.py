@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 
 from heedful._frameworks import framework_of
 from heedful._ops.delta.api import run_delta
-from heedful._ops.delta.options import STATE_KEY, delta_call
+from heedful._ops.delta.options import delta_call
 
 Results = tuple[Tensor, Any]
 # They tune its GPU kernels, or repeat `cu_seqlens`.
@@ -51,7 +51,7 @@ def _run(
         state = (state.mT if state_v_first else state).to(torch.promote_types(state.dtype, torch.float32))
     (beta, *decays), framework = map(_heads_first, gates), framework_of(qkv[0])
     beta = qkv[0].new_ones(()) if beta is None and erases else beta
-    options = scale, normalize_qk, None, cu_seqlens, None if state is None else {STATE_KEY: state}, with_state, "blhd"
+    options = scale, normalize_qk, None, cu_seqlens, state, with_state, "blhd"
     out, last = run_delta(
         framework, delta_call(framework, *qkv, beta, decays[0], decays[1], *options, erases=erases), None
     )

@@ -14,7 +14,7 @@ from heedful._frameworks import framework_of
 from heedful._frameworks.torch import arrays
 from heedful._ops.delta.api import run_delta
 from heedful._ops.delta.operation import DELTA
-from heedful._ops.delta.options import STATE_KEY, delta_call
+from heedful._ops.delta.options import STATE_KEY, delta_call, state_array
 from heedful._ops.delta.spec import DeltaCall
 from heedful._ops.dispatch import choose
 from heedful.distributed._agreement import Proposal, agree, check_split, check_tensor, facts_of
@@ -53,8 +53,8 @@ def delta_attention(
     """
 
     def propose() -> Proposal:
-        options = log_decay, channel_log_decay, scale, normalize_qk, key_mask, None, state, return_state, layout
-        call = delta_call(arrays, check_tensor("q", q), k, v, beta, *options)
+        options = log_decay, channel_log_decay, scale, normalize_qk, key_mask, None
+        call = delta_call(arrays, check_tensor("q", q), k, v, beta, *options, state_array(state), return_state, layout)
         choose(framework_of(q), DELTA, call, (), backend)
         return Proposal(call, facts_of(call, split=check_split(split), backend=backend), ())
 

@@ -64,8 +64,8 @@ class BindCache:
         self._bindings: OrderedDict[tuple[Any, ...], Binding | None] = OrderedDict()
         _caches.add(self)
 
-    def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
-        """The result, or None if this call must take the ordinary way."""
+    def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """The output or a tuple of them, or None if this call must take the ordinary way."""
         if private.is_any_autocast_enabled() or not is_plain_eager():
             return None
         names, tensors = self._main, arguments
@@ -119,7 +119,8 @@ class BindCache:
         frame[0] = length
         if binding.needed:
             return apply_bound(binding, frame, *tensors)
-        return TENSORS.run_frame(binding.forward, frame)[binding.out]
+        results = TENSORS.run_frame(binding.forward, frame)
+        return (results[binding.out], *map(results.get, binding.others)) if binding.others else results[binding.out]
 
     def _bind(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Binding | None:
         if not self._keywords.issuperset(options):
@@ -133,7 +134,8 @@ class BindCache:
             for name, tensor in tensors.items()
         }
         views = {name: argument for name, argument in found.items() if argument is not None}
-        return Binding(self._operation, call, views) if len(views) == len(tensors) else None
+        binding = Binding(self._operation, call, views) if len(views) == len(tensors) else None
+        return None if binding and binding.needed and binding.others else binding
 
 
 def forget_bindings() -> None:

@@ -84,6 +84,9 @@ class Binding:
         facts = self._plans.facts(call, TENSORS)
         self._program = self._plans.forward_program(types, self._threads, self._scalars, wanted, facts)
         self.forward = self._image(self._program, self._sources)
+        self.others = [
+            name for name in signature.outputs if name in self._program.results.keys() - {self.out, *signature.saved}
+        ]
         self.saved = [name for name in signature.saved if name in self._program.results]
 
     def _image(self, program: Program, sources: Mapping[str, Source]) -> Image:

@@ -5,16 +5,38 @@ from typing import Any
 
 from heedful._core.arrays import Array
 from heedful._frameworks import Framework, framework_of
+from heedful._frameworks.entry import bound
 from heedful._ops.delta.operation import DELTA
-from heedful._ops.delta.options import STATE_KEY, delta_call, users_state
+from heedful._ops.delta.options import STATE_KEY, delta_call, state_array, users_state
 from heedful._ops.delta.spec import DeltaCall
-from heedful._ops.dispatch import compute
+from heedful._ops.dispatch import always_runs_on_cpu, compute
 
 
 def run_delta(framework: Framework, call: DeltaCall, backend: Any) -> tuple[Array, Array]:
     """The output, and the state in the user's form, or None."""
     outputs = compute(framework, DELTA, call, (), backend)
     return outputs.out, users_state(call, outputs.new_state) if call.with_state else None
+
+
+def _call_to_bind(framework: Framework, *arrays: Array, backend: Any, **options: Any) -> DeltaCall | None:
+    call = delta_call(framework, *arrays, **options)
+    return call if call.bounds is None and always_runs_on_cpu(framework, DELTA, call, backend) else None
+
+
+def _decays_are_checked(arrays: Any, tensors: dict[str, Array]) -> bool | None:
+    decays = [tensors[name] for name in ("log_decay", "channel_log_decay") if name in tensors]
+    return all(x.is_floating_point() and x.numel() and x.max().item() <= 0 for x in decays) or None
+
+
+_KEYWORDS = "beta log_decay channel_log_decay scale normalize_qk key_mask cu_seqlens state return_state layout backend"
+
+
+@bound(DELTA, _call_to_bind, _KEYWORDS, _decays_are_checked)
+def _attend(q: Array, k: Array, v: Array, *, backend: Any, **options: Any) -> Any:
+    """Its states are bare arrays."""
+    call = delta_call(framework_of(q), q, k, v, **options)
+    out, state = run_delta(framework_of(q), call, backend)
+    return (out, state) if call.with_state else out
 
 
 def delta_attention(
@@ -53,11 +75,10 @@ def delta_attention(
         state: what `return_state` gave for the tokens before these. It is never changed.
         return_state: also return {"delta_values": (*batch or sequences, H, D, Dv)}, in float32.
         layout: "bhld" or "blhd", as in `attention`.
-        backend: "cpu", "xla" or "reference" to force one.
+        backend: "cpu", "xla", "native" or "reference" to force one.
     """
-    framework, gates = framework_of(q), (beta, log_decay, channel_log_decay)
-    call = delta_call(
-        framework, q, k, v, *gates, scale, normalize_qk, key_mask, cu_seqlens, state, return_state, layout
-    )
-    out, new_state = run_delta(framework, call, backend)
-    return (out, {STATE_KEY: new_state}) if call.with_state else out
+    gates = {"beta": beta, "log_decay": log_decay, "channel_log_decay": channel_log_decay}
+    tokens = {"scale": scale, "normalize_qk": normalize_qk, "key_mask": key_mask, "cu_seqlens": cu_seqlens}
+    states = {"state": state_array(state), "return_state": return_state}
+    found = _attend(q, k, v, **gates, **tokens, **states, layout=layout, backend=backend)
+    return (found[0], {STATE_KEY: found[1]}) if return_state else found

@@ -83,18 +83,27 @@ def users_state(call: DeltaCall, state: Array) -> Array:
     return state.reshape((call.v.shape[-3], call.sequences, call.q.shape[-1], call.v.shape[-1])).swapaxes(0, 1)
 
 
-def _state(arrays: Arrays, call: DeltaCall, state: Any) -> Array:
+def state_array(state: Any) -> Any:
+    """What the user's dict holds."""
+    if state is None:
+        return None
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that return_state=True gave, got {type_name(state)}")
     if list(state) != [STATE_KEY]:
         raise ValueError(
             f"state must have the key {STATE_KEY!r} alone, got {list(state)}; linear attention's is another kind"
         )
+    if state[STATE_KEY] is None:
+        raise TypeError(f"state[{STATE_KEY!r}] must be an array, got None")
+    return state[STATE_KEY]
+
+
+def _state(arrays: Arrays, call: DeltaCall, state: Any) -> Array:
     name, expected = (
         f"state[{STATE_KEY!r}]",
         (*state_samples(call), call.v.shape[-3], call.q.shape[-1], call.v.shape[-1]),
     )
-    array = check_array(arrays, name, state[STATE_KEY], call.q)
+    array = check_array(arrays, name, state, call.q)
     check_dtype(arrays, name, array, ("float32", "float64"), "float32 or float64", "do not cast a state")
     if tuple(array.shape) != expected:
         raise ValueError(

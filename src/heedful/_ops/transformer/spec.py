@@ -16,7 +16,7 @@ class Norm(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Some consecutive rows of a linear layer."""
+    """Some rows of a linear layer."""
 
     rows: int = 0
     first_row: int = 0
@@ -25,6 +25,7 @@ class Weights(NamedTuple):
     bias: str | None = None
     is_transposed: bool = False  # the array is (inputs, outputs)
     is_dense: bool = True  # along its last axis
+    spacing: int = 1  # they are one head in this many
 
 
 class Half(NamedTuple):
@@ -53,6 +54,19 @@ class CrossSpec(NamedTuple):
     scale: float
 
 
+class RecurrentSpec(NamedTuple):
+    """The gated delta rule, in place of attention. The layer's `heads` are v's, and its `kv_heads` those of q and k."""
+
+    key_dim: int
+    taps: str  # (channels of q, k and v, 1, width): a causal convolution, which the activation follows
+    width: int
+    beta: Weights  # before a sigmoid
+    decay: Weights  # the log decay is -exp(log_rates) * softplus(this + decay_bias)
+    log_rates: str
+    decay_bias: str
+    norm: Norm  # of each head's output
+
+
 class LayerSpec(NamedTuple):
     sizes: Widths
     halves: tuple[Half, Half]
@@ -65,3 +79,13 @@ class LayerSpec(NamedTuple):
     activation: int
     softcap: float | None = None
     cross: CrossSpec | None = None
+    output_gate: Weights = Weights()  # its sigmoid multiplies attention's output; its SiLU, the delta rule's
+    recurrent: RecurrentSpec | None = None
+
+    def stacks_with(self, other: "LayerSpec") -> bool:
+        """Whether the two can share their scratch arrays."""
+        if self.recurrent and other.recurrent:
+            return self.sizes == other.sizes and self.recurrent.key_dim == other.recurrent.key_dim
+        if self.recurrent or other.recurrent:
+            return (self.sizes.dim, self.sizes.hidden) == (other.sizes.dim, other.sizes.hidden)
+        return self.sizes == other.sizes

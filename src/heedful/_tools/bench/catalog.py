@@ -29,6 +29,5 @@ CASES: dict[str, Case] = {
     **embeddings.CASES,
     **other_models.CASES,
     **generation.CASES,
-    **delta.MODEL_CASES,
 }
 QUICK = "vision", "encoder", "vision-train", "padded", "bfloat16-train", "window", "decode", "linear-4k", "na2d"

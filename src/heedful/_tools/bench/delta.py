@@ -1,17 +1,14 @@
-"""The cases of the delta rule and of hybrid models, beside Transformers' own code."""
+"""The cases of the delta rule and of Mamba-2, beside Transformers' own code."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from heedful._frameworks.transformers import function_behind
-from heedful._models import accelerate
 from heedful._models.recurrences import mamba2_scan
 from heedful._ops.delta import delta_attention
 from heedful._tools.bench.case import Case, Contender, Workload, imported, normal_tensors, with_gradients
@@ -84,34 +81,6 @@ class MambaCase:
         return Workload(contenders, 4 * math.prod(self.shape) * _MAMBA_STATE, TOLERANCES["float32"])
 
 
-@dataclass(frozen=True)
-class HybridPrefillCase:
-    tokens: int
-
-    @property
-    def description(self) -> str:
-        return f"a model of Qwen3.5-0.8B's size, bfloat16, prefill of {self.tokens}"
-
-    def prepare(self, quick: bool) -> Workload:
-        transformers = imported("transformers")
-        sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "tie_word_embeddings": True}
-        heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
-        torch.manual_seed(0)
-        config = transformers.Qwen3_5TextConfig(**sizes, **heads)
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        twin, prompt = (
-            copy.deepcopy(stock, {id(x): x for x in stock.parameters()}),
-            torch.randint(1000, (1, self.tokens)),
-        )
-
-        def prefill(model: Any) -> Contender:
-            return Contender(torch.no_grad()(lambda: [model(prompt, logits_to_keep=1).logits]))
-
-        weights = sum(x.numel() for x in stock.model.layers.parameters())
-        contenders = {"heedful": lambda: prefill(accelerate(twin)), "transformers": lambda: prefill(stock)}
-        return Workload(contenders, 2 * weights * self.tokens, 0.1, product="bfloat16")
-
-
 CASES: dict[str, Case] = {
     "delta": DeltaCase((1, 16, 2048, 128)),
     "delta-harsh": DeltaCase((1, 16, 2048, 128), harshness=40),
@@ -121,4 +90,3 @@ CASES: dict[str, Case] = {
     "kimi-delta": DeltaCase((1, 16, 512, 128), channels=True),
     "mamba2-scan": MambaCase((1, 24, 2048, 64)),
 }
-MODEL_CASES: dict[str, Case] = {"qwen3.5-prefill": HybridPrefillCase(2048)}

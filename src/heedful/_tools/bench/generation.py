@@ -1,4 +1,4 @@
-"""The cases of `generate`. They download their checkpoints, but for Qwen3, which has random weights."""
+"""The cases of `generate`. They download their checkpoints, but for Qwen3 and 3.5, which have random weights."""
 
 import copy
 import functools
@@ -20,6 +20,9 @@ from heedful._tools.bench.generators import Job
 
 SMOL, QWEN = "HuggingFaceTB/SmolLM2-135M-Instruct", "a model of Qwen3-0.6B's size"
 DISTILGPT2, FLAN_T5, WHISPER = "distilbert/distilgpt2", "google/flan-t5-small", "openai/whisper-tiny"
+HYBRID = "a model of Qwen3.5-0.8B's size"
+_HYBRID_SIZES = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "tie_word_embeddings": True}
+_HYBRID_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
 _QWEN_SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "tie_word_embeddings": True}
 _QWEN_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 _KINDS = {FLAN_T5: "AutoModelForSeq2SeqLM", WHISPER: "AutoModelForSpeechSeq2Seq"}
@@ -34,14 +37,19 @@ def _in_transformers(model: Any, job: Job) -> Contender:
         given["decoder_input_ids"] = torch.tensor([job.start])
     if job.is_prefilled:
         with torch.no_grad():
-            given["past_key_values"] = model.base_model(prompt[:, :-1]).past_key_values
+            given["past_key_values"] = cache = model.base_model(prompt[:, :-1]).past_key_values
+        # A recurrent layer cannot be cropped, so its states are put back.
+        states = {index: copy.deepcopy(x) for index, x in enumerate(cache.layers) if hasattr(x, "recurrent_states")}
 
     def generate(count: int, **options: Any) -> Any:
         # Whisper's own `generate` would choose the task itself, and might decode again.
         run = functools.partial(imported("transformers").GenerationMixin.generate, model)
         out = run(prompt, **given, max_new_tokens=count, eos_token_id=None, do_sample=False, **options)
-        if job.is_prefilled:
-            given["past_key_values"].crop(-count)
+        for index, layer in enumerate(cache.layers if job.is_prefilled else ()):
+            if index in states:
+                cache.layers[index] = copy.deepcopy(states[index])
+            else:
+                layer.crop(-count)
         return out
 
     return Contender(
@@ -75,6 +83,9 @@ class GenerationCase:
         library, shape = imported("transformers"), (self.batch, self.length)
         library.logging.disable_progress_bar()
         library.logging.set_verbosity_error()
+        if self.model == HYBRID:
+            model = library.Qwen3_5ForCausalLM(library.Qwen3_5TextConfig(**_HYBRID_SIZES, **_HYBRID_HEADS)).eval()
+            return model, torch.randint(model.config.vocab_size, shape)
         if self.model == QWEN:
             model = library.Qwen3ForCausalLM(library.Qwen3Config(**_QWEN_SIZES, **_QWEN_HEADS)).eval()
             return model, torch.randint(model.config.vocab_size, shape)
@@ -92,7 +103,7 @@ class GenerationCase:
                 engines[f"llama.cpp-{kind}{suffix}"] = functools.partial(
                     generators.llama_cpp, model, job, kind, is_flash
                 )
-        if self.precision == "int8" and self.model != QWEN:
+        if self.precision == "int8" and self.model not in (QWEN, HYBRID):
             engines["ctranslate2-int8"] = lambda: generators.ctranslate2_int8(self.model, model.config, job)
         return engines
 
@@ -102,8 +113,8 @@ class GenerationCase:
             original, prompt = self._model_and_prompt()
         job = Job(prompt, self.new_tokens, self.is_prefilled, _TRANSCRIBE_ENGLISH if self.model == WHISPER else None)
         is_int8 = self.precision == "int8"
-        # The two language models are published in bfloat16, and keep that beside int8.
-        is_half = self.model in (SMOL, QWEN) and self.precision != "float32"
+        # These language models are published in bfloat16, and keep that beside int8.
+        is_half = self.model in (SMOL, QWEN, HYBRID) and self.precision != "float32"
         stock = copy.deepcopy(original).bfloat16() if is_half else original
         fast = accelerate(copy.deepcopy(stock), quantize="int8" if is_int8 else None)
         contenders = {"heedful": lambda: _in_transformers(fast, job), "sdpa": lambda: _in_transformers(stock, job)}
@@ -142,6 +153,9 @@ CASES = {
             f"qwen-{precision}": _decoding(QWEN, precision),
         }.items()
     },
+    "qwen3.5-prefill": GenerationCase(HYBRID, "bfloat16", 2048, 1),
+    "qwen3.5-bfloat16": _decoding(HYBRID, "bfloat16"),
+    "qwen3.5-int8": _decoding(HYBRID, "int8"),
     "distilgpt2": GenerationCase(DISTILGPT2, "float32", 400, 48),
     "flan-t5": GenerationCase(FLAN_T5, "float32", 400, 48),
     "flan-t5-int8": GenerationCase(FLAN_T5, "int8", 400, 48),

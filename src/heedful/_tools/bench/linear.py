@@ -148,6 +148,7 @@ CASES: dict[str, LinearCase | LinearStepCase] = {
     "linear-4k": LinearCase((1, 8, 4096, 64), causal=True),
     "linear-16k": LinearCase((1, 8, 16384, 64), causal=True),
     "linear-256k": LinearCase((1, 8, 262144, 64), causal=True),
+    "linear-one-head": LinearCase((1, 1, 32768, 64), causal=True),
     "linear-4k-train": LinearCase((1, 8, 4096, 64), causal=True, train=True),
     "linear-16k-train": LinearCase((1, 8, 16384, 64), causal=True, train=True),
     "linear-4k-full": LinearCase((1, 8, 4096, 64)),

@@ -40,11 +40,15 @@ def _head_flops(call: DeltaCall) -> float:
     return 8 * (call.q.shape[-2] / max(call.sequences, 1) + 4) * call.q.shape[-1] * call.v.shape[-1]
 
 
-def _plan_forward(call: DeltaCall, wanted: Wanted, threads: int, facts: None) -> Program:
+def forward_stage(call: DeltaCall, threads: int, **operands: str | None) -> Stage:
     heads = math.prod(call.v.shape[:-2]) * call.sequences
     parts = min(ceil_div(call.v.shape[-1], STRIP), threads // math.gcd(heads, threads) if heads < 2 * threads else 1)
-    stage = Stage(FORWARD, _job(call).replace(parts=parts), heads * parts, _head_flops(call) / parts)
-    return Program([stage], output_results(SIGNATURE, call, wanted, zeroed=call.bounds is not None), threads)
+    return Stage(FORWARD, _job(call).replace(parts=parts, **operands), heads * parts, _head_flops(call) / parts)
+
+
+def _plan_forward(call: DeltaCall, wanted: Wanted, threads: int, facts: None) -> Program:
+    results = output_results(SIGNATURE, call, wanted, zeroed=call.bounds is not None)
+    return Program([forward_stage(call, threads)], results, threads)
 
 
 def _plan_backward(call: DeltaCall, saved: Collection[str], wanted: Wanted, threads: int, facts: None) -> Program:

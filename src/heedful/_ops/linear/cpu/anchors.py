@@ -8,7 +8,7 @@ from heedful._cpu.simd.functions import exp
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.vectors import fma, load, minimum, splat, store, whole_vectors
 from heedful._cpu.target import LANES
-from heedful._ops.linear.cpu.job import FAVOR, LinearJob
+from heedful._ops.linear.cpu.job import CHUNK, FAVOR, LinearJob
 from heedful._ops.linear.cpu.state import settle_state
 from heedful._ops.linear.cpu.tokens import decay_before, number_at, write_from
 from heedful._ops.linear.cpu.workspace import Workspace, row_address
@@ -18,7 +18,7 @@ from heedful._ops.linear.cpu.workspace import Workspace, row_address
 def steps_to_anchor(job: LinearJob, work: Workspace, step: int) -> int:
     """How far a chunk from this step may go."""
     if not job.anchors.given:
-        return job.end
+        return CHUNK
     return (job.k_length - step - 1) % job.spacing + 1 if work.reversed else job.spacing - step % job.spacing
 
 

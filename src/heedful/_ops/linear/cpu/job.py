@@ -12,6 +12,10 @@ sources of their own chunk directly. Three sweeps give the results and all the g
 |         | [weighted sum of v, sum of weights] as values |         |                            |
 
 So the backward pass needs no state from the forward pass, and is stabilised by the same code.
+
+With fewer heads than threads, a sweep is cut into *pieces*, and takes two stages. In the first, each piece *summarises*
+its sources: it adds them to an empty state. In the second, each joins the summaries before it and serves its readers.
+The first piece of all has its state from the start, so it serves its readers at once, and is shorter.
 """
 
 from heedful._cpu.runtime.jobs import Job, Numbers, Operand
@@ -57,8 +61,10 @@ class LinearJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs, *SIGNATURE
     spacing: int = 0
 
     sweep: int = OUTPUTS
-    first: int = 0  # steps of the sweep. Without causality, it takes all the sources and then all the readers
-    end: int = 0
+    cuts: Numbers = Numbers((0, 0))  # the pieces' steps. Without causality, all the sources come before the readers
+    pieces: int = 1
+    summaries: Operand  # for each piece: its state, its feature_max, and a row that starts with its log decay
+    joins: bool = False  # this is the second stage
 
 
 class TangentJob(LinearJob, operands=(*SIGNATURE.input_tangents, *SIGNATURE.output_tangents)):

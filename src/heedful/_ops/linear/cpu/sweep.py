@@ -1,4 +1,4 @@
-"""The chunked kernel, forward and backward. An item is one head of one sample; `job.py` explains the sweeps."""
+"""The chunked kernel, forward and backward. An item is one head, or a piece of it; `job.py` explains the sweeps."""
 
 from heedful._cpu.compiler.language import helper
 from heedful._cpu.runtime.jobs import Operand
@@ -15,6 +15,7 @@ from heedful._ops.linear.cpu.state import (
     write_max,
     write_state_row,
 )
+from heedful._ops.linear.cpu.summaries import empty_state, join_summaries, write_summary
 from heedful._ops.linear.cpu.tokens import decay_before, prefetch_keys, prefetch_queries
 from heedful._ops.linear.cpu.workspace import Workspace, kernel_over
 
@@ -47,46 +48,63 @@ def _prefetch_tokens(job: LinearJob, work: Workspace, step: int, end: int, keys:
 
 
 @helper
-def _sweep(job: LinearJob, work: Workspace) -> None:
-    if job.first > 0:
+def _start_state(job: LinearJob, work: Workspace) -> None:
+    if job.joins:
+        join_summaries(job, work, work.piece + 1 if job.causal else job.pieces)
+    elif work.piece > 0:
+        empty_state(job, work)
+    elif job.cuts[0] > 0:
         _read_state(job, work, job.last_values, job.last_feature_sums, job.last_feature_max, 1.0)
     elif work.reversed:  # the returned sums were divided by exp(feature_max), so their gradient must be too
         _read_state(job, work, job.d_new_values, job.d_new_feature_sums, job.end_max, -1.0)
     else:
         _read_state(job, work, job.values, job.feature_sums, job.feature_max, 1.0)
 
-    sources = job.q_length if work.reversed else job.k_length
-    step, end = job.first, smaller(job.end, sources)
-    if job.anchors.given and work.reversed and step == 0:
+
+@helper
+def _take_sources(job: LinearJob, work: Workspace, step: int, end: int, sources: int) -> None:
+    serves = job.causal and (job.joins or work.piece == 0)
+    saves_checkpoints = job.anchors.given and serves and not work.reversed
+    writes_anchors = job.anchors.given and serves and work.reversed
+    if writes_anchors and step == 0:
         write_anchor(job, work, step)
     while step < end:
-        if job.anchors.given and not work.reversed and step % job.spacing == 0:
+        if saves_checkpoints and step % job.spacing == 0:
             save_checkpoint(job, work, step)
         select_chunk(job, work, step, smaller(smaller(end - step, CHUNK), steps_to_anchor(job, work, step)))
-        _prefetch_tokens(
-            job, work, step + work.count, end, job.causal or not work.reversed, job.causal or work.reversed
-        )
+        _prefetch_tokens(job, work, step + work.count, end, serves or not work.reversed, serves or work.reversed)
         stage_sources(job, work)
         rescale_state(job, work)
-        if job.causal:
+        if serves:
             _serve_readers(job, work)
         absorb_sources(job, work)
         step += work.count
-        if job.anchors.given and work.reversed and (sources - step) % job.spacing == 0:
+        if writes_anchors and (sources - step) % job.spacing == 0:
             write_anchor(job, work, step)
-    if job.anchors.given and not work.reversed and end == sources:
+    if saves_checkpoints and end == sources:
         save_checkpoint(job, work, end)
     if work.reversed and end == sources:
         work.pending += decay_before(job, work, end)  # from the first token to the state before it
     settle_state(job, work)
 
-    work.slots, end = 0, job.end - sources
-    for step in range(larger(job.first - sources, 0), end, CHUNK):  # only without causality
-        select_chunk(job, work, step, smaller(end - step, CHUNK))
-        _prefetch_tokens(job, work, step + CHUNK, end, work.reversed, not work.reversed)
+
+@helper
+def _sweep(job: LinearJob, work: Workspace) -> None:
+    first, end = job.cuts[work.piece], job.cuts[work.piece + 1]
+    sources = job.q_length if work.reversed else job.k_length
+    _start_state(job, work)
+    _take_sources(job, work, first, smaller(end, sources), sources)
+    if job.pieces > 1 and not job.joins:
+        write_summary(job, work, first, end)
+        return
+
+    work.slots, readers = 0, end - sources
+    for step in range(larger(first - sources, 0), readers, CHUNK):  # only without causality
+        select_chunk(job, work, step, smaller(readers - step, CHUNK))
+        _prefetch_tokens(job, work, step + CHUNK, readers, work.reversed, not work.reversed)
         _serve_readers(job, work)
 
-    if job.last_values.given:
+    if job.last_values.given and work.piece == job.pieces - 1:
         write_max(job, work)
         for row in range(job.value_dim + 1):
             write_state_row(job, work, work.state + row * work.stride, row)

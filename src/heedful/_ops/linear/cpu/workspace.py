@@ -32,6 +32,7 @@ class Workspace(Record):
     batch_index: Longs
     head: int
     kv_head: int
+    piece: int
     reversed: bool
     projection: Floats  # (dim, features), scaled
     projection_source: int
@@ -142,7 +143,8 @@ def kernel_over(run_head: Callable[[LinearJob, Workspace], None]) -> Callable[[Q
             work.lanes[lane] = lane
         item = take_item(queue)
         while item >= 0:
-            _select_head(job, work, item)
+            _select_head(job, work, item // job.pieces)
+            work.piece = item % job.pieces
             run_head(job, work)
             item = take_item(queue)
 

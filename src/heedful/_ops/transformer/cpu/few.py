@@ -176,7 +176,7 @@ def _write_rows(job: ProjectJob, work: FewTokens, index: int, first: int, end: i
     end, hidden = smaller(end, weights.rows), Rows(work.hidden, work.slice_stride)
     for row in range(larger(first, 0), end, job.slice_rows):
         count = smaller(end - row, job.slice_rows)
-        _multiply(job, work, work.hidden, weights, row, Extent(count, job.tokens, words))
+        _multiply(job, work, work.hidden, weights, row * weights.spacing, Extent(count, job.tokens, words))
         if job.gate.rows:
             _multiply(job, work, work.gate, job.gate, row, Extent(count, job.tokens, words))
         if job.activation != IDENTITY:

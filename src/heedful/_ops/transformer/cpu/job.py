@@ -22,6 +22,7 @@ class WeightsJob(Job):
     bias: Operand
     is_transposed: bool
     is_dense: bool
+    spacing: int
     target: Operand  # where `project` writes their results
     cache_rows: Operand  # if that is a cache: the first row that attention sees, the end, and the first new row
 
@@ -77,3 +78,40 @@ class FinishJob(BlocksJob):
     down: WeightsJob
     second_join: JoinJob
     out: Operand  # it may be x
+
+
+class TokensJob(Job):
+    """For a kernel that works in place on `x`, (batch, length, features). A padded token counts as zeros."""
+
+    bounds: Operand  # (batch, 1, 1, 2): zero, and each sample's length
+    key_mask: Operand  # (batch, 1, 1, length)
+    x: Operand
+    features: int
+    parts: int  # items for each sample
+    part_size: int
+
+
+class ConvolveJob(TokensJob):
+    """A part is some features."""
+
+    first_channel: int  # of x's features, among those of the two below
+    taps: Operand  # (channels, 1, width), contiguous
+    past: Operand  # (batch, channels, width), contiguous: the last inputs, which it brings up to date
+    width: int
+    activation: int
+
+
+class WriteGatesJob(TokensJob):
+    """x becomes beta, and `decays` the log decay. A part is some tokens."""
+
+    decays: Operand
+    log_rates: Operand
+    decay_bias: Operand
+
+
+class OutputGateJob(TokensJob):
+    """x = norm(x) * sigmoid(gates), head by head; with a norm, times the gates too. A part is some tokens."""
+
+    gates: Operand
+    head_dim: int
+    norm: NormJob

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from heedful._core.strides import ceil_div
 from heedful._cpu.products.choice import ELEMENTS_PER_WORD, GROUP, PRODUCTS
 from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH
-from heedful._cpu.runtime.kernel import variants_of
+from heedful._cpu.runtime.kernel import Kernel, variants_of
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.layouts import ELEMENT_BYTES
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
@@ -18,6 +18,9 @@ from heedful._ops.transformer.spec import IDENTITY, Half, LayerSpec, Norm, Weigh
 PROJECT = variants_of("heedful._ops.transformer.cpu.project", "project_block", PRODUCTS)
 FINISH = variants_of("heedful._ops.transformer.cpu.finish", "finish_block", PRODUCTS)
 PROJECT_FEW = variants_of("heedful._ops.transformer.cpu.few", "project_few", PRODUCTS)
+CONVOLVE = Kernel("heedful._ops.transformer.cpu.convolve", "convolve")
+WRITE_GATES = Kernel("heedful._ops.transformer.cpu.gates", "write_gates")
+OUTPUT_GATE = Kernel("heedful._ops.transformer.cpu.gates", "output_gate")
 FEW_TOKENS = 16  # with more, the tiled product is faster
 _BLOCK_PANELS = ceil_div(192, PANEL)  # each block reads all the weights once, and should itself stay in the cache
 _ROW_UNIT = 24  # a multiple of most register tiles' heights
@@ -114,7 +117,7 @@ class Division(NamedTuple):
             third=third,
             parts=parts,
             part_rows=part_rows,
-            slice_rows=max(GROUP // head_dim, 1) * head_dim,
+            slice_rows=head_dim if first.contents["spacing"] > 1 else max(GROUP // head_dim, 1) * head_dim,
             head_dim=head_dim,
         )
         if self.is_few and _fills_vectors(job):
@@ -129,19 +132,20 @@ class Division(NamedTuple):
             wanted_parts, most_rows = self.threads, 8 * GROUP
         else:
             wanted_parts, most_rows = max(_PARTS_PER_THREAD * self.threads, rows * dim // _PART_WEIGHTS), GROUP
+        most_rows = head_dim if first.contents["spacing"] > 1 else most_rows
         part_rows = max(ceil_div(rows, (wanted_parts - wanted_parts % self.threads) * unit), 1) * unit
         parts, slice_rows = max(ceil_div(rows, part_rows), 1), min(max(most_rows // unit, 1) * unit, part_rows)
         job = job.replace(parts=parts, part_rows=part_rows, slice_rows=slice_rows)
         return Stage(PROJECT_FEW[self.product], job, parts, dim * part_rows * max(2 * self.tokens, _FLOPS_PER_READ))
 
-    def finish(self, layer: LayerSpec, prefix: str, x: str, out: str) -> Stage:
+    def finish(self, layer: LayerSpec, prefix: str, x: str, attended: str, out: str) -> Stage:
         blocks, (dim, heads, _, head_dim, hidden) = self._blocks(), layer.sizes
         weights = {"o": layer.qkvo[3], "up": layer.up, "gate": layer.gate, "down": layer.down}
         job = FinishJob(
             **blocks,
             **{name: weights_job(each, prefix) for name, each in weights.items()},
             x=x,
-            attended="queries",
+            attended=attended,
             out=out,
             dim=dim,
             inner=heads * head_dim,

@@ -54,7 +54,7 @@ def _write_rows(job: ProjectJob, block: Block, index: int, first: int, end: int,
     end = smaller(end, weights.rows)
     for row in range(larger(first, 0), end, job.slice_rows):
         rows = Features(block.hidden, smaller(end - row, job.slice_rows))
-        project(block, rows, weights, row, packed)
+        project(block, rows, weights, row * weights.spacing, packed)
         activate(job, block, rows, row, packed)
         if index < 2:
             normalized(job.k_norm if index else job.q_norm, block, block.hidden, rows, job.head_dim)

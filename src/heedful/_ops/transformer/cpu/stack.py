@@ -2,19 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from heedful._core.operands import ArrayType
 from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
-from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
 from heedful._ops.attention.cpu.plan import tiled_stage
 from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.transformer.cpu.attending import Cached, cache_stage
 from heedful._ops.transformer.cpu.plan import Division, any_strides, join_job, norm_job, weights_job
+from heedful._ops.transformer.cpu.recurrent import gated_attention_stages, recurrent_stages, state_sources
+from heedful._ops.transformer.cpu.scratch import Batch, Scratch
 from heedful._ops.transformer.spec import Half, LayerSpec, Weights
 
 # Each scratch array with a row for each token, and its name as attention's (batch, heads, length, dim). The attention's
@@ -42,13 +42,7 @@ class Attending(NamedTuple):
     bias: str | None  # the dtype of the scores' bias, without a cache
     cache: Cached | None  # which gets the new keys and values
     cross: Cached | None
-
-
-class Batch(NamedTuple):
-    dtype: str
-    samples: int
-    length: int  # at least the true one
-    has_key_mask: bool
+    has_states: bool = False  # of a recurrent layer
 
 
 def _sources(prefix: str, kind: LayerKind, attending: Attending, dtype: str) -> Iterator[tuple[str, Source]]:
@@ -59,6 +53,7 @@ def _sources(prefix: str, kind: LayerKind, attending: Attending, dtype: str) -> 
         yield f"{prefix}scores_bias", any_strides(attending.bias, 4)
     for name, cached in ("cache.", attending.cache), ("cross.", attending.cross):
         yield from cached.sources(prefix + name, dtype).items() if cached else ()
+    yield from state_sources(prefix, dtype).items() if attending.has_states else ()
 
 
 class _Stack:
@@ -70,26 +65,15 @@ class _Stack:
         self._layers = [
             (f"{index}.", kind.spec, call) for index, (kind, call) in enumerate(zip(kinds, calls, strict=True))
         ]
-        self._batch, self._division, self._sizes = batch, division, kinds[0].spec.sizes
-        self.results: dict[str, Result] = {}
-        self.aliases: dict[str, tuple[str, Result]] = {}
+        self._division, self._sizes = division, kinds[0].spec.sizes
         # Beside int8, attention keeps the model's precision: a head with huge scores suffers more from bfloat16.
-        self._dtype = product_for(batch.dtype) if division.product == "int8" else division.product
-        _, heads, kv_heads, head_dim, _ = self._sizes
-        counts = (heads,) if calls[0].cache else (heads, kv_heads, kv_heads)
-        for (name, alias), count in zip(_BY_HEADS.items(), counts, strict=False):
-            self._scratch(name, count * head_dim, self._dtype)
-            self.aliases[alias] = name, result(self._by_heads(count).shape, self._dtype, heads_last=True)
-
-    def _by_heads(self, heads: int) -> ArrayType:
-        return ArrayType(self._dtype, (self._batch.samples, heads, self._batch.length, self._sizes.head_dim))
-
-    def _scratch(self, name: str, width: int, dtype: str = "float32") -> str:
-        self.results[name] = result((self._batch.samples, self._batch.length, width), dtype)
-        return name
+        self.scratch = Scratch(batch, product_for(batch.dtype) if division.product == "int8" else division.product)
 
     def _qkv(self, prefix: str, spec: LayerSpec, call: Attending, x: str, **joining: Any) -> Stage:
-        q, k, v, _ = spec.qkvo
+        (q, k, v, _), (_, heads, kv_heads, head_dim, _) = spec.qkvo, spec.sizes
+        counts = (heads,) if call.cache else (heads, kv_heads, kv_heads)
+        for (name, alias), count in zip(_BY_HEADS.items(), counts, strict=False):
+            self.scratch.by_heads(name, alias, count, head_dim)
         cache, rows = (f"{prefix}cache.", f"{prefix}cache.rows") if call.cache else ("", None)
         has_heads = call.rotary or call.cache or spec.head_norms[0].kind or spec.head_norms[1].kind
         return self._division.project(
@@ -111,46 +95,65 @@ class _Stack:
         )
 
     def _attention(self, prefix: str, spec: LayerSpec, call: Attending) -> Stage:
-        (left, right), keys, threads = call.window, self._by_heads(spec.sizes.kv_heads), self._division.threads
+        (left, right), keys, threads = (
+            call.window,
+            self.scratch.heads_type(spec.sizes.kv_heads, spec.sizes.head_dim),
+            self._division.threads,
+        )
         options: dict[str, Any] = {"left": left, "right": right, "scale": spec.scale, "softcap": spec.softcap}
-        attention = AttentionCall(self._by_heads(spec.sizes.heads), keys, keys)._replace(**options)
+        attention = AttentionCall(self.scratch.heads_type(spec.sizes.heads, spec.sizes.head_dim), keys, keys)._replace(
+            **options
+        )
         if call.cache:
-            return cache_stage(attention, call.cache, f"{prefix}cache.", threads, self.results)
+            return cache_stage(attention, call.cache, f"{prefix}cache.", threads, self.scratch.results)
         return tiled_stage(
             attention, threads, out="q", q_bounds="bounds", k_bounds="bounds", bias=f"{prefix}scores_bias"
         )
 
+    def _mixing(self, prefix: str, spec: LayerSpec, call: Attending, **start: Any) -> Generator[Stage, None, str]:
+        """The layer's first half, up to its output projection. It returns the name of that one's input."""
+        if spec.recurrent:
+            return (yield from recurrent_stages(self.scratch, self._division, prefix, spec, start))
+        yield self._qkv(prefix, spec, call, **start)
+        yield self._attention(prefix, spec, call)
+        if spec.output_gate.rows:
+            yield from gated_attention_stages(self.scratch, self._division, prefix, spec, start)
+        return "queries"
+
     def _by_blocks(self) -> Iterator[Stage]:
-        needs_float32 = len(self._layers) > 1 and self._batch.dtype != "float32"  # for the residual between layers
-        stream = self._scratch("stream", self._sizes.dim) if needs_float32 else "out"
+        needs_float32 = (
+            len(self._layers) > 1 and self.scratch.batch.dtype != "float32"
+        )  # for the residual between layers
+        stream = self.scratch.rows("stream", self._sizes.dim) if needs_float32 else "out"
         for index, (prefix, spec, call) in enumerate(self._layers):
             x = stream if index else "x"
-            yield self._qkv(prefix, spec, call, x)
-            yield self._attention(prefix, spec, call)
-            yield self._division.finish(spec, prefix, x, "out" if index == len(self._layers) - 1 else stream)
+            mixed = yield from self._mixing(prefix, spec, call, x=x)
+            yield self._division.finish(spec, prefix, x, mixed, "out" if index == len(self._layers) - 1 else stream)
 
     def _by_products(self) -> Iterator[Stage]:
         """Each branch joins the residual at the start of the next stage. One item writes the sum while others still
         read the residual, so that alternates between two arrays."""
-        (dim, heads, _, head_dim, hidden), project = self._sizes, self._division.project
+        dim, hidden, project = self._sizes.dim, self._sizes.hidden, self._division.project
         streams = itertools.cycle(("stream", "other stream"))
-        branch, wide = self._scratch("branch", dim), self._scratch("hidden", hidden)
+        branch, wide = self.scratch.rows("branch", dim), self.scratch.rows("hidden", hidden)
         start: dict[str, Any] = {"x": "x"}  # how the next stage finds the residual
 
         def end_branch(source: str, width: int, weights: Weights, half: Half, prefix: str) -> Stage:
-            residual = self._scratch(start["joined"], dim) if "joined" in start else "x"
+            residual = self.scratch.rows(start["joined"], dim) if "joined" in start else "x"
             start.update(x=residual, branch=branch, join=join_job(half, prefix), joined=next(streams))
             return project(source, width, [weights_job(weights, prefix, branch)])
 
         for prefix, spec, call in self._layers:
-            yield self._qkv(prefix, spec, call, **start)
-            yield self._attention(prefix, spec, call)
-            yield end_branch("queries", heads * head_dim, spec.qkvo[3], spec.halves[0], prefix)
+            heads, head_dim = spec.sizes.heads, spec.sizes.head_dim
+            mixed = yield from self._mixing(prefix, spec, call, **start)
+            yield end_branch(mixed, heads * head_dim, spec.qkvo[3], spec.halves[0], prefix)
             if call.cross and (cross := spec.cross):
-                norm, queries = norm_job(cross.half.before, prefix), self._by_heads(heads)
+                norm, queries = norm_job(cross.half.before, prefix), self.scratch.heads_type(heads, head_dim)
                 yield project(dim=dim, linears=[weights_job(cross.q, prefix, "queries")], norm=norm, **start)
                 attention = AttentionCall(queries, queries, queries, scale=cross.scale)
-                yield cache_stage(attention, call.cross, f"{prefix}cross.", self._division.threads, self.results)
+                yield cache_stage(
+                    attention, call.cross, f"{prefix}cross.", self._division.threads, self.scratch.results
+                )
                 yield end_branch("queries", heads * head_dim, cross.o, cross.half, prefix)
             yield project(
                 dim=dim,
@@ -171,11 +174,11 @@ class _Stack:
 
 @functools.lru_cache(PROGRAMS_KEPT)
 def stack_image(kinds: tuple[LayerKind, ...], calls: tuple[Attending, ...], batch: Batch, division: Division) -> Image:
-    """The layers have the same sizes, and all or none have a cache. The inputs are those below, then `_sources`."""
+    """The layers stack with each other, and all or none have a cache. The inputs are those below, then `_sources`."""
     sources = {name: any_strides(batch.dtype, 3) for name in ("x", "out")}
     sources |= {"places": any_strides("int64", 2), "bounds": any_strides("int64", 4)}
     sources |= {"key_mask": any_strides("bool", 4)} if batch.has_key_mask else {}
     for index, (kind, call) in enumerate(zip(kinds, calls, strict=True)):
         sources.update(_sources(f"{index}.", kind, call, batch.dtype))
     stack = _Stack(kinds, calls, batch, division)
-    return Image(Program(stack.stages(), stack.results, division.threads, stack.aliases), sources)
+    return Image(Program(stack.stages(), stack.scratch.results, division.threads, stack.scratch.aliases), sources)

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.runtime.jobs import Operand
-from heedful._cpu.simd.memory import Floats, Longs
+from heedful._cpu.simd.memory import Bytes, Floats, Longs
 from heedful._cpu.simd.records import batch_strides, record
 from heedful._cpu.simd.rows import fill, read_row, write_row
 from heedful._cpu.simd.vectors import smaller
-from heedful._ops.transformer.cpu.job import BlocksJob, FinishJob, JoinJob, NormJob, ProjectJob, WeightsJob
+from heedful._ops.transformer.cpu.job import BlocksJob, FinishJob, JoinJob, NormJob, ProjectJob, TokensJob, WeightsJob
 
-for _job in NormJob, WeightsJob, JoinJob, BlocksJob, ProjectJob, FinishJob:
+for _job in NormJob, WeightsJob, JoinJob, BlocksJob, ProjectJob, FinishJob, TokensJob:
     record(_job)
 
 
@@ -47,6 +47,30 @@ def _place(job: BlocksJob, token: int) -> tuple[int, int]:
 def row_address(job: BlocksJob, operand: Operand, token: int) -> int:
     sample, position = _place(job, token)
     return operand.address + sample * operand.head_stride + position * operand.row_stride
+
+
+@inline
+def length_of(job: TokensJob, sample: int) -> int:
+    return Longs(job.bounds.address + sample * batch_strides(job.bounds)[0] + job.bounds.column_stride)[0]
+
+
+@inline
+def address_at(operand: Operand, sample: int, position: int, column: int) -> int:
+    return (
+        operand.address + sample * operand.head_stride + position * operand.row_stride + column * operand.column_stride
+    )
+
+
+@helper
+def read_unless_padded(
+    job: TokensJob, target: Floats, operand: Operand, place: tuple[int, int, int], count: int
+) -> None:
+    """`place` is a sample, a position and a column. Padding may never have been written."""
+    (sample, position, column), mask = place, job.key_mask
+    if mask.given and not Bytes(mask.address + sample * batch_strides(mask)[0])[position * mask.column_stride]:
+        fill(target, count, 0.0)
+    else:
+        read_row(target, operand, address_at(operand, sample, position, column), count, 1.0)
 
 
 @helper
