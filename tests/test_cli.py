@@ -212,7 +212,17 @@ def test_check_passes_with_progress_and_covers_every_attention_kernel(kernels):
     assert result.exit_code == 0, [outcome for outcome in outcomes if not outcome["passed"]]
     assert f"{len(outcomes)}/{len(outcomes)}" in result.stderr
     assert {outcome["platform"] for outcome in outcomes} >= {"numpy/cpu", "torch/cpu", "torch/native", "jax/cpu"}
-    others = "fma_peak", "project_", "finish_", "ffi_", "run_program"
+    others = (
+        "fma_peak",
+        "project_",
+        "finish_",
+        "convolve",
+        "write_gates",
+        "output_gate",
+        "window_",
+        "ffi_",
+        "run_program",
+    )
     assert set(kernels) == {kernel.name for kernel in all_kernels() if not kernel.name.startswith(others)}
 
 

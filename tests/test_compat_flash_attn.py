@@ -6,6 +6,9 @@ from oracle import formula
 from torch.testing import assert_close
 
 from heedful.compat import flash_attn as flash
+from heedful.compat.flash_attn import bert_padding
+from heedful.compat.flash_attn import flash_attn_interface as interface
+from heedful.compat.flash_attn.layers import rotary
 
 
 def dense(q, k, v, **options):
@@ -108,3 +111,101 @@ def test_a_refused_call_leaves_the_cache_alone(changes, message):
     with pytest.raises(ValueError, match=message):
         flash.flash_attn_with_kvcache(**(arguments | changes))
     assert not caches.any()
+
+
+def exact(q, k, v, **options):
+    return formula(*(x.transpose(-3, -2) for x in (q, k, v)), **options)[0].transpose(-3, -2)
+
+
+def rotated(x, angles, interleaved):
+    """`angles` are (..., length, pairs)."""
+    width = 2 * angles.shape[-1]
+    pairs = x[..., :width].unflatten(-1, (-1, 2)) if interleaved else x[..., :width].unflatten(-1, (2, -1)).mT
+    pairs = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * (1j * angles[..., None, :]).exp())
+    return torch.cat([(pairs if interleaved else pairs.mT).flatten(-2), x[..., width:]], -1)
+
+
+def test_a_tensor_as_window_size():
+    q, k, v = torch.randn(3, 2, 30, 2, 8)
+    assert_close(flash.flash_attn_func(q, k, v, window_size=torch.tensor([4, 2])), exact(q, k, v, window=(4, 2)))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_packed_queries_over_pages(trains):
+    q, (k, v) = torch.randn(7, 4, 8, requires_grad=trains), torch.randn(2, 5, 4, 2, 8)
+    table, bounds = torch.tensor([[4, 1, 0], [2, 3, 0]]).int(), torch.tensor([[0, 2, 7], [0, 9, 15]]).int()
+    found = flash.flash_attn_varlen_func(q, k, v, *bounds, 5, 9, causal=True, block_table=table)
+    samples = zip(q.split([2, 5]), table, (9, 6), strict=True)
+    expected = [exact(rows, *(x[own].flatten(0, 1)[:n] for x in (k, v)), causal=True) for rows, own, n in samples]
+    assert_close(found, torch.cat(expected))
+    assert found.requires_grad == trains
+
+
+def test_without_causality_all_queries_turn_as_the_first_new_token():
+    q, (k, v), caches, angles = (
+        torch.randn(1, 9, 2, 8),
+        torch.randn(2, 1, 1, 2, 8),
+        torch.randn(2, 1, 6, 2, 8),
+        torch.randn(6, 4),
+    )
+    found = flash.flash_attn_with_kvcache(q, *caches, k, v, angles.cos(), angles.sin(), cache_seqlens=5)
+    assert_close(found, exact(rotated(q, angles[5:], True), *caches))
+    assert_close(caches[0][:, 5:], rotated(k, angles[5:], True))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_positions(interleaved):
+    x, angles, offsets = torch.randn(2, 5, 3, 10), torch.randn(9, 4), torch.tensor([4, 1])
+    tables, expected = (angles.cos(), angles.sin()), rotated(x, torch.stack([angles[4:], angles[1:6]]), interleaved)
+    assert_close(rotary.apply_rotary_emb(x, *tables, interleaved, seqlen_offsets=offsets), expected)
+    packed = x.flatten(0, 1).clone()
+    rotary.apply_rotary(packed, *tables, offsets, torch.tensor([0, 5, 10]).int(), 5, interleaved, inplace=True)
+    assert_close(packed, expected.flatten(0, 1))
+    assert_close(rotary.apply_rotary(expected, *tables, offsets, interleaved=interleaved, conjugate=True), x)
+    with pytest.raises(ValueError, match="positions 5 to 9"):
+        rotary.apply_rotary_emb(x, *tables, seqlen_offsets=5)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_rotary_module_takes_every_packing(trains):
+    module, qkv = rotary.RotaryEmbedding(8, base=100), torch.randn(2, 5, 3, 2, 8, requires_grad=trains)
+    angles = torch.arange(3, 8)[:, None] * 100 ** -(torch.arange(4) / 4)
+    expected = torch.stack(
+        [rotated(qkv[:, :, 0], angles, False), rotated(qkv[:, :, 1], angles, False), qkv[:, :, 2]], 2
+    )
+    q, kv = module((qkv * 1).unbind(2)[0], qkv[:, :, 1:] * 1, seqlen_offset=3)
+    flat = module(qkv.flatten(2, 3) * 1, seqlen_offset=3, num_heads_q=2).view_as(qkv)
+    for found in module(qkv * 1, seqlen_offset=3), torch.cat([q[:, :, None], kv], 2), flat:
+        assert_close(found, expected)
+        if trains:
+            assert_close(*(torch.autograd.grad(x.sin().sum(), qkv, retain_graph=True) for x in (found, expected)))
+
+
+def test_xpos_leaves_scores_to_depend_on_distance_alone():
+    rows = torch.randn(1, 1, 3, 1, 8).expand(1, 6, 3, 1, 8).clone()
+    q, k, _ = rotary.RotaryEmbedding(8, scale_base=4)(rows)[0, :, :, 0].unbind(1)
+    assert_close(q[3] @ k[1], q[5] @ k[3])
+    assert not torch.allclose(q[0].norm(), q[5].norm())
+
+
+def test_sequences_that_share_a_row_are_unpadded():
+    x, lengths = torch.randn(2, 6, 3), torch.tensor([[2, 3, 0, 0, 0, 0], [4, 0, 0, 0, 0, 0]])
+    rows, indices, bounds, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert (bounds.tolist(), bounds.dtype, longest) == ([0, 2, 5, 9], torch.int32, 4)
+    assert_close(
+        bert_padding.pad_input(rows, indices, 2, 6), x * (torch.arange(6) < torch.tensor([[5], [4]]))[..., None]
+    )
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_separate_passes(is_packed, dropout):
+    qkv = torch.randn(3, *(() if is_packed else (2,)), 12, 2, 8, requires_grad=True).unbind()
+    name, bounds = "_wrapped_flash_attn" + "_varlen" * is_packed, torch.tensor([0, 5, 12]).int()
+    options = *(bounds, bounds, 7, 7) * is_packed, dropout, 0.4, True, 6, -1, 0.0, None, False
+    out, lse, _, rng_state = getattr(interface, f"{name}_forward")(*qkv, *options)
+    d_out, found = torch.randn_like(out), torch.empty(3, *out.shape).unbind()
+    getattr(interface, f"{name}_backward")(d_out, *qkv, out, lse, *found, *options, rng_state)
+    assert_close(found, torch.autograd.grad(out, qkv, d_out))
+    if not (dropout or is_packed):
+        assert_close(out, exact(*qkv, scale=0.4, causal=True, window=(6, None)))

@@ -8,13 +8,14 @@ from torch.testing import assert_close
 from heedful.compat import xformers as xops
 
 QUERIES, KEYS = [2, 3], [3, 4]
+PAGES = torch.tensor([[3, 0], [2, 1]], dtype=torch.int32)
 
 
 def blocks(queries=QUERIES, keys=KEYS):
     return xops.BlockDiagonalMask.from_seqlens(queries, keys)
 
 
-# Each picture has one word per query and one character per key. They were checked against xformers 0.0.29.
+# Each picture has one word per query and one character per key. They were checked against xformers itself.
 BIASES = [
     (xops.LowerTriangularMask(), "x... xx.."),
     (xops.LowerTriangularFromBottomRightMask(), "xxx. xxxx"),
@@ -35,6 +36,30 @@ BIASES = [
     (
         xops.BlockDiagonalCausalLocalAttentionPaddedKeysMask.from_seqlens_local([1, 1], 4, [4, 3], 2),
         "..xx.... .....xx.",
+    ),
+    (
+        xops.BlockDiagonalPaddedKeysMask.from_seqlens([2, 2], 4, [4, 3]).make_local_attention(0, 1),
+        "..xx.... ...x.... .....xx. ......x.",
+    ),
+    (xops.BlockDiagonalGappyKeysMask.from_seqlens([1, 2], [4, 1, 7], [2, 4]), "....xx. .xxxx.. .xxxx.."),
+    (
+        xops.BlockDiagonalCausalWithOffsetGappyKeysMask.from_seqlens([1, 2], [4, 1, 7], [2, 4]),
+        "....xx. .xxx... .xxxx..",
+    ),
+    (xops.PagedBlockDiagonalPaddedKeysMask.from_seqlens([1, 2], [3, 4], PAGES, 2), "x.....xx ..xxxx.. ..xxxx.."),
+    (
+        xops.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens([1, 2], [3, 4], PAGES, 2),
+        "x.....xx ..x.xx.. ..xxxx..",
+    ),
+    (
+        xops.PagedBlockDiagonalGappyKeysMask.from_seqlens([1, 2], [1, 1, -1], [2, 3], PAGES, 2),
+        "x......x ..xx.x.. ..xx.x..",
+    ),
+    (
+        xops.BlockDiagonalGappyKeysMask.from_seqlens([1, 2], [1, 7, 12], [2, 3]).make_paged(
+            PAGES, 2, 6, xops.PagedBlockDiagonalCausalWithOffsetGappyKeysMask
+        ),
+        "x......x ..x..x.. ..xx.x..",
     ),
 ]
 
@@ -97,3 +122,39 @@ def test_forward_has_no_gradient():
 def test_bad_input(batch, options, error, message):
     with pytest.raises(error, match=message):
         xops.memory_efficient_attention(*torch.zeros(3, batch, 5, 2, 8), **options)
+
+
+@pytest.mark.parametrize(("bias", "picture"), BIASES, ids=[picture for _, picture in BIASES])
+def test_the_separate_passes_under_each_bias(bias, picture):
+    mask = torch.tensor([[x == "x" for x in row] for row in picture.split()])
+    q, k, v = (torch.randn(1, count, 2, 8, requires_grad=True) for count in (len(mask), mask.shape[1], mask.shape[1]))
+    expected, expected_lse = formula(*(x.transpose(1, 2) for x in (q, k, v)), mask=mask)
+    out, lse = xops.memory_efficient_attention_forward_requires_grad(q, k, v, bias, op=xops.flash.FwOp)
+    assert_close((out, lse), (expected.transpose(1, 2), expected_lse))
+    d_out = torch.randn_like(out)
+    found = xops.memory_efficient_attention_backward(d_out, out, lse, q, k, v, bias)
+    assert_close(found, torch.autograd.grad(expected, (q, k, v), d_out.transpose(1, 2)))
+
+
+@pytest.mark.parametrize("heads", [(), (3,), (2, 3)])
+def test_parts_merge_and_each_parts_gradients_follow_from_the_merged_output(heads):
+    q, k, v = torch.randn(3, 2, 10, *heads, 8, requires_grad=True).unbind()
+    whole, d_out = xops.memory_efficient_attention(q, k, v), torch.randn_like(q)
+    pieces = list(zip(k.split(4, 1), v.split(4, 1), strict=True))
+    outs, lses = zip(*(xops.memory_efficient_attention_partial(q, *piece) for piece in pieces), strict=True)
+    out, lse = xops.merge_attentions(outs, lses)
+    assert_close(out, whole)
+    assert lse.shape == (2, *(heads or (1,)), 10)
+    assert xops.merge_attentions(torch.stack(outs), torch.stack(lses), False, torch.float16)[1] is None
+    d_q, d_k, d_v = zip(
+        *(xops.memory_efficient_attention_backward(d_out, out, lse, q, *x) for x in pieces), strict=True
+    )
+    assert_close((sum(d_q), torch.cat(d_k, 1), torch.cat(d_v, 1)), torch.autograd.grad(whole, (q, k, v), d_out))
+
+
+def test_only_xformers_own_ops_are_taken():
+    x = torch.randn(1, 5, 2, 8)
+    found = xops.memory_efficient_attention(x, x, x, op=xops.MemoryEfficientAttentionFlashAttentionOp)
+    assert torch.equal(found, xops.memory_efficient_attention(x, x, x, op=(xops.cutlass.FwOp, None)))
+    with pytest.raises(ValueError, match="op must be None or"):
+        xops.memory_efficient_attention(x, x, x, op=(object(), None))

@@ -62,6 +62,15 @@ def test_nnx_outputs_gradients_and_sown_weights(options):
     assert_close(*map(results, nnx_layers(num_kv_heads=2, decode=False)))
 
 
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_sown_weights_have_flaxs_dtype(is_forced):
+    layers = linen_layers(dtype=jnp.bfloat16, force_fp32_for_softmax=is_forced)
+    variables = layers[1].init(jax.random.key(0), X)
+    sown = [jax.tree.leaves(x.apply(variables, X, sow_weights=True, mutable="intermediates")[1])[0] for x in layers]
+    assert sown[0].dtype == sown[1].dtype == (jnp.float32 if is_forced else jnp.bfloat16)
+    assert abs(sown[0] - sown[1]).max() < 0.02
+
+
 def test_bias_and_dtypes():
     q, k, v = normal(3, 2, 3, 12, 4, 8)
     bias = normal(4, 12, 12)

@@ -83,7 +83,7 @@ def test_int8_errs_about_as_much_as_rounding_the_weights_does(length, kernels):
         step = weight.abs().amax(1, keepdim=True) / 127
         weight.copy_((weight / step).round() * step)
     assert 0 < (fast(ids).logits - expected).norm() < 2.5 * (stock(ids).logits - expected).norm()
-    assert kernels[0].endswith("int8")
+    assert kernels[-1].endswith("int8")
     assert "convolve" in kernels
 
 

@@ -78,6 +78,46 @@ def test_the_unfused_functions_compose_to_the_formula(lengths, kernel, dilation)
     torch.testing.assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (found, expected)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("configuration", list(configurations(18)), ids=str)
+@pytest.mark.usefixtures("poisoned_memory")
+def test_the_newer_unfused_functions_on_the_kernel_and_off_it(configuration, dtype, kernels):
+    lengths, sizes, _, dilations, causal = configuration
+    extra = sum(lengths) % 2 * 3
+    rows = maps(*lengths, dim=(7, 16, 48)[sum(sizes) % 3])
+    inputs = [x.to(dtype).requires_grad_() for x in (*rows, rpb_for(2, sizes), *maps(extra, dim=rows[0].shape[-1])[:2])]
+    q, k, v, keys, values = (x.movedim(-2, 1) for x in (*inputs[:3], *inputs[4:]))
+    qk, av = (getattr(compat, f"na{len(lengths)}d_{name}") for name in ("qk", "av"))
+    weights = qk(q * 0.2, k, sizes, dilations, keys if extra else None, causal, inputs[3]).softmax(-1)
+    found = av(weights, v, sizes, dilations, values if extra else None, causal).movedim(1, -2)
+    wide = [x.double() for x in inputs]
+    expected = dense(*wide[:3], sizes, dilations, 1, causal, wide[3], None, *wide[4:], scale=0.2)[0].to(dtype)
+    upstream, trained = torch.randn_like(found), inputs if extra else inputs[:4]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out, trained, upstream) for out in (found, expected)))
+    assert kernels.count("window_products") == 6 * (dtype == torch.float32)
+
+
+def test_exact_attention_and_merging_agree_with_natten():
+    q, k, v = torch.randn(3, 2, 128, 2, 32)
+    torch.testing.assert_close(compat.attention(q, k, v, scale=0.3), natten.attention(q, k, v, scale=0.3))
+    parts = [compat.attention(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(50), slice(50, None))]
+    found = compat.merge_attentions(*zip(*parts, strict=True))
+    torch.testing.assert_close(found, compat.attention(q, k, v, return_lse=True))
+    torch.testing.assert_close(
+        found, natten.merge_attentions(*map(list, zip(*parts, strict=True)), torch_compile=False)
+    )
+    rows, lengths = [x.flatten(0, 1)[None] for x in (q, k, v)], torch.tensor([128, 128]).int()
+    packed = compat.attention(*rows, True, seqlens_Q=lengths, seqlens_KV=lengths)
+    torch.testing.assert_close(packed.view_as(q), compat.attention(q, k, v, is_causal=True))
+
+
+def test_a_heads_first_tensor_is_suspected():
+    x = torch.randn(1, 2, 14, 14, 8)
+    with pytest.raises(ValueError, match="If the tensor is heads-first"):
+        compat.na2d(x, x, x, 7)
+
+
 def test_unfused_scores_are_in_row_major_order_and_keep_only_their_inputs():
     q, k = torch.randn(2, 1, 1, 6, 7, 4, requires_grad=True)
     saved = []

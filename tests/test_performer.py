@@ -182,3 +182,70 @@ def test_the_example_learns_and_generates():
     losses = [float(loss) for loss in re.findall(r"([\d.]+) bits per byte", finished.stdout)]
     assert losses[-1] < 0.6 * losses[0], finished.stderr
     assert len(finished.stdout.split("def read(self")[1]) > 300
+
+
+STACK = {"num_tokens": 30, "max_seq_len": 40, "dim": 32, "depth": 2, "heads": 4, "dim_head": 8, "local_window_size": 8}
+STACKS = [
+    {},
+    {"reversible": True, "local_attn_heads": (2, 4), "tie_embed": True},
+    {"use_scalenorm": True, "shift_tokens": True, "ff_glu": True, "ff_chunks": 3, "rotary_position_emb": False},
+    {"use_rezero": True, "cross_attend": True, "rotary_position_emb": False, "axial_position_emb": True},
+    {"no_projection": True, "local_attn_heads": 1, "shift_tokens": True, "cross_attend": True, "reversible": True},
+]
+
+
+def stack_inputs(options):
+    return torch.randint(30, (2, 32)), {"context": torch.randn(2, 5, 32)} if options.get("cross_attend") else {}
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("options", STACKS)
+def test_the_language_model_loads_the_originals_weights(options, causal, original):
+    theirs, ours = (module.PerformerLM(**STACK, **options, causal=causal) for module in (original, compat))
+    ours.load_state_dict(theirs.state_dict())
+    theirs.load_state_dict(ours.state_dict())
+    tokens, inputs = stack_inputs(options)
+    found, expected = ours(tokens, **inputs), theirs(tokens, **inputs)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    found.sin().mean().backward()
+    expected.sin().mean().backward()
+    gradients = [{name: x.grad for name, x in model.named_parameters()} for model in (ours, theirs)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", STACKS)
+@torch.no_grad()
+def test_a_state_continues_the_language_model(options):
+    model, (tokens, inputs) = compat.PerformerLM(**STACK, **options, causal=True).eval(), stack_inputs(options)
+    mask, state, pieces = torch.arange(32) >= torch.tensor([[0], [2]]), None, []
+    for part in torch.arange(32).split([3, 1, 1, 12, 1, 6, 1, 1, 6]):
+        logits, state = model(tokens[:, part], mask=mask[:, part], state=state, return_state=True, **inputs)
+        pieces.append(logits)
+    torch.testing.assert_close(torch.cat(pieces, 1), model(tokens, mask=mask, **inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_generation_reads_each_token_once_and_gives_the_originals_tokens(original):
+    from performer_pytorch import AutoregressiveWrapper
+
+    theirs, ours = (module.PerformerLM(**STACK, causal=True, local_attn_heads=2) for module in (original, compat))
+    theirs, ours, prompt, read = (
+        AutoregressiveWrapper(theirs),
+        compat.AutoregressiveWrapper(ours),
+        torch.arange(1, 9),
+        [],
+    )
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(ours(prompt[None]), theirs(prompt[None]))
+    ours.net.token_emb.register_forward_pre_hook(lambda module, given: read.append(given[0].shape[1]))
+    assert torch.equal(*(model.generate(prompt, 35, filter_thres=0.95) for model in (ours, theirs)))
+    assert read == [8, *[1] * 32, 40, 40]
+    assert ours.net.training
+
+
+def test_the_stack_redraws_on_its_schedule():
+    model = compat.Performer(16, 1, 2, 8, feature_redraw_interval=2)
+    attention, drawn = model.net.layers[0][0].fn.fast_attention, []
+    for _ in range(4):
+        model(torch.randn(1, 5, 16))
+        drawn.append(attention.projection_matrix)
+    assert [x is drawn[0] for x in drawn] == [True, True, False, False]

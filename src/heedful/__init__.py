@@ -4,6 +4,7 @@ The public API is what this module exports, and `heedful.nn`, `heedful.flax`, `h
 `heedful.compat` and `heedful.hf`.
 """
 
+from heedful import compat as compat
 from heedful._core.fallback import FallbackWarning
 from heedful._core.functions.block_mask import BlockMask
 from heedful._models import accelerate, acceleration_report, linearize, restore

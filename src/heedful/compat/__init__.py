@@ -1,1 +1,5 @@
-"""Other libraries' interfaces on heedful's kernels, so that changing one import is the whole migration."""
+"""Other libraries' interfaces on heedful's kernels. After `install`, code that imports them runs unedited."""
+
+from heedful.compat._install import install, uninstall
+
+__all__ = ["install", "uninstall"]

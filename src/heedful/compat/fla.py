@@ -13,6 +13,20 @@ from heedful._frameworks import framework_of
 from heedful._ops.delta.api import run_delta
 from heedful._ops.delta.options import delta_call
 
+__all__ = [
+    "chunk_delta_rule",
+    "chunk_gated_delta_rule",
+    "chunk_gla",
+    "chunk_kda",
+    "chunk_linear_attn",
+    "chunk_simple_gla",
+    "fused_recurrent_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gla",
+    "fused_recurrent_kda",
+    "fused_recurrent_linear_attn",
+    "fused_recurrent_simple_gla",
+]
 Results = tuple[Tensor, Any]
 # They tune its GPU kernels, or repeat `cu_seqlens`.
 _WITHOUT_EFFECT = [

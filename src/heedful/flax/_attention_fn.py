@@ -58,7 +58,8 @@ def attention_fn(
     """Flax's `dot_product_attention`, fused. Pass it to either of Flax's attention layers as `attention_fn`.
 
     Linen passes only the keywords that are named here. Bind any other option of `heedful.attention`, such as `causal`
-    or `window`, with `functools.partial`. The softmax is in float32 or wider, whatever `force_fp32_for_softmax` says.
+    or `window`, with `functools.partial`. The softmax is always in float32 or wider. With
+    `force_fp32_for_softmax`, sown weights stay so.
     """
     if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
         raise ValueError("qk_attn_weights_einsum and attn_weights_value_einsum cannot be fused; leave them at None")
@@ -72,7 +73,8 @@ def attention_fn(
         options["bias"] = with_rank(as_jax(bias), query.ndim)
 
     if module is not None:
-        weights = attention_weights(query, key, **{**options, "backend": None})
+        wide = jnp.promote_types(query.dtype, jnp.float32) if force_fp32_for_softmax else query.dtype
+        weights = attention_weights(query.astype(wide), key.astype(wide), **{**options, "backend": None})
         module.sow(
             nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates", "attention_weights", weights
         )

@@ -12,6 +12,10 @@ from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.neighborhood.spec import SHARED_FIELDS, NeighborhoodCall
 
 _LAYOUT = "(batch, *spatial, heads, dim) with one to three spatial axes"
+_PERHAPS_HEADS_FIRST = (
+    ", and hide the padding with key_mask. If the tensor is heads-first, (batch, heads, *spatial, dim), move its heads "
+    "to just before the last axis"
+)
 
 
 def _per_axis(name: str, value: Any, axes: int) -> tuple[Any, ...]:
@@ -47,13 +51,14 @@ def check_windows(
     return *found, tuple([int(flag) for flag in flags])
 
 
-def check_fit(lengths: tuple[int, ...], kernels: tuple[int, ...], dilations: tuple[int, ...]) -> None:
+def check_fit(
+    lengths: tuple[int, ...], kernels: tuple[int, ...], dilations: tuple[int, ...], hint: str = _PERHAPS_HEADS_FIRST
+) -> None:
     for axis, (length, kernel, dilation) in enumerate(zip(lengths, kernels, dilations, strict=True)):
         if kernel * dilation > length:
             raise ValueError(
                 f"kernel_size x dilation must fit in spatial axis {axis}, got {kernel} x {dilation} = "
-                f"{kernel * dilation} on {length}; pad that axis by {kernel * dilation - length}, and hide the padding "
-                "with key_mask"
+                f"{kernel * dilation} on {length}; pad that axis by {kernel * dilation - length}{hint}"
             )
 
 

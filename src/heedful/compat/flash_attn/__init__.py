@@ -10,6 +10,7 @@ from heedful.compat.flash_attn._functions import (
 )
 from heedful.compat.flash_attn._kvcache import flash_attn_with_kvcache
 
+__version__ = "2.8.3"  # of the release whose signatures these are
 __all__ = [
     "flash_attn_func",
     "flash_attn_kvpacked_func",

@@ -2,16 +2,20 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from heedful._frameworks.torch import arrays
 from heedful._ops.attention import attention, varlen_attention
+from heedful._ops.paged import paged_attention
 
 
 def translated(
     softmax_scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, alibi_slopes: Tensor | None
 ) -> dict[str, Any]:
     """flash-attn's options under heedful's names. It writes -1 and 0.0 where heedful has None."""
-    window = tuple(None if side < 0 else side for side in window_size)
+    left, right = map(int, window_size)  # they may be a tensor
+    window = None if left < 0 else left, None if right < 0 else right
     return {
         "scale": softmax_scale,
         "causal": causal,
@@ -25,6 +29,15 @@ def _unpacked(name: str, packed: Tensor, parts: int) -> tuple[Tensor, ...]:
     if packed.ndim < 4 or packed.shape[-3] != parts:
         raise ValueError(f"{name} must have shape (..., {parts}, heads, dim), got {tuple(packed.shape)}")
     return packed.unbind(-3)
+
+
+def _gathered(pages: Tensor, table: Tensor, bounds: Tensor) -> Tensor:
+    """Packed keys or values. Paged attention has no gradients."""
+    size, lengths = pages.shape[1], bounds.diff()
+    if (lengths > table.shape[1] * size).any():
+        raise ValueError(f"block_table has room for {table.shape[1] * size} keys, got lengths {lengths.tolist()}")
+    samples, places = (torch.arange(table.shape[1] * size, device=table.device) < lengths[:, None]).nonzero().unbind(1)
+    return pages[table[samples, places // size], places % size]
 
 
 def flash_attn_func(
@@ -62,14 +75,18 @@ def flash_attn_varlen_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-    block_table: None = None,
+    block_table: Tensor | None = None,
 ) -> Any:
-    """With `return_attn_probs`, the result is (out, lse, None)."""
-    if block_table is not None:
-        raise ValueError("block_table must be None for packed sequences; flash_attn_with_kvcache takes a paged cache")
+    """With `return_attn_probs`, the result is (out, lse, None). With `block_table`, k and v are pages."""
     options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"dropout": dropout_p, "return_lse": return_attn_probs}
-    result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    options["return_lse"] = return_attn_probs
+    if block_table is None:
+        result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, dropout=dropout_p, **options)
+    elif dropout_p or any(map(arrays.requires_gradient, (q, k, v))):
+        k, v = (_gathered(pages, block_table, cu_seqlens_k) for pages in (k, v))
+        result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, dropout=dropout_p, **options)
+    else:
+        result = paged_attention(q, k, v, block_table, cu_seqlens_k.diff(), cu_seqlens_q=cu_seqlens_q, **options)
     return (*result, None) if return_attn_probs else result
 
 

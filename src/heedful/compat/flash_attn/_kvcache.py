@@ -7,16 +7,10 @@ from torch import Tensor
 
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.storage import check_has_values
-from heedful._layers.rotary import rotate
 from heedful._ops.attention import attention, explain
 from heedful._ops.paged import paged_attention
 from heedful.compat.flash_attn._functions import translated
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    cos, sin, pairs = cos[positions, None].float(), sin[positions, None].float(), cos.shape[-1]
-    turned = rotate(x[..., : 2 * pairs], cos, sin, interleaved)
-    return torch.cat([turned, x[..., 2 * pairs :]], -1)
+from heedful.compat.flash_attn.layers.rotary import apply_rotary_emb_torch
 
 
 def _check_range(name: str, values: Tensor, shape: tuple[int, ...], highest: int, meaning: str) -> None:
@@ -111,10 +105,12 @@ def flash_attn_with_kvcache(
         explain(q, k, v, layout="blhd", **options)  # raises for what attention would refuse, before the caches change
         positions = filled[:, None] + torch.arange(new, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
-            steps = torch.arange(queries, device=q.device) * (causal or options["window"] != (None, None))
-            _check_range("cache_seqlens", filled, (batch,), len(rotary_cos) - max(new, queries), "within rotary_cos")
-            q = _rotated(q, rotary_cos, rotary_sin, filled[:, None] + steps, rotary_interleaved)
-            k = _rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
+            span = queries if causal or options["window"] != (None, None) else 1  # or all queries share the first
+            _check_range("cache_seqlens", filled, (batch,), len(rotary_cos) - max(new, span), "within rotary_cos")
+            q, k = (
+                apply_rotary_emb_torch(x, rotary_cos[at], rotary_sin[at], rotary_interleaved)
+                for x, at in ((q, filled[:, None] + torch.arange(span, device=q.device)), (k, positions))
+            )
         samples = torch.arange(batch, device=q.device)[:, None]
         places = (
             (samples, positions) if table is None else (table[samples, positions // page_size], positions % page_size)

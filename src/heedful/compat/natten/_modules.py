@@ -10,9 +10,10 @@ from heedful._core.checks import check_sizes
 from heedful._frameworks.torch import arrays
 from heedful._ops.neighborhood import PerAxis, neighborhood_attention
 from heedful._ops.neighborhood.options import check_windows
+from heedful.compat.natten._fused import warning_of_stride
 
 
-class _NeighborhoodAttention(nn.Module):
+class NeighborhoodAttention(nn.Module):
     na_dim: int
     rpb: nn.Parameter | None
 
@@ -22,7 +23,7 @@ class _NeighborhoodAttention(nn.Module):
         num_heads: int = 0,
         kernel_size: PerAxis = 0,
         stride: PerAxis = 1,
-        dilation: PerAxis = 1,
+        dilation: PerAxis | None = 1,
         is_causal: bool | Sequence[bool] | None = False,
         qkv_bias: bool = True,
         qk_scale: float | None = None,
@@ -41,7 +42,9 @@ class _NeighborhoodAttention(nn.Module):
         check_sizes(embed_dim=width, num_heads=num_heads)
         if width % num_heads:
             raise ValueError(f"num_heads must divide embed_dim, got {num_heads} and {width}")
-        windows = check_windows(arrays, self.na_dim, kernel_size, dilation, stride, is_causal or False)
+        windows = check_windows(
+            arrays, self.na_dim, kernel_size, 1 if dilation is None else dilation, stride, is_causal or False
+        )
         self.kernel_size, self.dilation, self.stride = windows[:3]
         self.is_causal = tuple(map(bool, windows[3]))
         self.embed_dim, self.num_heads, self.head_dim = width, num_heads, width // num_heads
@@ -72,13 +75,17 @@ class _NeighborhoodAttention(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
-class NeighborhoodAttention1D(_NeighborhoodAttention):
+class _OfAnyRelease(NeighborhoodAttention):
+    __init__ = warning_of_stride(NeighborhoodAttention.__init__, position=4)
+
+
+class NeighborhoodAttention1D(_OfAnyRelease):
     na_dim = 1
 
 
-class NeighborhoodAttention2D(_NeighborhoodAttention):
+class NeighborhoodAttention2D(_OfAnyRelease):
     na_dim = 2
 
 
-class NeighborhoodAttention3D(_NeighborhoodAttention):
+class NeighborhoodAttention3D(_OfAnyRelease):
     na_dim = 3

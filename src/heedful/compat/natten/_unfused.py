@@ -1,11 +1,6 @@
-"""Scores and weighted sums as separate steps, on any device, with no copy of the keys for each window.
+"""Scores and weighted sums as separate steps, on heads-first inputs."""
 
-There are three sides: rows at the queries, rows at the keys, and a number for each pair in a window. Any two give the
-third by a product, so each product's gradients are the other two. A run of queries along a row meets a run of keys in
-one dense matrix product, whose band holds the pairs. A line is a map of height one.
-"""
-
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import torch
@@ -14,151 +9,87 @@ from torch import Tensor
 from heedful._core.checks import check_array
 from heedful._frameworks.torch import arrays
 from heedful._ops.neighborhood.options import check_fit, check_rpb, check_windows
-from heedful._ops.neighborhood.spec import Window, key_range
+from heedful._ops.neighborhood.spec import Window
+from heedful.compat.natten._products import Windows, multiply, neighbors
 
-Windows = tuple[Window, Window]
-_QUERIES, _KEYS, _PAIRS = range(3)
-_RUN = 32
-
-
-class _Integers:
-    """What `key_range` needs of an array namespace, for plain integers: tracing cannot read a tensor's values."""
-
-    minimum = staticmethod(min)
-
-    @staticmethod
-    def clip(value: int, min: int) -> int:
-        return max(value, min)
+_PERHAPS_HEADS_LAST = ". This function is heads-first, (batch, heads, *spatial, dim), unlike the fused ones"
 
 
-def _neighbors(window: Window, device: torch.device | str) -> Tensor:
-    """(query, place in its window) -> key."""
-    first = key_range(arrays.xp, window, torch.arange(window.length, device=device)[:, None])[0]
-    return first + window.dilation * torch.arange(window.kernel, device=device)
-
-
-def _runs(window: Window, device: torch.device) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Slices of queries and of their keys, and where in the second each query's window is."""
-    neighbors, step = _neighbors(window, device), window.dilation
-    for lattice in range(step):
-        for start in range(lattice, window.length, _RUN * step):
-            queries = slice(start, start + _RUN * step, step)
-            last_query = range(window.length)[queries][-1]
-            first, last = key_range(_Integers, window, start)[0], key_range(_Integers, window, last_query)[1]
-            yield queries, slice(first, last + 1, step), (neighbors[queries] - first) // step
-
-
-def _product(wanted: int, windows: Windows, sides: list[Any]) -> Tensor:
-    """The `wanted` side from the other two. Pairs are (..., height, width, kernel height, kernel width)."""
-    rows = sides[_KEYS if wanted == _QUERIES else _QUERIES]
-    shape = (*rows.shape[:-1], windows[0].kernel, windows[1].kernel) if wanted == _PAIRS else rows.shape
-    result, runs = rows.new_zeros(shape), list(_runs(windows[1], rows.device))
-    for place, key_rows in enumerate(_neighbors(windows[0], rows.device).T):
-        shifted = torch.zeros_like(rows) if wanted == _KEYS else sides[_KEYS].index_select(-3, key_rows)
-        for queries, keys, band in runs:
-            run, band = shifted[..., keys, :], band.expand(*rows.shape[:-2], -1, -1)
-            if wanted == _PAIRS:
-                result[..., queries, place, :] = (rows[..., queries, :] @ run.mT).gather(-1, band)
-                continue
-            dense = rows.new_zeros(*band.shape[:-1], run.shape[-2]).scatter_(
-                -1, band, sides[_PAIRS][..., queries, place, :]
-            )
-            if wanted == _QUERIES:
-                result[..., queries, :] += dense @ run
-            else:
-                run += dense.mT @ rows[..., queries, :]
-        if wanted == _KEYS:
-            result.index_add_(-3, key_rows, shifted)
-    return result
-
-
-class _Product(torch.autograd.Function):
-    """Takes the windows and the three sides, with None for the one to compute."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(windows: Windows, queries: Any, keys: Any, pairs: Any) -> Tensor:
-        sides = queries, keys, pairs
-        given = [side for side in sides if side is not None]
-        dtype = torch.promote_types(given[0].dtype, torch.float32)
-        with arrays.exact_arithmetic(given[0]):
-            widened = [side if side is None else side.to(dtype) for side in sides]
-            return _product([side is None for side in sides].index(True), windows, widened).to(given[0].dtype)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.windows = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        sides = [gradient if side is None else side for side in ctx.saved_tensors]
-        return None, *(
-            _Product.apply(ctx.windows, *sides[:index], None, *sides[index + 1 :]) if needed else None
-            for index, needed in enumerate(ctx.needs_input_grad[1:])
-        )
-
-
-def _by_gathering(windows: Windows, queries: Any, keys: Tensor, pairs: Any) -> Tensor:
-    """The pairs or the queries' side, from a copy of the keys for each window."""
-    rows, columns = (_neighbors(window, keys.device) for window in windows)
-    dtype = torch.promote_types(keys.dtype, torch.float32)
-    near = keys.to(dtype)[..., rows[:, None, :, None], columns[None, :, None, :], :]
-    found = (near * queries[..., None, None, :]).sum(-1) if pairs is None else (near * pairs[..., None]).sum((-3, -2))
-    return found.to(keys.dtype if pairs is not None else queries.dtype)
-
-
-def _multiply(windows: Windows, queries: Any, keys: Tensor, pairs: Any) -> Tensor:
-    multiply = _by_gathering if arrays.under_functionalize() else _Product.apply
-    return multiply(windows, queries, keys, pairs)
-
-
-def _windows(axes: int, name: str, rows: Tensor, kernel_size: Any, dilation: Any) -> Windows:
+def _windows(axes: int, name: str, rows: Tensor, kernel_size: Any, dilation: Any, is_causal: Any) -> Windows:
+    """Three of them, of which the first may be trivial."""
     if not isinstance(rows, Tensor) or rows.ndim != axes + 3:
         found = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
         raise ValueError(f"{name} must be a tensor of (batch, heads, {axes} spatial axes, dim), got {found}")
     arrays.adopt(name, rows)
-    lengths, (kernels, dilations, *_) = (
-        tuple(rows.shape[2:-1]),
-        check_windows(arrays, axes, kernel_size, dilation, 1, False),
+    lengths = tuple(rows.shape[2:-1])
+    kernels, dilations, strides, causal = check_windows(
+        arrays, axes, kernel_size, 1 if dilation is None else dilation, 1, is_causal or False
     )
-    check_fit(lengths, kernels, dilations)
-    *_, rows_window, columns_window = [
-        Window(*axis, 1, 0) for axis in [(1, 1, 1), *zip(lengths, kernels, dilations, strict=True)]
-    ]
-    return rows_window, columns_window
+    check_fit(lengths, kernels, dilations, _PERHAPS_HEADS_LAST)
+    own = zip(lengths, kernels, dilations, strides, causal, strict=True)
+    return tuple(Window(*axis) for axis in [*[(1, 1, 1, 1, 0)] * (3 - axes), *own])
 
 
 def _as_map(x: Tensor) -> Tensor:
-    return x[:, :, None] if x.ndim == 4 else x
+    return x[:, :, *[None] * (6 - x.ndim)]
 
 
-def scores(axes: int, query: Tensor, key: Tensor, rpb: Tensor | None, kernel_size: Any, dilation: Any) -> Tensor:
-    windows = _windows(axes, "query", query, kernel_size, dilation)
+def _offsets(window: Window, device: torch.device) -> Tensor:
+    """(query, place in its window) -> how many dilations its key lies ahead."""
+    return (neighbors(window, device) - torch.arange(window.length, device=device)[:, None]) // window.dilation
+
+
+def _without_future(windows: Windows, pairs: Tensor, value: float) -> Tensor:
+    if not any(window.causal for window in windows):
+        return pairs
+    x, y, z = ((_offsets(window, pairs.device) > 0) & bool(window.causal) for window in windows)
+    is_future = x[:, None, None, :, None, None] | y[:, None, None, :, None] | z[:, None, None, :]
+    return pairs.masked_fill(is_future.flatten(3), value)
+
+
+def _bias(windows: Windows, rpb: Tensor) -> Tensor:
+    """(heads, *map, window), chosen one axis at a time."""
+    table = rpb.reshape(len(rpb), *[2 * window.kernel - 1 for window in windows])
+    for axis in 3, 2, 1:
+        window = windows[axis - 1]
+        entries = _offsets(window, rpb.device) + window.kernel - 1
+        table = table.index_select(axis, entries.flatten()).unflatten(axis, entries.shape)
+    return table.permute(0, 1, 3, 5, 2, 4, 6).flatten(4)
+
+
+def _extra(name: str, extra: Any, rows: Tensor) -> Tensor:
+    expected = *rows.shape[:2], "n", rows.shape[-1]
+    if check_array(arrays, name, extra, rows).ndim != 4 or (*extra.shape[:2], "n", extra.shape[-1]) != expected:
+        raise ValueError(f"{name} must be (batch, heads, n, dim) = {expected}, got {tuple(extra.shape)}")
+    return extra
+
+
+def scores(
+    axes: int, query: Tensor, key: Tensor, rpb: Tensor | None, window: tuple[Any, ...], extra: Any = None
+) -> Tensor:
+    """`window` is the kernel size, the dilation and the causal flags. The scores of the `extra` keys come last."""
+    windows = _windows(axes, "query", query, *window)
     if check_array(arrays, "key", key, query, "query").shape != query.shape:
         raise ValueError(f"key must have query's shape, {tuple(query.shape)}, got {tuple(key.shape)}")
     if rpb is not None:
         check_rpb(arrays, rpb, query, query.shape[1], tuple(window.kernel for window in windows[-axes:]))
     query, key, _ = arrays.autocast(query, key, key)
-    pairs = _multiply(windows, _as_map(query), _as_map(key), None)
-    if rpb is not None:
-        rows, columns = (
-            (_neighbors(w, key.device) - torch.arange(w.length, device=key.device)[:, None]) // w.dilation
-            + w.kernel
-            - 1
-            for w in windows
-        )
-        table = rpb.reshape(len(rpb), -1, rpb.shape[-1]).to(pairs.dtype)
-        pairs = pairs + table[:, rows[:, None, :, None], columns[None, :, None, :]]
-    return pairs.reshape(*query.shape[:-1], windows[0].kernel * windows[1].kernel)
+    pairs = multiply(windows, _as_map(query), _as_map(key), None)
+    pairs = pairs if rpb is None else pairs + _bias(windows, rpb.to(pairs.dtype))
+    pairs = _without_future(windows, pairs, -math.inf).reshape(*query.shape[:-1], pairs.shape[-1])
+    if extra is None:
+        return pairs
+    beside = query.flatten(2, -2) @ _extra("additional_keys", extra, query).mT
+    return torch.cat([pairs, beside.unflatten(2, query.shape[2:-1])], -1)
 
 
-def weigh(axes: int, attn: Tensor, value: Tensor, kernel_size: Any, dilation: Any) -> Tensor:
-    windows = _windows(axes, "value", value, kernel_size, dilation)
-    kernels = windows[0].kernel, windows[1].kernel
-    expected = (*value.shape[:-1], kernels[0] * kernels[1])
+def weigh(axes: int, attn: Tensor, value: Tensor, window: tuple[Any, ...], extra: Any = None) -> Tensor:
+    windows = _windows(axes, "value", value, *window)
+    size = math.prod([each.kernel for each in windows])
+    expected = *value.shape[:-1], size + (0 if extra is None else _extra("additional_values", extra, value).shape[2])
     if check_array(arrays, "attn", attn, value, "value").shape != expected:
         raise ValueError(f"attn must have one weight for each key of each window, {expected}, got {tuple(attn.shape)}")
     value = arrays.autocast(value, value, value)[0]
-    return _multiply(windows, None, _as_map(value), _as_map(attn).unflatten(-1, kernels)).reshape(value.shape)
+    pairs = _without_future(windows, _as_map(attn if extra is None else attn[..., :size]), 0.0)
+    out = multiply(windows, None, _as_map(value), pairs).reshape(value.shape)
+    return out if extra is None else out + (attn[..., size:].flatten(2, -2).to(extra.dtype) @ extra).view(value.shape)

@@ -1,84 +1,72 @@
-"""Stands for `natten.functional`."""
+"""Stands for `natten.functional`. The unfused functions are heads-first, (batch, heads, *spatial, dim)."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
-from heedful._ops.neighborhood import PerAxis, neighborhood_attention
+from heedful._ops.neighborhood import PerAxis
+from heedful.compat.natten._fused import attention, fused_function, merge_attentions, warning_of_stride
 from heedful.compat.natten._unfused import scores, weigh
 
-__all__ = ["na1d", "na2d", "na3d", "natten1dav", "natten1dqkrpb", "natten2dav", "natten2dqkrpb"]
-_TUNING = frozenset(
-    [
-        "attention_kwargs",
-        "backend",
-        "q_tile_shape",
-        "kv_tile_shape",
-        "backward_q_tile_shape",
-        "backward_kv_tile_shape",
-        "backward_kv_splits",
-        "backward_use_pt_reduction",
-        "run_persistent_kernel",
-        "kernel_schedule",
-        "torch_compile",
-    ]
-)
+__all__ = [
+    "attention",
+    "merge_attentions",
+    "na1d",
+    "na1d_av",
+    "na1d_qk",
+    "na2d",
+    "na2d_av",
+    "na2d_qk",
+    "na3d",
+    "na3d_av",
+    "na3d_qk",
+    "natten1dav",
+    "natten1dqk",
+    "natten1dqkrpb",
+    "natten2dav",
+    "natten2dqk",
+    "natten2dqkrpb",
+]
+Causal = bool | Sequence[bool] | None
 
 
-def _fused(axes: int) -> Callable[..., Any]:
-    def attend(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        kernel_size: PerAxis,
-        stride: PerAxis = 1,
-        dilation: PerAxis = 1,
-        is_causal: bool | Sequence[bool] | None = False,
-        scale: float | None = None,
-        additional_keys: Tensor | None = None,
-        additional_values: Tensor | None = None,
-        *,
-        rpb: Tensor | None = None,
-        return_lse: bool = False,
-        **tuning: Any,
-    ) -> Any:
-        """Neighborhood attention on (batch, *spatial, heads, dim). NATTEN's tuning keywords have no effect."""
-        for name in tuning:
-            if name not in _TUNING:
-                raise TypeError(f"na{axes}d() got an unexpected keyword argument {name!r}")
-        if query.ndim != axes + 3:
-            raise ValueError(f"query must be (batch, {axes} spatial axes, heads, dim), got {tuple(query.shape)}")
-        options: dict[str, Any] = {"dilation": dilation, "stride": stride, "causal": is_causal or False, "scale": scale}
-        options |= {"rpb": rpb, "extra_keys": additional_keys, "extra_values": additional_values}
-        return neighborhood_attention(query, key, value, kernel_size, return_lse=return_lse, **options)
+def _qk(axes: int) -> Callable[..., Tensor]:
+    def qk(
+        query: Tensor, key: Tensor, kernel_size: PerAxis, dilation: PerAxis | None = 1,
+        additional_keys: Tensor | None = None, is_causal: Causal = False, rpb: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Unscaled scores, (batch, heads, *spatial, window). Those of the additional keys follow."""
+        return scores(axes, query, key, rpb, (kernel_size, dilation, is_causal), additional_keys)
 
-    attend.__name__ = attend.__qualname__ = f"na{axes}d"
-    return attend
+    qk.__name__ = qk.__qualname__ = f"na{axes}d_qk"
+    return qk
 
 
-na1d, na2d, na3d = _fused(1), _fused(2), _fused(3)
+def _av(axes: int) -> Callable[..., Tensor]:
+    def av(
+        attn: Tensor, value: Tensor, kernel_size: PerAxis, dilation: PerAxis | None = 1,
+        additional_values: Tensor | None = None, is_causal: Causal = False,
+    ) -> Tensor:  # fmt: skip
+        """Each window's values, and the additional ones, weighted by `attn`."""
+        return weigh(axes, attn, value, (kernel_size, dilation, is_causal), additional_values)
+
+    av.__name__ = av.__qualname__ = f"na{axes}d_av"
+    return av
+
+
+na1d, na2d, na3d = (warning_of_stride(fused_function(axes), position=4) for axes in (1, 2, 3))
+na1d_qk, na2d_qk, na3d_qk = map(_qk, (1, 2, 3))
+na1d_av, na2d_av, na3d_av = map(_av, (1, 2, 3))
+natten1dqk, natten2dqk, natten1dav, natten2dav = na1d_qk, na2d_qk, na1d_av, na2d_av
 
 
 def natten1dqkrpb(
     query: Tensor, key: Tensor, rpb: Tensor | None, kernel_size: PerAxis, dilation: PerAxis = 1
 ) -> Tensor:
-    """Unscaled scores, (batch, heads, length, kernel_size), from inputs of shape (batch, heads, length, dim)."""
-    return scores(1, query, key, rpb, kernel_size, dilation)
+    return na1d_qk(query, key, kernel_size, dilation, rpb=rpb)
 
 
 def natten2dqkrpb(
     query: Tensor, key: Tensor, rpb: Tensor | None, kernel_size: PerAxis, dilation: PerAxis = 1
 ) -> Tensor:
-    """Unscaled scores, (batch, heads, height, width, window), from inputs of (batch, heads, height, width, dim)."""
-    return scores(2, query, key, rpb, kernel_size, dilation)
-
-
-def natten1dav(attn: Tensor, value: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1) -> Tensor:
-    """Each window's values, weighted by `attn`."""
-    return weigh(1, attn, value, kernel_size, dilation)
-
-
-def natten2dav(attn: Tensor, value: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1) -> Tensor:
-    """Each window's values, weighted by `attn`."""
-    return weigh(2, attn, value, kernel_size, dilation)
+    return na2d_qk(query, key, kernel_size, dilation, rpb=rpb)
