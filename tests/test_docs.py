@@ -60,7 +60,9 @@ def public_signatures():
         parameters = [x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"]
         return name + re.sub(r"<class '([\w.]+)'>", r"\1", str(inspect.Signature(parameters)))
 
-    modules = map(importlib.import_module, ("heedful", "heedful.nn", "heedful.flax", "heedful.distributed"))
+    modules = map(
+        importlib.import_module, ("heedful", "heedful.compat", "heedful.nn", "heedful.flax", "heedful.distributed")
+    )
     results = "BlockMask", "Explanation", "FallbackWarning"
     return {m.__name__: [plain(name, getattr(m, name)) for name in m.__all__ if name not in results] for m in modules}
 

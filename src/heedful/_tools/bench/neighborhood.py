@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ from heedful._frameworks.torch import arrays
 from heedful._ops.neighborhood import neighborhood_attention
 from heedful._ops.neighborhood.reference import neighbor_pairs
 from heedful._ops.neighborhood.spec import Window
-from heedful._tools.bench.case import Contender, Workload, imported, normal_tensors, with_gradients
+from heedful._tools.bench.case import Case, Contender, Workload, imported, normal_tensors, with_gradients
 from heedful._tools.diagnose.checks import TOLERANCES
+from heedful.compat.natten import _products
+from heedful.compat.natten.functional import na2d_av, na2d_qk
 
 _MOST_TOKENS_WITH_PEERS = 8192  # each of them forms something of the square's size
 
@@ -103,8 +106,38 @@ class NeighborhoodCase:
         return Workload(contenders, (6 if self.train else 2) * 2 * dim * pairs, TOLERANCES["float32"])
 
 
+@dataclass(frozen=True)
+class UnfusedCase:
+    """NATTEN's two products without the softmax between them, beside the banded form that other devices run."""
+
+    shape: tuple[int, ...]
+    kernel: int
+    train: bool = False
+
+    @property
+    def description(self) -> str:
+        passes = "forward + backward" if self.train else "forward"
+        return f"({','.join(map(str, self.shape))}) kernel {self.kernel}, na2d_qk and na2d_av, {passes}"
+
+    def prepare(self, quick: bool) -> Workload:
+        normal = normal_tensors("float32", self.train)
+        inputs, d_out = [normal(*self.shape) for _ in range(3)], normal(*self.shape).detach().movedim(-2, 1)
+
+        def run() -> Any:
+            q, k, v = (x.movedim(-2, 1) for x in inputs)
+            return with_gradients(na2d_av(na2d_qk(q, k, self.kernel), v, self.kernel), inputs, d_out)
+
+        def by_bands() -> Any:
+            with mock.patch.object(_products, "_fits_kernels", lambda given: False):
+                return run()
+
+        flops = (6 if self.train else 2) * 2 * math.prod(self.shape) * self.kernel**2
+        contenders = {"heedful": lambda: Contender(run), "pytorch": lambda: Contender(by_bands)}
+        return Workload(contenders, flops, TOLERANCES["float32"])
+
+
 _LINE, _MAP, _VOLUME = (1, 4096, 8, 64), (4, 56, 56, 4, 32), (1, 8, 24, 24, 4, 32)
-CASES = {
+CASES: dict[str, Case] = {
     "na1d": NeighborhoodCase(_LINE, 255),
     "na1d-train": NeighborhoodCase(_LINE, 255, train=True),
     "na2d": NeighborhoodCase(_MAP, 7),
@@ -115,6 +148,8 @@ CASES = {
     "na2d-rpb-train": NeighborhoodCase(_MAP, 7, rpb=True, train=True),
     "na2d-wide-train": NeighborhoodCase(_MAP, 31, train=True),
     "na2d-512": NeighborhoodCase((1, 512, 512, 4, 32), 7),
+    "na2d-unfused": UnfusedCase(_MAP, 7),
+    "na2d-unfused-train": UnfusedCase(_MAP, 7, train=True),
     "na3d": NeighborhoodCase(_VOLUME, 5),
     "na3d-train": NeighborhoodCase(_VOLUME, 5, train=True),
 }
