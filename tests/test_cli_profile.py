@@ -40,6 +40,19 @@ def test_the_built_in_encoder_on_texts_with_a_page(tmp_path):
     assert all("padding (6 of 16)" in text for text in (result.stdout, (tmp_path / "page.html").read_text()))
 
 
+def test_texts_are_sorted_into_batches_for_inference(tmp_path):
+    (tmp_path / "texts").write_text("\n".join("x" * length for length in (2, 9, 3, 8, 1)))
+    report = profiled("--texts", tmp_path / "texts", "--batch", 2)
+    assert (report["tokens"], report["padded_tokens"], report["sorted_batches"]) == (25, 2, 3)
+    assert "on batches sorted by length" in report["verdict"]
+
+
+def test_a_checkpoint_keeps_its_dtype_and_explores(tmp_path):
+    gpt2().bfloat16().save_pretrained(tmp_path)
+    report = profiled(tmp_path, "--length", 6, "--explore")
+    assert (report["baseline"]["dtype"], len(report["options"])) == ("bfloat16", 3)
+
+
 def test_a_function_gets_the_sizes_that_it_names():
     report = profiled("test_cli_profile:block", "--batch", 3, "--dtype", "bfloat16", "--train")
     assert (report["inputs"], report["task"], report["format"]) == ("(3, 6, 32)", "training", 1)
@@ -137,7 +150,8 @@ def loaded_with_a_long_text(name, folder, length=None, generate=None, **tokenize
     ids=str,
 )
 def test_texts_are_cut_at_the_models_own_limit(name, options, kept, cause, tmp_path):
-    model, inputs, notes = loaded_with_a_long_text(name, tmp_path, **options)
+    model, given, notes = loaded_with_a_long_text(name, tmp_path, **options)
+    inputs = given.keywords
     assert inputs["attention_mask"].sum(1).tolist() == [kept, 1]
     assert notes == ([f"cut 1 of 2 texts to {kept} tokens, {cause}; the longest had 600"] if cause else [])
     if "generate" in options:

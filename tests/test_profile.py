@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import heedful
 from heedful._tools.diagnose import timing
 from heedful._tools.diagnose.profile.findings import RULES
-from heedful._tools.diagnose.profile.measurements import HalfPrecision
+from heedful._tools.diagnose.profile.measurements import AS_IT_IS, HalfPrecision, Option
 from heedful._tools.diagnose.profile.report import Report
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
@@ -163,7 +163,9 @@ def test_slow_dtype():
 
 
 def test_every_code_has_a_test():
-    assert {code for code, *_ in EXPECTED} | {"within-noise", "slow-dtype"} == set(RULES)
+    assert {code for code, *_ in EXPECTED} | {"within-noise", "slow-dtype", "faster-option", "missed-fast-path"} == set(
+        RULES
+    )
 
 
 @pytest.mark.parametrize(
@@ -292,3 +294,80 @@ def test_bad_input(arguments, error, words):
 )
 def test_the_break_even_is_where_the_gain_last_passes_one(gains, length):
     assert timing.crossing([100, 200, 400], gains) == length
+
+
+def test_exploring_lists_lines_of_code_that_give_the_stated_differences():
+    model, x = Block(dim=64, hidden=64).eval(), torch.randn(2, 20, 64)
+    report = heedful.profile(model, x, explore=True)
+    options, expected = report.to_dict()["options"], model(x)
+    assert len(options) == 4
+    assert [option["speedup"] for option in options] == sorted((option["speedup"] for option in options), reverse=True)
+    for option in options:
+        changed = eval(option["code"], {"heedful": heedful, "model": copy.deepcopy(model)})
+        with torch.no_grad():
+            found = (changed(x.to(changed.qkv.weight.dtype)) - expected).abs().max() / expected.abs().max()
+        assert option["difference"] == pytest.approx(float(found), rel=0.01, abs=1e-6)
+        assert option["code"] in str(report)
+    assert model.qkv.weight.dtype == torch.float32
+    assert "speed-up" in report.to_html()
+
+
+def test_an_option_that_fails_is_named_and_training_has_no_int8():
+    def float32_only(q, k, v):
+        return sdpa(q, k, v) @ torch.eye(8)
+
+    report = heedful.profile(Block(float32_only), torch.randn(1, 9, 32), train=True, explore=True)
+    assert {option["code"] for option in report.to_dict()["options"]} == {AS_IT_IS, "heedful.accelerate(model)"}
+    assert re.search(r"bfloat16\(\)\).* did not run: RuntimeError", str(report))
+
+
+def test_a_faster_option_is_a_finding():
+    found = report_of("wide")._found
+    for speedup, is_reported in (2 * max(found.speedup, 1), True), (found.speedup, False):
+        report = Report(dataclasses.replace(found, options=(Option("faster(model)", speedup, 0.01, 1.0),)))
+        assert ("faster(model)" in messages(report).get("faster-option", "")) == is_reported
+
+
+@pytest.mark.parametrize(
+    ("changes", "remedies"),
+    [
+        ({}, {"int8", "bfloat16"}),
+        ({"task": "generation", "batch": 1, "has_fast_bfloat16": False}, {"int8", "several prompts"}),
+        ({"task": "training", "tokens": 10, "padded_tokens": 5}, {"bfloat16", "skip padding"}),
+        ({"device": "cuda", "has_fast_bfloat16": False}, {"smaller model"}),
+    ],
+)
+def test_advice_names_only_the_remedies_that_apply(changes, remedies):
+    found = dataclasses.replace(report_of("wide")._found, **{"has_fast_bfloat16": True} | changes)
+    advice = messages(Report(found))["attention-small-share"]
+    assert {
+        x for x in ("int8", "bfloat16", "several prompts", "skip padding", "smaller model") if x in advice
+    } == remedies
+
+
+def test_generation_has_its_phases_and_the_layers_that_missed_the_fast_path():
+    model = gpt2()
+    model.transformer.h[0].mlp.register_forward_hook(lambda *given: None)
+    report = heedful.profile(model, torch.ones(1, 5, dtype=torch.long), generate=40)
+    assert (
+        "transformer.h.*: it takes the ordinary path, because a module in it has hooks"
+        in messages(report)["missed-fast-path"]
+    )
+    assert "missed-fast-path" not in messages(report_of("cache"))
+    phases = report.to_dict()["baseline"]["phases"]
+    assert phases["weight_bytes"] == 4 * (12 * 16 * 16 + 50 * 16)
+    assert min(phases.values()) > 0
+    assert "bandwidth limit" in str(report)
+
+
+@pytest.mark.pretrained
+def test_sentence_transformers_models_take_texts_or_their_features():
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    encoder, texts = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2"), ["Hello", "A rather longer text."]
+    ranker = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2")
+    for model, inputs in (encoder, texts), (encoder, encoder.tokenize(texts)), (ranker, [texts, texts[::-1]]):
+        report = heedful.profile(model, inputs)
+        assert 0 < report.to_dict()["difference"]["relative"] < 1e-4
+    with pytest.raises(ValueError, match="neither trains nor generates"):
+        heedful.profile(encoder, texts, train=True)

@@ -128,7 +128,7 @@ class UnfusedCase:
             return with_gradients(na2d_av(na2d_qk(q, k, self.kernel), v, self.kernel), inputs, d_out)
 
         def by_bands() -> Any:
-            with mock.patch.object(_products, "_fits_kernels", lambda given: False):
+            with mock.patch.object(_products, "_fits_kernels", return_value=False):
                 return run()
 
         flops = (6 if self.train else 2) * 2 * math.prod(self.shape) * self.kernel**2

@@ -73,7 +73,7 @@ def profile(
     model: Annotated[
         str | None, typer.Argument(help="A hub id, a folder, or package.module:function. Default: a built-in encoder.")
     ] = None,
-    batch: Annotated[int | None, typer.Option(min=1, help="Samples. Default: 8, or the first 32 texts.")] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Samples in a batch. Default: 8, or 32 texts.")] = None,
     length: Annotated[
         int | None, typer.Option(min=1, help="Tokens. Default: 128, or for texts the model's limit.")
     ] = None,
@@ -81,12 +81,13 @@ def profile(
     encoding: Annotated[
         str | None, typer.Option(help="Of --texts. Default: UTF-8, what a byte-order mark says, or else cp1252.")
     ] = None,
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: float32, or what a function returns.")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: the model's own.")] = None,
     device: Annotated[str | None, typer.Option(help="Such as cuda. Default: cpu, or what a function returns.")] = None,
     train: Annotated[bool, typer.Option("--train", help="Time the forward and backward pass.")] = False,
     generate: Annotated[bool, typer.Option("--generate", help="Time greedy generation.")] = False,
     new_tokens: Annotated[int | None, typer.Option(min=1, help="With --generate. Default: 16.")] = None,
     candidate: Annotated[Candidate | None, typer.Option(help="The swap to measure. Default: accelerate.")] = None,
+    explore: Annotated[bool, typer.Option("--explore", help="Also time it in bfloat16 and in int8.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as a page.")] = None,
@@ -108,9 +109,9 @@ def profile(
 
     warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
     count = (new_tokens or 16) if generate else None
-    request = loading.Request(batch, length, sentences, count, trust_remote_code, _say)
+    request = loading.Request(batch, length, sentences, count, trust_remote_code, _say, sorts=not (train or generate))
     title = model or "a built-in encoder"
-    with memory_limited(device in (None, "cpu")), stages(1 + len(session.STAGES), 9) as progress:
+    with memory_limited(device in (None, "cpu")), stages(1 + len(session.STAGES) + explore, 9) as progress:
         progress.begin("loading")
         with session.fitting(f"{title}, with its inputs, does not fit in memory"):
             baseline, inputs, other = loading.load(model, request, dtype, device)
@@ -118,7 +119,7 @@ def profile(
             raise ValueError(f"--candidate does not apply, because {model} returns its own")
         if candidate is Candidate.linearize:
             other = linearize(stand_in("model", baseline))
-        report = session.measure(baseline, inputs, other, train, count, progress.begin, progress.advance)
+        report = session.measure(baseline, inputs, other, train, count, progress.begin, progress.advance, explore)
     report.title = title
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from heedful._tools.diagnose.profile.measurements import FALLBACK, WRITTEN_OUT, Measurements, Side
+from heedful._models.survey import AccelerationReport
+from heedful._tools.diagnose.profile.measurements import AS_IT_IS, FALLBACK, WRITTEN_OUT, Measurements, Side
 from heedful._tools.diagnose.units import duration, size
 
+_MISSES_SHOWN = 5
 Rule = Callable[[Measurements], str | None]
 
 
@@ -97,14 +99,53 @@ def _slow_dtype(found: Measurements) -> str | None:
     )
 
 
+def _cheaper_products(found: Measurements) -> str:
+    """Only the remedies that apply here, and that the candidate has not taken."""
+    new = found.candidate
+    remedies = {
+        "skip padding": _has_padding(found) and not new.skips_padding,
+        "cast the model to bfloat16": new.dtype == "float32" and not new.is_int8 and found.has_fast_bfloat16,
+        'pass quantize="int8" to accelerate': found.device == "cpu" and found.task != "training" and not new.is_int8,
+        "generate for several prompts at once": found.task == "generation" and found.batch == 1,
+    }
+    if not any(remedies.values()):
+        return "it takes a smaller model."
+    measured = "" if found.options else " explore=True (--explore) times the other precisions."
+    return f"make those cheaper: {', or '.join(name for name, applies in remedies.items() if applies)}.{measured}"
+
+
+def _faster_option(found: Measurements) -> str | None:
+    best = next((option for option in found.options if option.difference is not None), None)
+    if best is None or best.code == AS_IT_IS or best.speedup < 1.1 * max(found.speedup, 1):
+        return None
+    if found.task == "generation":
+        change = f"{best.difference:.0%} of the tokens, the prompt's among them, differ"
+    else:
+        change = f"an output moves by up to {best.difference:.1e} of its largest value"
+    return f"The fastest is {best.code.partition('  #')[0]}, at {best.speedup:.2f}x the baseline's speed; {change}."
+
+
+def _missed_fast_path(found: Measurements) -> str | None:
+    if not found.missed:
+        return None
+    lines = str(AccelerationReport({}, found.missed)).splitlines()
+    more = f"; and {len(lines) - _MISSES_SHOWN} more" * (len(lines) > _MISSES_SHOWN)
+    return f"In the candidate, heedful {'; '.join(lines[:_MISSES_SHOWN])}{more}."
+
+
 def _overhead_bound(found: Measurements) -> str | None:
     side = found.baseline
     if side.overhead_seconds < 0.3 * side.seconds:
         return None
+    is_cured = found.candidate.overhead_seconds < 0.5 * side.overhead_seconds
+    step = (
+        f"The candidate starts {found.candidate.operators:,}."
+        if is_cured
+        else "Batch more inputs together, or try torch.compile."
+    )
     return (
         f"{side.overhead_seconds / side.seconds:.0%} of the baseline's {duration(side.seconds)} goes to Python and to "
-        f"starting its {side.operators:,} operators, which no kernel shortens. Batch more inputs together, or try "
-        "torch.compile."
+        f"starting its {side.operators:,} operators, which no kernel shortens. {step}"
     )
 
 
@@ -118,7 +159,7 @@ def _attention_small_share(found: Measurements) -> str | None:
         f"kernel can give more than {found.attention_limit:.2f}x; matrix products are "
         f"{side.time['matrix_products'] / side.seconds:.0%}. "
         + ("The candidate gains more by speeding up the rest. For still more, " if gained else "For more, ")
-        + "make those cheaper: skip padding, quantise, or use a smaller model."
+        + _cheaper_products(found)
     )
 
 
@@ -150,8 +191,12 @@ def _quadratic_fallback(side: Side) -> str | None:
     )
 
 
+def _has_padding(found: Measurements) -> bool:
+    return found.padded_tokens >= 0.1 * max(found.tokens, 1)
+
+
 def _padding_waste(found: Measurements) -> str | None:
-    if found.padded_tokens < 0.1 * max(found.tokens, 1):
+    if not _has_padding(found):
         return None
     skipping = [name for name, side in found.sides.items() if side.skips_padding]
     step = {
@@ -159,6 +204,8 @@ def _padding_waste(found: Measurements) -> str | None:
         1: f"Only the {''.join(skipping)} skips it; the other would gain from batches sorted by length.",
         2: "Both skip it in their matrix products; batches sorted by length would still save memory.",
     }[len(skipping)]
+    if found.sorted_batches:
+        step = "The batches are sorted already, so only smaller ones would have less."
     share = found.padded_tokens / found.tokens
     return f"{share:.0%} of the tokens are padding ({found.padded_tokens:,} of {found.tokens:,}). {step}"
 
@@ -182,7 +229,11 @@ def _memory_elsewhere(found: Measurements) -> str | None:
         f"{part} {size(count)}" for part, count in side.memory.items() if count >= 0.01 * side.peak_bytes
     )
     why = "" if found.task == "training" else ", and without gradients no layer keeps anything"
-    step = "checkpoint the layers" if found.task == "training" else "use a smaller batch or narrower weights"
+    step = "use narrower weights" if side.dtype == "float32" else "use a smaller model"
+    if found.task == "training":
+        step = "checkpoint the layers"
+    elif side.working_bytes > side.memory["weights"]:
+        step = "use a shorter input" if found.batch == 1 else "use a smaller batch"
     return (
         f"Attention holds {side.memory['attention'] / side.peak_bytes:.0%} of the baseline's peak of "
         f"{size(side.peak_bytes)} ({holders}){why}, so another attention will not lower it. To save memory, {step}."
@@ -192,6 +243,8 @@ def _memory_elsewhere(found: Measurements) -> str | None:
 # In the order in which they matter, each with the few words that a verdict may give as its reason.
 RULES: dict[str, tuple[Rule, str | None]] = {
     "outputs-differ": (_outputs_differ, None),
+    "faster-option": (_faster_option, None),
+    "missed-fast-path": (_missed_fast_path, None),
     "no-change": (_no_change, "both run the same kernels"),
     "no-cache": (_on_either_side(_no_cache), "generation recomputes its prefix"),
     "below-break-even": (_below_break_even, "linear attention does not pay at this length"),
@@ -219,6 +272,7 @@ def verdict_of(found: Measurements, findings: list[Finding]) -> str:
         verdict = f"The candidate is {found.speedup:.2f}x as fast ({low:.2f} to {high:.2f})"
     else:
         verdict = f"The candidate is slower, at {found.speedup:.2f}x the speed ({low:.2f} to {high:.2f})"
+    verdict += " on batches sorted by length" * bool(found.sorted_batches)
     verdict += ", and changes the outputs" if "outputs-differ" in codes else ", with the same outputs"
     reasons = [reason for code in codes if (reason := RULES[code][1])]
     gained = found.speedup > 1.1 and "within-noise" not in codes

@@ -1,5 +1,6 @@
 """From the command line's words to a model and its inputs."""
 
+import functools
 import importlib
 import inspect
 import os
@@ -16,10 +17,10 @@ from torch import Tensor, nn
 from heedful._core.checks import type_name
 from heedful._frameworks.torch.private import tree_map
 from heedful._frameworks.transformers import has_model_for
-from heedful._tools.diagnose.profile.subject import checked_inputs
+from heedful._tools.diagnose.profile.subject import Inputs, checked_inputs
 
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
-_BATCH, _LENGTH, _MOST_TEXTS, _TARGET_TOKENS = 8, 128, 32, 32
+_BATCH, _LENGTH, _TEXTS_IN_A_BATCH, _MOST_BATCHES, _TARGET_TOKENS = 8, 128, 32, 8, 32
 _POSITION_COUNTS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
 _UNLIMITED = 10**9  # a tokenizer without a limit reports 1e30
 
@@ -34,6 +35,11 @@ class Request:
     generate: int | None  # the number of new tokens
     trust_remote_code: bool
     say: Callable[[str], None]  # for what the user should know about the inputs
+    sorts: bool = False  # the texts into batches by length, as people do for inference
+
+    @property
+    def chosen_texts(self) -> list[str]:
+        return (self.texts or [])[: (self.batch or _TEXTS_IN_A_BATCH) * (_MOST_BATCHES if self.sorts else 1)]
 
     def refuse(self, reason: str, *names: str) -> None:
         for name in names:
@@ -65,18 +71,33 @@ class BuiltInEncoder(nn.Module):
         return self.encoder(self.embedding(input_ids), src_key_padding_mask=~attention_mask)
 
 
+def _sorted(inputs: dict[str, Tensor], request: Request) -> Any:
+    """The texts' rows in batches, longest first, each with no more padding than it needs."""
+    size = request.batch or _TEXTS_IN_A_BATCH
+    if not request.sorts or len(request.chosen_texts) <= size:
+        return inputs
+    real, batches = inputs["attention_mask"] != 0, []
+    for rows in real.sum(1).argsort(descending=True, stable=True).split(size):
+        batch = {name: x[rows % len(x)] for name, x in inputs.items()}
+        batches.append(
+            Inputs((), batch | {name: batch[name][:, real[rows].any(0)] for name in ("input_ids", "attention_mask")})
+        )
+    return batches[0]._replace(later=tuple(batches[1:]))
+
+
 def _built_in(request: Request) -> Loaded:
     request.refuse("the built-in model is an encoder of heedful's own; name a model", "generate", "trust_remote_code")
     length = request.length or _LENGTH
     if request.texts:
-        texts = [text.encode() for text in request.texts[: request.batch or _MOST_TEXTS]]
+        texts = [text.encode() for text in request.chosen_texts]
         request.tell_of_cuts(list(map(len, texts)), length, "bytes", "which --length sets")
         rows = [torch.tensor(list(text[:length])) for text in texts]
         ids, lengths = nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.tensor(list(map(len, rows)))
     else:
         ids = torch.randint(256, (request.batch or 2 * _BATCH, length))
         lengths = torch.linspace(length, -(-length // 16), len(ids)).round()
-    return Loaded(BuiltInEncoder(), {"input_ids": ids, "attention_mask": torch.arange(ids.shape[1]) < lengths[:, None]})
+    inputs = {"input_ids": ids, "attention_mask": torch.arange(ids.shape[1]) < lengths[:, None]}
+    return Loaded(BuiltInEncoder(), _sorted(inputs, request))
 
 
 def _transformers() -> Any:
@@ -161,7 +182,7 @@ def _tokens(model: Any, name: str, request: Request) -> dict[str, Tensor]:
         tokenizer.padding_side = "left"
     if not request.length:  # a tokenizer's limit is advice, which --length overrides
         limit = min(limit, int(tokenizer.model_max_length))
-    room, texts = _room(limit, model, name, request), request.texts[: request.batch or _MOST_TEXTS]
+    room, texts = _room(limit, model, name, request), request.chosen_texts
     longest = min(room, request.length or room)
     if longest <= tokenizer.num_special_tokens_to_add():
         raise ValueError(f"--length {longest} leaves no room for a text beside the special tokens of {name}")
@@ -172,7 +193,7 @@ def _tokens(model: Any, name: str, request: Request) -> dict[str, Tensor]:
     return {key: found[key] for key in ("input_ids", "attention_mask")}
 
 
-def _inputs_for(model: Any, name: str, request: Request) -> dict[str, Tensor]:
+def _inputs_for(model: Any, name: str, request: Request) -> Any:
     """Random ones, for each kind of input that a Transformers model takes."""
     config, takes, batch = model.config, inspect.signature(model.forward).parameters, request.batch or _BATCH
     inputs = _tokens(model, name, request) if "input_ids" in takes else {}
@@ -194,10 +215,10 @@ def _inputs_for(model: Any, name: str, request: Request) -> dict[str, Tensor]:
     if config.is_encoder_decoder and "decoder_input_ids" in takes and not request.generate:
         rows = len(next(iter(inputs.values())))
         inputs["decoder_input_ids"] = torch.randint(config.vocab_size, (rows, _TARGET_TOKENS))
-    return inputs
+    return _sorted({name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}, request)
 
 
-def _from_transformers(name: str, request: Request) -> Loaded:
+def _from_transformers(name: str, request: Request, dtype: torch.dtype | None) -> Loaded:
     if Path(name).is_file() or (not Path(name).is_dir() and name.startswith((".", "/", "~"))):
         raise ValueError(
             f"{name} is no folder; pass a hub id, a folder that save_pretrained wrote, or package.module:function"
@@ -206,7 +227,7 @@ def _from_transformers(name: str, request: Request) -> Loaded:
     transformers.logging.set_verbosity_error()
     config = _pretrained(transformers.AutoConfig, name, request)
     kind = _generating_class(transformers, config, name) if request.generate else transformers.AutoModel
-    model = _pretrained(kind, name, request, dtype=torch.float32)
+    model = _pretrained(kind, name, request, dtype=dtype or "auto")
     return Loaded(model, _inputs_for(model, name, request))
 
 
@@ -241,7 +262,7 @@ def _checked_device(name: str) -> torch.device:
 def load(name: str | None, request: Request, dtype: str | None, device: str | None) -> Loaded:
     place, kind = _checked_device(device) if device else None, getattr(torch, dtype) if dtype else None
     torch.manual_seed(0)
-    source = _from_function if name and _FUNCTION.fullmatch(name) else _from_transformers
+    source = _from_function if name and _FUNCTION.fullmatch(name) else functools.partial(_from_transformers, dtype=kind)
     model, inputs, candidate = _built_in(request) if name is None else source(name, request)
 
     def placed(x: Any) -> Any:
@@ -249,5 +270,4 @@ def load(name: str | None, request: Request, dtype: str | None, device: str | No
             return x.to(device=place, dtype=kind)
         return x.to(device=place) if isinstance(x, Tensor) else x
 
-    args, keywords = checked_inputs(inputs)
-    return Loaded(placed(model), tree_map(placed, args or keywords), placed(candidate))
+    return Loaded(placed(model), tree_map(placed, checked_inputs(inputs, model)), placed(candidate))

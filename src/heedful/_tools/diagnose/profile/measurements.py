@@ -1,9 +1,10 @@
 """All that a profile has measured. The findings and every form of the report are computed from this alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
 FUSED, LINEAR, FALLBACK, WRITTEN_OUT = "fused", "linear", "fallback", "written out"  # how a call computes attention
+AS_IT_IS = "model  # as it is"
 TIME_PARTS = "attention", "matrix_products", "copies", "rest"
 MEMORY_PARTS = "weights", "inputs", "attention", "activations", "gradients"
 
@@ -28,6 +29,22 @@ class Calls:
 
 
 @dataclass(frozen=True)
+class Phases:
+    prefill_seconds: float  # up to the first new token
+    token_seconds: float  # of each later one
+    weight_bytes: int  # that it reads
+    bandwidth_share: float  # the time that reading so many bytes takes, over the token's
+
+
+@dataclass(frozen=True)
+class Option:
+    code: str
+    speedup: float
+    difference: float | None  # a Difference's `relative`
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Side:
     """The baseline or the candidate."""
 
@@ -44,6 +61,9 @@ class Side:
     layout_copy_names: tuple[str, ...]
     calls: tuple[Calls, ...]
     skips_padding: bool
+    dtype: str = "float32"  # of most of its weights
+    is_int8: bool = False
+    phases: Phases | None = None
 
     @property
     def seconds(self) -> float:
@@ -103,6 +123,12 @@ class Measurements:
     padded_tokens: int
     break_even: BreakEven | None
     half_precision: HalfPrecision | None
+    batch: int = 0  # if it is known
+    sorted_batches: int = 0  # if a run is several
+    has_fast_bfloat16: bool = False
+    missed: dict[str, str] = field(default_factory=dict)  # the candidate's modules that heedful left, and why
+    options: tuple[Option, ...] = ()
+    failed_options: dict[str, str] = field(default_factory=dict)
 
     @property
     def sides(self) -> dict[str, Side]:

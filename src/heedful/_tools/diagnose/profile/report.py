@@ -23,6 +23,10 @@ def _costliest(side: Side) -> list[Calls]:
     return sorted(side.calls, key=lambda calls: -calls.seconds)[:_CALLS_SHOWN]
 
 
+def _precision(side: Side) -> str:
+    return "int8" if side.is_int8 else side.dtype
+
+
 def _short(kernel: str) -> str:
     return printable(kernel).replace("aten::_scaled_dot_product_", "sdpa: ").replace("aten::_", "").replace("_", " ")
 
@@ -56,11 +60,30 @@ class Report:
         place = f"{found.threads} CPU threads" if found.device == "cpu" else found.device
         lines = [
             f"{self.title}: {found.task} on {found.inputs}; {place}, {len(found.baseline.samples)} interleaved rounds.",
+            f"Weights: {' and '.join(dict.fromkeys(map(_precision, found.sides.values())))}.",
             f"Outputs: {found.difference.detail}.",
         ]
         if found.baseline.calls:
             lines.append(f"Faster attention alone could give at most {found.attention_limit:.2f}x.")
+        for name, side in found.sides.items():
+            if phases := side.phases:
+                lines.append(
+                    f"The {name} takes {duration(phases.prefill_seconds)} to its first token, and then decodes "
+                    f"{1 / phases.token_seconds:,.1f} a second: {phases.bandwidth_share:.0%} of the bandwidth limit."
+                )
+        lines += [f"{code} did not run: {reason}" for code, reason in found.failed_options.items()]
         return list(map(printable, lines))
+
+    def _option_rows(self) -> list[tuple[str, ...]]:
+        return [
+            (
+                x.code,
+                duration(x.seconds),
+                f"{x.speedup:.2f}x",
+                "not comparable" if x.difference is None else f"{x.difference:.2g}",
+            )
+            for x in self._found.options
+        ]
 
     def print_to(self, console: Console) -> None:
         sides = self._found.sides
@@ -81,7 +104,11 @@ class Report:
             if len(side.calls) > _CALLS_SHOWN:
                 calls.add_row("", f"and {len(side.calls) - _CALLS_SHOWN} more shapes")
         console.print(self.verdict, style="bold", soft_wrap=True)
-        console.print("", *self._summary(), "", figures, *(["", calls] if calls.rows else []), sep="\n")
+        options = _table("option", "time", "speed-up", "difference")
+        for row in self._option_rows():
+            options.add_row(*row)
+        tables = [part for table in (options, figures, calls) if table.rows for part in ("", table)]
+        console.print("", *self._summary(), *tables, sep="\n")
         for finding in self.findings:
             console.print(f"\n{finding.code}", style="bold")
             console.print(printable(finding.message))
@@ -100,7 +127,12 @@ class Report:
         environment.filters |= {"duration": duration, "size": size, "printable": printable}
         template = environment.from_string(resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
         return template.render(
-            report=self, found=self._found, summary=self._summary(), costliest=_costliest, whole=whole
+            report=self,
+            found=self._found,
+            summary=self._summary(),
+            options=self._option_rows(),
+            costliest=_costliest,
+            whole=whole,
         )
 
     def to_html(self) -> str:

@@ -1,21 +1,25 @@
 """The course of a profile: copy, compare the outputs, warm up, time, trace, probe."""
 
 import contextlib
+import dataclasses
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from heedful._core.checks import check_flag, check_sizes
+from heedful._cpu.products.choice import product_for
 from heedful._frameworks.torch import private
-from heedful._models import accelerate
+from heedful._models import acceleration_report
+from heedful._models.int8 import QUANTIZES
 from heedful._tools.diagnose.profile import probes
 from heedful._tools.diagnose.profile.breakdown import side
 from heedful._tools.diagnose.profile.difference import difference
 from heedful._tools.diagnose.profile.measurements import Measurements
 from heedful._tools.diagnose.profile.operators import Trace, trace
+from heedful._tools.diagnose.profile.options import accelerated, explored
+from heedful._tools.diagnose.profile.phases import phases_of
 from heedful._tools.diagnose.profile.report import Report
 from heedful._tools.diagnose.profile.subject import Inputs, Subject, checked_inputs, own_random_state, stand_in
 from heedful._tools.diagnose.timing import interleaved
@@ -56,10 +60,10 @@ def _device_of(model: Any, inputs: Inputs) -> torch.device:
     return device
 
 
-def _accelerated(model: Any) -> Any:
-    with warnings.catch_warnings():  # the report says so
-        warnings.filterwarnings("ignore", "accelerate found nothing")
-        return accelerate(stand_in("model", model))
+def _missed(candidate: Any) -> dict[str, str]:
+    """After its last call. A candidate that heedful has not touched has missed nothing."""
+    report = acceleration_report(candidate)
+    return report.left if report.changed else {}
 
 
 def _traced(subject: Subject, count: int, uses: list[probes.LinearUse]) -> Trace:
@@ -90,15 +94,25 @@ def _measured(subjects: dict[str, Subject], begin: Callable[[str], None], advanc
     begin(next(stages))
     samples = interleaved({name: subject.run for name, subject in subjects.items()}, 5 if is_slow else 9, advance)
 
+    missed = _missed(subjects["candidate"].model)  # before the profiler, under which some calls take other paths
+
     begin(next(stages))
     uses: list[probes.LinearUse] = []
     count = 1 if is_slow or baseline.generate else 3
     traces = {name: _traced(subject, count, uses) for name, subject in subjects.items()}
-    old, new = [side(subject, traces[name], samples[name]) for name, subject in subjects.items()]
 
     begin(next(stages))
+    old, new = [
+        dataclasses.replace(
+            side(subject, traces[name], samples[name]),
+            dtype=subject.dtype,
+            is_int8=any(vars(part).get(QUANTIZES) for part in subject.model.modules()),
+            phases=phases_of(subject),
+        )
+        for name, subject in subjects.items()
+    ]
     longest = max(uses, key=lambda use: use.shape[-2], default=None)
-    real = inputs.real_tokens(baseline.model)
+    masks = [real for batch in inputs.batches if (real := batch.real_tokens(baseline.model)) is not None]
     return Measurements(
         baseline=old,
         candidate=new,
@@ -107,10 +121,14 @@ def _measured(subjects: dict[str, Subject], begin: Callable[[str], None], advanc
         device=str(device),
         threads=torch.get_num_threads(),
         difference=apart,
-        tokens=0 if real is None else real.numel(),
-        padded_tokens=0 if real is None else int((~real).sum()),
+        tokens=sum(real.numel() for real in masks),
+        padded_tokens=sum(int((~real).sum()) for real in masks),
         break_even=probes.break_even(longest, baseline.train, device) if longest and longest.shape[-2] > 1 else None,
         half_precision=next(filter(None, (probes.half_precision(each, device) for each in traces.values())), None),
+        batch=inputs.batch_size,
+        sorted_batches=len(inputs.batches) if inputs.later else 0,
+        has_fast_bfloat16=device.type != "cpu" or product_for("bfloat16") == "bfloat16",
+        missed=missed,
     )
 
 
@@ -122,20 +140,33 @@ def measure(
     generate: int | None,
     begin: Callable[[str], None] = lambda stage: None,
     advance: Callable[[], None] = lambda: None,
+    explore: bool = False,
 ) -> Report:
-    """`begin` is called with each of the STAGES, and `advance` after each round of the timing."""
+    """`begin` is called with each of the STAGES and perhaps one more, and `advance` after each round of the timing."""
     check_sizes(generate=generate)
     if check_flag("train", train) and generate:
         raise ValueError("train and generate exclude each other, got both; profile one at a time")
+    check_flag("explore", explore)
     if private.is_profiling():
         raise ValueError("profile uses PyTorch's profiler, which is already running; call it outside of that")
     with torch.inference_mode(False):
-        given, models = checked_inputs(inputs), {"model": stand_in("model", model)}
+        given, models = checked_inputs(inputs, model), {"model": stand_in("model", model)}
+        if given.method != "__call__" and (train or generate):
+            raise ValueError(
+                f"texts go through {given.method}(), which neither trains nor generates; pass their tokens"
+            )
         device = _device_of(model, given)
         with own_random_state(device):
-            models["candidate"] = _accelerated(model) if candidate is None else stand_in("candidate", candidate)
+            models["candidate"] = (
+                accelerated(stand_in("model", model)) if candidate is None else stand_in("candidate", candidate)
+            )
             for name, each in models.items():
                 if generate and not hasattr(each, "generate"):
                     raise ValueError(f"generate needs a {name} with a generate method, got a {type(each).__name__}")
             subjects = {name: Subject(each, given, train, generate, device) for name, each in models.items()}
-            return Report(_measured(subjects, begin, advance))
+            found = _measured(subjects, begin, advance)
+            if explore:
+                begin("exploring")
+                options, failed = explored(subjects["model"], advance)
+                found = dataclasses.replace(found, options=options, failed_options=failed)
+            return Report(found)

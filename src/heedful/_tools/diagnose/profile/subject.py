@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import random
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,27 @@ _PLAIN = Tensor, bool, int, float, str, type(None)
 class Inputs(NamedTuple):
     args: tuple[Any, ...]
     keywords: dict[str, Any]
+    method: str = "__call__"
+    later: tuple["Inputs", ...] = ()  # smaller batches, which a run goes on to
+
+    @property
+    def batches(self) -> list["Inputs"]:
+        return [self._replace(later=()), *self.later]
+
+    @property
+    def batch_size(self) -> int:
+        """Zero if it is unknown."""
+        if self.method != "__call__":
+            return len(self.args[0])
+        return next((len(x) for x in self.tensors if x.ndim and not x.is_nested), 0)
+
+    def cast(self, dtype: torch.dtype | None) -> "Inputs":
+        casts = {
+            id(x): x.detach().to(dtype=dtype).requires_grad_(x.requires_grad)
+            for x in self.tensors
+            if x.is_floating_point()
+        }
+        return tree_map(lambda x: casts.get(id(x), x), self)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -28,22 +50,52 @@ class Inputs(NamedTuple):
 
     @property
     def description(self) -> str:
-        named = [*(("", value) for value in self.args), *((f"{name} ", x) for name, x in self.keywords.items())]
+        if self.method != "__call__":
+            return f"{self.batch_size} texts, through {self.method}()"
+        if self.later:
+            return f"{len(self.batches)} batches sorted by length, up to {self.batches[0].description}"
+        named = [*(("", value) for value in self.args), *((f"{name} ", x) for name, x in self._named.items())]
         shapes = [f"{name}{tuple(x.shape)}" for name, x in named if isinstance(x, Tensor) and not x.is_nested]
         return ", ".join(shapes) or "inputs without tensors"
 
+    @property
+    def _named(self) -> dict[str, Any]:
+        """A sentence-transformers model takes its tensors in one dict."""
+        return {
+            name: x for each in (*self.args, self.keywords) if isinstance(each, Mapping) for name, x in each.items()
+        }
+
     def real_tokens(self, model: nn.Module) -> Tensor | None:
         """(batch, length) bools, if an argument has the name of a padding mask."""
-        given = dict(zip(inspect.signature(model.forward).parameters, self.args, strict=False)) | self.keywords
+        given = dict(zip(inspect.signature(model.forward).parameters, self.args, strict=False)) | self._named
         for name, true_is_real in _MASKS.items():
             if isinstance(mask := given.get(name), Tensor) and mask.ndim == 2:
                 return mask != 0 if true_is_real else mask == 0
         return None
 
 
-def checked_inputs(inputs: Any) -> Inputs:
+def _text_method(model: Any) -> str | None:
+    kinds = {kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("sentence_transformers.")}
+    return (
+        "predict" if "CrossEncoder" in kinds else "encode" if kinds & {"SentenceTransformer", "SparseEncoder"} else None
+    )
+
+
+def _are_texts(inputs: Any) -> bool:
+    leaves = tree_leaves(inputs) if isinstance(inputs, tuple | list) else []
+    return bool(leaves) and all(isinstance(leaf, str) for leaf in leaves)
+
+
+def checked_inputs(inputs: Any, model: Any = None) -> Inputs:
     """Copies, which a model may change in place."""
-    if isinstance(inputs, Tensor | tuple | list):
+    method = _text_method(model)
+    if method and _are_texts(inputs):
+        return Inputs((list(inputs),), {"convert_to_tensor": True, "show_progress_bar": False}, method)
+    if isinstance(inputs, Inputs):
+        given = inputs
+    elif method and isinstance(inputs, Mapping) and "input_ids" in inputs:
+        given = Inputs((dict(inputs),), {})
+    elif isinstance(inputs, Tensor | tuple | list):
         given = Inputs((inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {})
     elif isinstance(inputs, Mapping):
         given = Inputs((), dict(inputs))
@@ -56,7 +108,7 @@ def checked_inputs(inputs: Any) -> Inputs:
             return x
         return copies.setdefault(id(x), x.detach().clone().requires_grad_(x.requires_grad))
 
-    return Inputs(*tree_map(copied, tuple(given)))
+    return tree_map(copied, given)
 
 
 def stand_in(name: str, model: Any) -> nn.Module:
@@ -110,17 +162,28 @@ class Subject:
 
     def __init__(self, model: Any, inputs: Inputs, train: bool, generate: int | None, device: torch.device) -> None:
         self.model, self.inputs, self.train, self.generate, self.device = model, inputs, train, generate, device
-        self.real = None if generate else inputs.real_tokens(model)
+        self._batches = [(batch, None if generate else batch.real_tokens(model)) for batch in inputs.batches]
         self.trained = [x for x in (*model.parameters(), *inputs.tensors) if x.requires_grad] if train else []
         self.gradient_addresses: set[int] = set()
         self._has_state = not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(tuple(inputs)))
 
-    def _call(self) -> Any:
-        args, keywords = self.inputs
+    @property
+    def dtype(self) -> str:
+        """Of most of its weights."""
+        counts: Counter[torch.dtype] = Counter({torch.get_default_dtype(): 0})
+        for weight in self.model.parameters():
+            counts[weight.dtype] += weight.numel()
+        return str(counts.most_common(1)[0][0]).removeprefix("torch.")
+
+    def _call(self, batch: Inputs) -> Any:
+        args, keywords = (
+            tuple(dict(x) if type(x) is dict else x for x in batch.args),
+            batch.keywords,
+        )  # it may add to one
         if self._has_state:  # such as a cache, which grows with each call
             args, keywords = copy.deepcopy((args, keywords), {id(x): x for x in self.inputs.tensors})
         if not self.generate:
-            return self.model(*args, **keywords)
+            return getattr(self.model, batch.method)(*args, **keywords)
         counts = {"min_new_tokens": self.generate, "max_new_tokens": self.generate, "do_sample": False}
         return self.model.generate(*args, **counts | keywords)
 
@@ -128,20 +191,29 @@ class Subject:
         """With dropout off, and at real tokens only."""
         self.model.eval()
         with torch.no_grad(), own_random_state(self.device):
-            found = {name: at_real_tokens(x, self.real) for name, x in named_tensors(self._call()).items()}
+            found = {
+                name + f" of batch {index + 1}" * (len(self._batches) > 1): at_real_tokens(x, real)
+                for index, (batch, real) in enumerate(self._batches)
+                for name, x in named_tensors(self._call(batch)).items()
+            }
         self.model.train(self.train)
         return found
 
+    def _backward(self, output: Any, real: Tensor | None) -> None:
+        losses = [x for x in named_tensors(output).values() if x.requires_grad]
+        if not losses:
+            raise ValueError("train=True needs an output that depends on a trainable parameter or input")
+        at_real_tokens(losses[0], real).mean().backward()
+        gradients = (x.grad for x in self.trained if x.grad is not None)
+        self.gradient_addresses = {x.data_ptr() for x in gradients if x.layout is torch.strided}
+        for x in self.trained:
+            x.grad = None
+
     def run(self) -> None:
         with torch.set_grad_enabled(self.train):
-            output = self._call()
-            if self.train:
-                losses = [x for x in named_tensors(output).values() if x.requires_grad]
-                if not losses:
-                    raise ValueError("train=True needs an output that depends on a trainable parameter or input")
-                at_real_tokens(losses[0], self.real).mean().backward()
-                gradients = (x.grad for x in self.trained if x.grad is not None)
-                self.gradient_addresses = {x.data_ptr() for x in gradients if x.layout is torch.strided}
-                for x in self.trained:
-                    x.grad = None
+            for batch, real in self._batches:
+                if self.train:
+                    self._backward(self._call(batch), real)
+                else:
+                    self._call(batch)
         synchronise(self.device)

@@ -1,0 +1,65 @@
+"""The ways to run a model that `explore` tries."""
+
+import warnings
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+
+from heedful._models import accelerate
+from heedful._tools.diagnose.profile.difference import difference
+from heedful._tools.diagnose.profile.measurements import AS_IT_IS, Option
+from heedful._tools.diagnose.profile.subject import Subject, stand_in
+from heedful._tools.diagnose.timing import interleaved
+
+_ROUNDS = 5
+
+
+def accelerated(model: Any, **options: Any) -> Any:
+    with warnings.catch_warnings():  # the report says so
+        warnings.filterwarnings("ignore", "accelerate found nothing")
+        return accelerate(model, **options)
+
+
+def _makers(baseline: Subject) -> dict[str, Callable[[], Subject]]:
+    """By the line of code that does the same."""
+
+    def changed(dtype: torch.dtype | None = None, **options: Any) -> Subject:
+        model = accelerated(stand_in("model", baseline.model).to(dtype=dtype), **options)
+        return Subject(model, baseline.inputs.cast(dtype), baseline.train, baseline.generate, baseline.device)
+
+    makers: dict[str, Callable[[], Subject]] = {"heedful.accelerate(model)": changed}
+    if baseline.dtype != "bfloat16":
+        has_floats = any(x.is_floating_point() for x in baseline.inputs.tensors)
+        code = "heedful.accelerate(model.bfloat16())" + "  # and cast the inputs" * has_floats
+        makers[code] = lambda: changed(torch.bfloat16)
+    if baseline.device.type == "cpu" and not baseline.train:
+        makers['heedful.accelerate(model, quantize="int8")'] = lambda: changed(quantize="int8")
+    return makers
+
+
+def explored(baseline: Subject, advance: Callable[[], None]) -> tuple[tuple[Option, ...], dict[str, str]]:
+    """The options, fastest first; and why any others did not run."""
+    expected, runs, failures = baseline.outputs(), {AS_IT_IS: baseline.run}, {}
+    differences: dict[str, float | None] = {AS_IT_IS: 0.0}
+    for code, make in _makers(baseline).items():
+        try:
+            subject = make()
+            differences[code] = difference(expected, subject.outputs()).relative
+            subject.run()
+        except Exception as error:  # a model may lack an operation in bfloat16, say
+            failures[code] = f"{type(error).__name__}: {str(error).strip()}"
+        else:
+            runs[code] = subject.run
+    seconds = interleaved(runs, _ROUNDS, advance)
+    options = [
+        Option(
+            code,
+            median(old / new for old, new in zip(seconds[AS_IT_IS], own, strict=True)),
+            differences[code],
+            median(own),
+        )
+        for code, own in seconds.items()
+    ]
+    return tuple(sorted(options, key=lambda option: -option.speedup)), failures
