@@ -194,3 +194,16 @@ def test_random_shapes_strides_and_options(data):
 def test_bad_input(options, words):
     with pytest.raises((ValueError, TypeError), match=words):
         neighborhood_attention(**dict(zip("qkv", maps(8, 9), strict=True)) | {"kernel_size": 3} | options)
+
+
+@pytest.mark.parametrize(("lengths", "dilation"), [((9, 30), 1), ((13, 14), (3, 4)), ((6, 11, 12), (1, 2, 1))])
+def test_many_threads_share_out_lattices_and_boxes(lengths, dilation):
+    heedful.set_num_threads(7)
+    extras = dict(zip(("extra_keys", "extra_values"), maps(2, batch=1, heads=1), strict=False))
+    check(
+        *maps(*lengths, batch=1, heads=1),
+        kernel_size=3,
+        dilation=dilation,
+        rpb=rpb_for(1, [3] * len(lengths)),
+        **extras,
+    )

@@ -22,7 +22,7 @@ SWEEP = Kernel("heedful._ops.linear.cpu.sweep", "linear_sweep")
 STEP = Kernel("heedful._ops.linear.cpu.step", "linear_step")
 TANGENTS = Kernel("heedful._ops.linear.cpu.tangents", "linear_tangents")
 
-_LEAST_PIECE = 16 * CHUNK
+_LEAST_PIECE = 4 * CHUNK
 _SUMMARY_COST = 0.4  # of a step that also serves its reader
 _LAST_STATE = tuple(f"last_{name}" for name in STATE)
 

@@ -33,6 +33,8 @@ class MapJob(Job, operands=_OWN_OPERANDS):
     axis_count: int
     tile_rows: int
     band: int
-    parts: int
+    parts: int  # items for each problem: its bands in one phase, times the shares
+    shares: int  # of a band's lattices; or with `shares_boxes`, of its boxes
+    shares_boxes: bool
     phases: int
     phase: int = 0

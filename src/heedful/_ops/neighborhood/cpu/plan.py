@@ -79,7 +79,8 @@ class _Schedule(NamedTuple):
 
 def _schedule(call: NeighborhoodCall, threads: int, backward: bool) -> _Schedule:
     """An item is a problem's *band* of the first axis. Backward, neighboring bands add to the same keys' gradients, so
-    they run in different phases: usually two, for the even and the odd ones.
+    they run in different phases: usually two, for the even and the odd ones. With too few bands, items share out
+    each one's boxes; backward, only its lattices, which never meet.
     """
     windows = (*call.windows, *[Window(1, 1, 1, 1, 0)] * 2)[:3]
     problems, group = math.prod(call.k.shape[:-2]), call.q.shape[-3] // call.k.shape[-3]
@@ -95,7 +96,10 @@ def _schedule(call: NeighborhoodCall, threads: int, backward: bool) -> _Schedule
     band = ceil_div(band, whole_tiles) * whole_tiles
     if phases > 1:  # more than two only if a band had to be thin to fit in a launch
         phases = min(1 + ceil_div(2 * windows[0].kernel, band), max(ceil_div(places, band), 2))
-    parts = ceil_div(places, band * phases)
+    bands, lattices = ceil_div(places, band * phases), math.prod(window.dilation for window in windows)
+    boxes = 1 if backward else math.prod(map(ceil_div, map(_places, windows[1:]), (middle, last)))
+    shares = min(ceil_div(wanted, bands), lattices * boxes)
+    parts = bands * shares
 
     depth = min(TARGET.shape.cache_bytes // (4 * section * dims * (3 if backward else 1)), band)
     if call.q.shape[-2] > windows[0].length:
@@ -119,6 +123,8 @@ def _schedule(call: NeighborhoodCall, threads: int, backward: bool) -> _Schedule
         band=band,
         phases=phases,
         parts=parts,
+        shares=shares,
+        shares_boxes=not backward,
     )
     chunk_tiles = ceil_div(depth * section, tile_rows)
     return _Schedule(map_job, chunk_tiles, parts, phases, problems * parts, flops / (parts * phases))

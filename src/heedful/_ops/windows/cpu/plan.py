@@ -18,7 +18,7 @@ from heedful._ops.windows.cpu.job import KEYS, PAIRS, Axis, WindowsJob
 
 PRODUCTS = Kernel("heedful._ops.windows.cpu.products", "window_products")
 SIDES = "queries", "keys", "pairs"
-_PART_TOKENS = 512
+_PART_TOKENS = 128
 
 
 def _positions(window: Window, of_keys: bool) -> Any:
