@@ -2,6 +2,7 @@
 
     python tests/fuzz.py FIRST_SEED COUNT [BACKEND ...]
 
+Negative seeds are for the delta rule and for NATTEN's unfused products, on the backend "cpu".
 Inputs lie against pages that may not be touched, so a stray access kills the process; the last seed printed did it.
 """
 
@@ -13,6 +14,7 @@ import sys
 import traceback
 import warnings
 
+import delta_oracle
 import linear_oracle
 import neighborhood_oracle
 import oracle
@@ -21,6 +23,7 @@ from options import EDGES, OPTIONS, strided
 from packed_oracle import check as check_packed
 
 import heedful
+from heedful.compat import natten
 
 DTYPES = torch.float32, torch.float32, torch.bfloat16, torch.float16
 STYLES = "dense", "dense", "sliced", "spaced", "heads-last", "columns-first"
@@ -126,11 +129,39 @@ def neighborhood(draw, backend):
     neighborhood_oracle.check(*inputs, backend, **options)
 
 
+def delta(draw, backend):
+    (_, _, dim, value_dim), batch = heads_and_dims(draw), draw.choice(((), (2,)))
+    length, decay = draw.choice((1, min(length_of(draw), 270))), draw.choice(("none", "token", "channel", "both"))
+    given = delta_oracle.inputs(length, dim, value_dim, decay, draw.choice((0.01, 0.2, 20)), batch, draw.random() < 0.7)
+    dtype, options = draw.choice(DTYPES), {"normalize_qk": draw.random() < 0.5}
+    if draw.random() < 0.4:
+        options["key_mask"] = torch.rand(*batch, length) < 0.8
+    given = {name: placed(draw, x.to(dtype) if name in "qkv" else x) for name, x in given.items()}
+    delta_oracle.check(backend, given, **options)
+
+
+def unfused(draw, backend):
+    """Whole numbers, so that the kernel and the bands must agree exactly."""
+    axes, dim = draw.randint(1, 3), heads_and_dims(draw)[2]
+    lengths = [draw.randint(1, (300, 20, 8)[axes - 1]) for _ in range(axes)]
+    dilations = [min(draw.choice((1, 1, 2, 3)), length) for length in lengths]
+    kernels = [draw.randint(1, min(length // step, 40)) for length, step in zip(lengths, dilations, strict=True)]
+    options = {"kernel_size": kernels, "dilation": dilations, "is_causal": [draw.random() < 0.3 for _ in lengths]}
+    qk, av = (getattr(natten, f"na{axes}d_{name}") for name in ("qk", "av"))
+    rows, found = [placed(draw, x) for x in torch.randint(-2, 3, (4, 2, 2, *lengths, dim)).float()], []
+    for dtype in torch.float32, torch.float64:
+        q, k, v = (x.to(dtype).requires_grad_() for x in rows[:3])
+        out = av(qk(q, k, **options), v, **options)
+        found.append([x.double() for x in (out, *torch.autograd.grad(out, (q, k, v), rows[3].to(dtype)))])
+    assert all(map(torch.equal, *found))
+
+
 def run_case(seed, backend):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     heedful.set_num_threads(draw.choice((1, 2, 7)))
-    (exact, exact, packed, linear, neighborhood)[seed % 5](draw, backend)
+    kinds = (exact, exact, packed, linear, neighborhood) if seed >= 0 else (delta, delta, delta, unfused, unfused)
+    kinds[seed % 5](draw, backend)
 
 
 def _bridge(backends):

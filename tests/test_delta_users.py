@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from delta_oracle import inputs, recurrence
 from flax import nnx
-from test_delta import BOUNDS, inputs, recurrence
+from test_delta import BOUNDS
 from transformers.models.kimi_linear import modeling_kimi_linear
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
