@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 # pip compiles no bytecode, since most modules are never imported. Those that are must keep theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-arm test-windows lint
 
 demo: $(VENV)/bench.installed
 	$(BIN)/heedful bench --quick
@@ -16,6 +16,15 @@ demo: $(VENV)/bench.installed
 test: $(VENV)/dev.installed $(VENV)/natten.built
 	@# Two processes share the cores, so neither's idle threads may spin. Inductor compiles scalar code much sooner.
 	OMP_WAIT_POLICY=passive TORCHINDUCTOR_VEC_ISA_OK=0 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# Each of these two installs its own Python, in .emulated. The second Arm core runs even if the first fails.
+test-arm:
+	.ci/emulate/arm n1 tests/bare_kernels.py --instructions fma,portable,sdot $(ARGS); first=$$?; \
+	.ci/emulate/arm v2 tests/bare_kernels.py --instructions fma,bfdot,smmla $(ARGS) && exit $$first
+
+test-windows:
+	.ci/emulate/windows tests/bare_kernels.py $(ARGS)
+	.ci/emulate/windows tests/pytorchs_pool.py
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

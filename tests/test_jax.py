@@ -247,3 +247,29 @@ def test_without_pytorch_and_without_xlas_threads():
         np.testing.assert_allclose(gradient(x, "cpu"), jax.jit(lambda x: gradient(x, "reference"))(x), atol=1e-4)
     """
     python(code, XLA_FLAGS="--xla_cpu_multi_thread_eigen=false")
+
+
+def test_the_blockwise_backend_takes_over_if_xla_refuses_the_handlers_version():
+    code = """
+        import ctypes, warnings, jax, numpy as np, heedful
+        from heedful._frameworks.jax import ffi
+
+        words = ctypes.POINTER(ctypes.c_int64)
+
+        @ctypes.CFUNCTYPE(ctypes.c_void_p, words)
+        def handler_of_version_99(frame):
+            metadata = ctypes.cast(ctypes.cast(frame[1], words)[3], words)
+            metadata[1], metadata[2], metadata[3] = 24, 0, 99
+
+        ffi.load_target = lambda kernels: ctypes.cast(handler_of_version_99, ctypes.c_void_p).value
+        x = jax.random.normal(jax.random.key(0), (2, 70, 16))
+        gradient = jax.grad(lambda x, backend: heedful.attention(x, x, x, causal=True, backend=backend).sum())
+        with warnings.catch_warnings(record=True) as given:
+            warnings.simplefilter("always")
+            eager, jitted = gradient(x, None), jax.jit(lambda x: gradient(x, None))(x)
+        np.testing.assert_allclose([eager, jitted], [jax.jit(lambda x: gradient(x, "reference"))(x)] * 2, atol=1e-4)
+        print(*(each.message for each in given if each.category is heedful.FallbackWarning))
+    """
+    warned = python(code).stdout
+    assert warned.count('backend="xla"') == 1
+    assert "99.0" in warned

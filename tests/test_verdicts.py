@@ -1,8 +1,15 @@
 """A choice between two kernels that was made by timing is the same in every later process."""
 
 import pytest
+import torch
 
+import heedful
 from heedful._cpu.runtime import verdicts
+from heedful._cpu.target import TARGET
+from heedful._models import products, steps
+from heedful._models.packing import Packing
+
+APPLE, OTHER = "arm64-apple-darwin24.0.0", "aarch64-unknown-linux-gnu"
 
 
 def ask(monkeypatch, question, seconds):
@@ -23,3 +30,22 @@ def test_where_no_verdict_can_be_kept_no_timing_decides(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert ask(monkeypatch, "one", [1.0, 0.1])
+
+
+@pytest.fixture
+def pytorch_wins_from_32_tokens(request, monkeypatch):
+    for module, timing in (steps, "kernels_are_faster"), (products, "_is_faster"):
+        monkeypatch.setattr(module, "TARGET", TARGET._replace(triple=request.getfixturevalue("triple")))
+        monkeypatch.setattr(module, timing, lambda dtype, threads, tokens: tokens < 32)
+    heedful.set_num_threads(8)
+
+
+@pytest.mark.usefixtures("pytorch_wins_from_32_tokens")
+@pytest.mark.parametrize("triple", [APPLE, OTHER])
+@pytest.mark.parametrize("tokens", [16, 31, 32, 100])
+def test_on_apple_silicon_short_inputs_are_timed_near_their_own_size(triple, tokens):
+    is_ours = triple != APPLE or tokens < 32
+    assert products.products_are_faster(torch.float32, tokens, torch.ones(8, 8), False) == is_ours
+    for is_decoder in False, True:
+        assert steps.prefers_kernels(torch.float32, Packing(1, tokens, None, is_decoder), is_decoder) == is_ours
+    assert steps.prefers_kernels(torch.float32, Packing(tokens, 1, None, True), is_decoder=True)

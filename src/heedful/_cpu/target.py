@@ -44,6 +44,11 @@ class Target(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
+    def is_apple_silicon(self) -> bool:
+        """There, PyTorch multiplies even float32 on a matrix unit, which no feature announces."""
+        return self.triple.startswith(("arm64-apple", "aarch64-apple"))
+
+    @property
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.layouts import result
-from heedful._cpu.runtime.verdicts import ours_is_faster
-from heedful._cpu.target import LANES
+from heedful._cpu.runtime.verdicts import ours_is_faster, size_class
+from heedful._cpu.target import LANES, TARGET
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
@@ -93,4 +93,5 @@ def products_are_faster(dtype: torch.dtype, tokens: int, weight: Tensor, trains:
     if tokens < some:
         streams = not trains and weight.dtype == dtype and 1 in weight.stride() and weight.shape[1] % (2 * LANES) == 0
         return streams and _is_faster(dtype, TENSORS.threads(), one)
-    return _is_faster(dtype, TENSORS.threads(), some if tokens < many // 4 else many)
+    fewer = size_class(tokens) if TARGET.is_apple_silicon else some
+    return _is_faster(dtype, TENSORS.threads(), fewer if tokens < many // 4 else many)

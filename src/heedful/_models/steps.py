@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.layouts import result
-from heedful._cpu.runtime.verdicts import ours_is_faster
-from heedful._cpu.target import PANEL
+from heedful._cpu.runtime.verdicts import ours_is_faster, size_class
+from heedful._cpu.target import PANEL, TARGET
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._models.binding import BoundLayer
@@ -84,6 +84,16 @@ def kernels_are_faster(dtype: torch.dtype, threads: int, tokens: int) -> bool:
         return ours_is_faster(f"encoder-{name}-{threads}-threads-{tokens}-tokens-{torch.__version__}", runs)
 
 
+def prefers_kernels(dtype: torch.dtype, packing: Packing, is_decoder: bool) -> bool:
+    threads = TENSORS.threads()
+    if packing.tokens >= PANEL * threads:
+        return kernels_are_faster(dtype, threads, 8 * _FEWEST_TOKENS * threads)
+    if TARGET.is_apple_silicon and packing.tokens > FEW_TOKENS and packing.length > 1:
+        return kernels_are_faster(dtype, threads, size_class(packing.tokens))
+    # A decoder's ordinary path also copies its cache, so without a matrix unit only a long prompt can be faster there.
+    return is_decoder or kernels_are_faster(dtype, threads, _FEWEST_TOKENS)
+
+
 def fused_call(step: Step) -> FusedCall | str:
     """Or the reason why the kernels do not run it. It still lacks its caches."""
     state, layer, x, context, training = step[:5]
@@ -101,10 +111,8 @@ def fused_call(step: Step) -> FusedCall | str:
     is_few = layer.is_decoder and x.shape[0] * x.shape[1] <= FEW_TOKENS
     if is_int8:
         return FusedCall(bound, "int8", context, is_few)
-    dtype, threads = torch.get_autocast_dtype("cpu") if is_autocasting else x.dtype, TENSORS.threads()
-    timed_tokens = _FEWEST_TOKENS * (8 * threads if context.packing.tokens >= PANEL * threads else 1)
-    # A decoder's ordinary path also copies its cache, so only a long prompt can be faster there.
-    if (layer.is_decoder and timed_tokens == _FEWEST_TOKENS) or kernels_are_faster(dtype, threads, timed_tokens):
+    dtype = torch.get_autocast_dtype("cpu") if is_autocasting else x.dtype
+    if prefers_kernels(dtype, context.packing, layer.is_decoder):
         return FusedCall(bound, product_for(arrays.DTYPE_NAMES[dtype]), context, is_few)
     return "PyTorch multiplies so many tokens faster on this processor"
 

@@ -59,6 +59,7 @@ def read(name: str) -> bytes | None:
         path = entry_path(name)
         with path.open("rb") as file:
             # This is code that will run: take it only from ourselves or from root, who may have built the image.
+            # Windows reports no owner here, so there only the folder's permissions protect it.
             facts = os.fstat(file.fileno())
             if hasattr(os, "geteuid") and (facts.st_uid not in (0, os.geteuid()) or facts.st_mode & 0o022):
                 return None

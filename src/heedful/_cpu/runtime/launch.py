@@ -94,7 +94,7 @@ class Memory(Launcher):
         raise NotImplementedError
 
     def openmp_parallel(self) -> Any:
-        """`GOMP_parallel` of the OpenMP runtime that the framework has loaded, or None."""
+        """What `openmp.py` makes of the OpenMP runtime that the framework has loaded, or None."""
         return None
 
     def run(self, image: Image, inputs: Iterable[Array], length: int) -> dict[str, Array]:

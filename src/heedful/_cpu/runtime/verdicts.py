@@ -22,6 +22,11 @@ def _least_seconds(runs: Runs) -> list[float]:
     return least
 
 
+def size_class(tokens: int) -> int:
+    """The power of two whose timing stands for so many. A matrix unit may overtake us at any of them."""
+    return 1 << tokens.bit_length() - 1
+
+
 def ours_is_faster(question: str, runs: Runs, share: float = _CLEAR_LEAD) -> bool:
     """Whether ours takes at most this share of their time.
 

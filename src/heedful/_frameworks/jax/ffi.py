@@ -3,6 +3,7 @@
 import ctypes
 import math
 import threading
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from heedful._core.arrays import Array
+from heedful._core.fallback import FallbackWarning
 from heedful._core.operands import ArrayType
 from heedful._core.strides import dense_strides
 from heedful._cpu.runtime.ffi.targets import load_target, script, target_name
@@ -21,6 +23,11 @@ from heedful._frameworks.jax import arrays
 
 _registering = threading.Lock()
 _registered: set[str] = set()
+_is_refused = False
+
+
+class HandshakeRefused(Exception):
+    """XLA does not accept the version of its interface that the kernels' handler declares."""
 
 
 class View(NamedTuple):
@@ -31,12 +38,24 @@ class View(NamedTuple):
     heads_last: bool
 
 
+def _register(name: str, address: int) -> None:
+    global _is_refused
+    try:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
+        _registered.add(name)
+    except jax.errors.JaxRuntimeError as error:
+        _is_refused = True  # all targets have the one handler
+        message = f'heedful is using the slower backend="xla", since JAX {jax.__version__} refuses its CPU kernels'
+        warnings.warn(f"{message}; a newer heedful may fit. XLA says: {error}", FallbackWarning, stacklevel=2)
+
+
 def _registered_target(kernels: Sequence[Kernel]) -> str:
     name = target_name(kernels)
     with _registering:
-        if name not in _registered:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(load_target(kernels))), platform="cpu")
-            _registered.add(name)
+        if name not in _registered and not _is_refused:
+            _register(name, load_target(kernels))
+    if name not in _registered:
+        raise HandshakeRefused
     return name
 
 

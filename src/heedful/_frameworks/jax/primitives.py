@@ -1,5 +1,6 @@
 """JAX primitives over trees of arrays that all have their batch axes first, so that `vmap` only adds one."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from jax.interpreters import batching, mlir
 
 from heedful._core.arrays import Array
 from heedful._frameworks.jax.arrays import usual_promotion
+from heedful._frameworks.jax.ffi import HandshakeRefused
 from heedful._frameworks.jax.lowering import Setup
 
 
@@ -44,8 +46,12 @@ class TreePrimitive:
         return [first.update(shape=kind.shape, dtype=kind.dtype, weak_type=False) for kind in kinds]
 
     def _lowered(self, is_cpu: bool, *leaves: Array, setup: Setup, tree: Any) -> list[Array]:
+        trees = tree.unflatten(leaves)
         with jax.default_matmul_precision(setup.precision), usual_promotion():
-            return jax.tree.leaves(self._compute(setup, is_cpu and setup.backend == "cpu", *tree.unflatten(leaves)))
+            if is_cpu and setup.backend == "cpu":
+                with contextlib.suppress(HandshakeRefused):
+                    return jax.tree.leaves(self._compute(setup, True, *trees))
+            return jax.tree.leaves(self._compute(setup, False, *trees))
 
     def _batched(self, leaves: Sequence[Array], axes: Sequence[Any], *, setup: Setup, tree: Any) -> Any:
         pairs = list(zip(leaves, axes, strict=True))

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from heedful._cpu.runtime.launch import Memory
 from heedful._cpu.runtime.layouts import MADV_HUGEPAGE, WORTH_HUGE_PAGES, Result
+from heedful._cpu.runtime.openmp import gnu_parallel, kmp_parallel
 from heedful._cpu.runtime.threads import thread_count
 from heedful._frameworks.torch import arrays, private
 
 _DTYPES = {name: dtype for dtype, name in arrays.DTYPE_NAMES.items()}
 _CPU = torch.device("cpu")
+WINDOWS_OPENMP = "libiomp5md.dll"  # the name alone finds the copy that PyTorch has loaded
 
 
 @functools.cache
@@ -25,12 +27,13 @@ def _libc() -> ctypes.CDLL:
 
 @functools.cache
 def openmp_parallel() -> Any:
-    try:  # a library's handle also finds the symbols of the libraries that it was linked with
-        function = ctypes.CDLL(private.LIBRARY_FILE).GOMP_parallel
-    except (OSError, AttributeError):
+    try:
+        if sys.platform == "win32":
+            return kmp_parallel(ctypes.CDLL(WINDOWS_OPENMP))
+        # Elsewhere, a library's handle also finds the symbols of the libraries that it was linked with.
+        return gnu_parallel(ctypes.CDLL(private.LIBRARY_FILE))
+    except (OSError, AttributeError):  # a build without OpenMP, or with another
         return None
-    function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return function
 
 
 class _Tensors(Memory):

@@ -3,7 +3,8 @@
 from heedful._cpu.simd.memory import Longs
 from heedful._cpu.simd.records import Record, record
 
-VERSION = 0 | 1 << 32  # major 0 and minor 1, which every jaxlib since 0.6 accepts
+# 0.3, the newest that jaxlib 0.10 accepts. XLA may drop a version after a year, so raise it with the oldest JAX.
+VERSION = 0 | 3 << 32
 METADATA = 1  # the kind of extension with which XLA asks for that version
 RESOURCE_EXHAUSTED = 8
 
