@@ -39,8 +39,7 @@ def check_mask_summary():
 def check_peak():
     """Two steps of `a += a / 2`, from each of 2 to 13. int8 reads the floats' bytes, of which only the last meet."""
     starts = np.arange(2, 14, dtype=np.float32)
-    words_per_sum = 2 if instruction_for("int8") == "smmla" else 1
-    as_int8 = starts.view(np.int32) + 2 * words_per_sum * (starts.view(np.int32) >> 24) * 0x3F
+    as_int8 = starts.view(np.int32) + 2 * (starts.view(np.int32) >> 24) * 0x3F
     for product in "float32", product_for("bfloat16"), "int8":
         program = Program([Stage(PEAK[product], PeakJob(steps=2), 1, 0)], {"sums": result((1, LANES))}, 1)
         ends = as_int8.view(np.float32) if product == "int8" else starts * 1.5**2

@@ -29,6 +29,21 @@ jobs:
           python-version: "3.11"
       - run: python .ci/try_install.py bare numba==0.62.0 llvmlite==0.45.0 numpy==2.1.0
 
+  kernels:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04-arm, windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install ".[jax]"
+      - run: python tests/bare_kernels.py
+
   wheel:
     strategy:
       fail-fast: false
