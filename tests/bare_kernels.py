@@ -22,6 +22,9 @@ from heedful._cpu.runtime.layouts import result
 from heedful._cpu.runtime.programs import Image, Program, Stage
 from heedful._cpu.target import LANES, TARGET
 from heedful._frameworks.numpy import MEMORY
+from heedful._ops.neighborhood.reference import neighbor_pairs
+from heedful._ops.neighborhood.spec import Window
+from heedful._ops.windows.cpu.plan import SIDES, plan_product
 from heedful._tools.kernels import all_kernels
 
 
@@ -46,6 +49,19 @@ def check_peak():
         np.testing.assert_allclose(MEMORY.run(Image(program, {}), [], 0)["sums"], ends.sum(dtype=float), rtol=1e-6)
 
 
+def check_window_products():
+    """Each side from the other two, against one dense matrix of the pairs."""
+    windows, draw = (Window(1, 1, 1, 1, 0), Window(7, 3, 2, 1, 0), Window(9, 5, 1, 1, 0)), np.random.default_rng(0)
+    sides = {name: draw.standard_normal((1, 2, 63, 15 if name == "pairs" else 3 * LANES)) for name in SIDES}
+    near, dense = neighbor_pairs(np, windows, *np.ogrid[:63, :63], False)[0], np.zeros((1, 2, 63, 63))
+    dense[..., near] = sides["pairs"].reshape(1, 2, -1)
+    exact = dense @ sides["keys"], dense.mT @ sides["queries"], (sides["queries"] @ sides["keys"].mT)[..., near]
+    for wanted, name in enumerate(SIDES):
+        given = {other: x.astype(np.float32) for other, x in sides.items() if other != name}
+        found = MEMORY.launch(plan_product, given, wanted, windows)[name]
+        bare_operations.assert_close(name, found, exact[wanted].reshape(found.shape), "float32")
+
+
 def check_xla_handler():
     import jax
 
@@ -60,6 +76,7 @@ CHECKS = {
     **bare_operations.CHECKS,
     **bare_layers.CHECKS,
     "mask summary": check_mask_summary,
+    "window products": check_window_products,
     "peak": check_peak,
     "XLA's handler": check_xla_handler,
 }
