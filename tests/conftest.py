@@ -3,6 +3,7 @@ import gc
 import platform
 from unittest import mock
 
+import gpu_covering
 import jax
 import pytest
 import sampling
@@ -38,6 +39,7 @@ _OPERATIONS = "attention", "varlen_attention", "paged_attention", "linear_attent
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="Leave out none of the tests that take long.")
     parser.addoption("--sample-seed", help="Take the sample of the run that printed this seed. Default: the commit.")
+    parser.addoption("--gpu-covering", action="store_true", help="Run only the cases of `gpu_covering.py`, in order.")
     parser.addoption("--own-pool", action="store_true", help="Run tensors on heedful's portable thread pool too.")
 
 
@@ -74,6 +76,9 @@ def _sampling_group(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.option.gpu_covering:
+        items[:] = gpu_covering.chosen(items, _backend_of)
+        return
     if config.option.every_case:
         return
     cases = {item.nodeid: _sampling_group(item) for item in items if not item.get_closest_marker("exhaustive")}

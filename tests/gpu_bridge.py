@@ -48,7 +48,7 @@ def _hasten():
     from heedful._ops.attention.triton import tilings
     from heedful._ops.linear.triton import plan
 
-    tilings.tiling_for = lambda *key: Tiling(*[(128, 64), (64, 128), (64, 64), (16, 128)][key[-1]], 4, 1)
+    tilings.candidates = lambda *key: [Tiling(*[(128, 64), (64, 128), (64, 64), (16, 128)][key[-1]], 4, 1)]
     plan._tiling = lambda call, is_backward: Tiling(32, 64, 4, 1)
     # It checks each sum for overflow but reports none, and patches all of the language again for each helper.
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)

@@ -70,6 +70,22 @@ def test_dispatch_on_a_gpu(sizes, options, backend, words, monkeypatch):
     assert words in str(explanation)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "queries", "causal", "winner"),
+    [
+        (torch.float32, 100, False, "native"),
+        (torch.float32, 100, True, "triton"),
+        (torch.float32, 1, False, "triton"),
+        (torch.float16, 100, False, "triton"),
+    ],
+)
+def test_sdpa_gets_plain_float32_padding(dtype, queries, causal, winner, monkeypatch):
+    monkeypatch.setattr(dispatch, "BACKENDS", {"triton": ""} | dispatch.BACKENDS)
+    q, k = (torch.ones(2, 4, length, 64, dtype=dtype, device=DEVICE) for length in (queries, 100))
+    with mock.patch.object(torch.Tensor, "is_cuda", True):
+        assert heedful.explain(q, k, k, key_mask=k[:, 0, :, 0] > 0, causal=causal).backend == winner
+
+
 @pytest.mark.parametrize(("stride", "offset", "backend"), [(72, 8, "native"), (65, 0, "triton"), (72, 1, "triton")])
 def test_sdpa_gets_only_aligned_views(stride, offset, backend, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
@@ -152,6 +168,21 @@ def test_heads_wider_than_a_tile(dim, value_dim, backend):
     )
 
 
+@needs_gpu
+@bridged
+@pytest.mark.parametrize("rank", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("dtype", "dim"),
+    [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 64), (torch.float32, 128)],
+    ids=str,
+)
+def test_each_tiling_that_may_be_chosen(dtype, dim, rank, backend, monkeypatch):
+    from heedful._ops.attention.triton import tilings
+
+    monkeypatch.setattr(tilings, "candidates", lambda *key, all_of=tilings.candidates: all_of(*key)[: rank + 1][-1:])
+    check(*qkv((1,), 2, 1, queries=333, dim=dim, dtype=dtype), backend, causal=True)
+
+
 @bridged
 def test_split_keys(backend):
     inputs = qkv((), 2, 1, queries=2, keys=1100)
@@ -168,6 +199,50 @@ def test_a_small_map_with_every_option(backend):
     options = {"rpb": rpb_for(2, (3, 4)), "extra_keys": keys, "extra_values": values, "dropout": 0.2, "seed": 3}
     options |= {"key_mask": torch.rand(1, 9, 13) < 0.8, "stride": (1, 2), "dilation": (1, 2), "causal": (True, False)}
     check_neighborhood(*maps(9, 13, batch=1, heads=2, kv_heads=1), backend, kernel_size=(3, 4), **options)
+
+
+@bridged
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ((70,), {"kernel_size": 51}),
+        ((11, 12), {"kernel_size": (10, 11), "causal": (True, False)}),
+        pytest.param((8, 8, 8), {"kernel_size": (6, 8, 6), "stride": (2, 4, 2)}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["line", "map", "volume"],
+)
+def test_neighborhoods_with_blocks_that_need_no_hiding(lengths, options, backend, monkeypatch):
+    from heedful._ops.attention.triton import job, tilings
+
+    monkeypatch.setattr(tilings, "candidates", lambda *_: [launch.Tiling(16, 16, 4, 1)])
+    with mock.patch.object(launch, "_start", wraps=launch._start) as start:
+        check_neighborhood(*maps(*lengths, batch=1, heads=3 - min(len(lengths), 2), kv_heads=1), backend, **options)
+    assert start.called
+    assert all(call.args[1].first_phase == job.WHOLE for call in start.call_args_list)
+
+
+@bridged
+@pytest.mark.parametrize(
+    ("name", "keys", "causal", "decays"),
+    [
+        ("favor", 300, True, True),
+        ("elu", 300, True, False),
+        ("favor", 100, False, False),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [("favor", 300, True, False), ("relu", 300, True, True), ("elu", 530, False, False)]
+        ),
+    ],
+)
+def test_linear_attention_in_pieces(name, keys, causal, decays, backend):
+    options = map_options(name, 16, 20) | {"causal": causal, "key_mask": (torch.arange(keys) - 190).abs() > 70}
+    if causal:
+        options["cuts"] = (10, 290)  # the long part starts from a state, and gives one
+    if decays:
+        options["log_decay"] = -torch.rand(300) / 50
+    with mock.patch.object(launch, "_start", wraps=launch._start) as start:
+        check_linear(*qkv((), 1, queries=300, keys=keys, dim=16), backend, **options)
+    assert "linear_scan" in {call.args[0].__name__ for call in start.call_args_list}
 
 
 def test_offsets_past_32_bits():
@@ -217,7 +292,7 @@ def test_a_sum_in_no_fixed_order_is_refused_in_deterministic_mode():
 @pytest.mark.usefixtures("uncompiled_peers")
 def test_a_benchmark_case_in_miniature(name, monkeypatch):
     case = gpu_cases.CASES[name]
-    case = dataclasses.replace(case, shape=(1, 2, 32, 16), span=min(case.span, 8))
+    case = dataclasses.replace(case, shape=(1, 2, 36, 16), span=min(case.span, 4))
     monkeypatch.setattr(heedful._tools.bench.runner, "interleaved", lambda runs, *_: dict.fromkeys(runs, (1.0,)))
     report = run_case(name, case, 1, True, bool, torch.device(DEVICE))
     statuses = [entry["status"] for entry in report["contenders"].values()]
@@ -260,4 +335,7 @@ def test_an_accelerated_model(dtype, triton_first):
     torch.testing.assert_close(
         found[real], model(ids, real)[0][real], atol=1e-4 if dtype.itemsize == 4 else 1e-2, rtol=0
     )
-    assert start.call_args.args[1].q_length == 26
+    if DEVICE == "cpu":
+        assert start.call_args.args[1].q_length == 26
+    elif not torch.version.hip:  # PyTorch's own kernels serve both
+        assert not start.called

@@ -4,11 +4,11 @@ import warnings
 
 
 class FallbackWarning(UserWarning):
-    """A call took a path whose memory grows with Lq x Lk, or a kernel did not compile."""
+    """A call took a path whose memory grows with Lq x Lk, or a GPU kernel cannot be used."""
 
 
 class CompileFailure(RuntimeError):
-    """A kernel does not compile for a device, or does not fit it."""
+    """A kernel does not compile for a device, does not fit it, or gives wrong results there."""
 
 
 _given: set[str] = set()

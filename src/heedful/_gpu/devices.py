@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-HOPPER, AMPERE, ROCM = "hopper", "ampere", "rocm"  # whose tilings a device takes; AMPERE's fit in 99 KB
+# Whose tilings a device takes. AMPERE's fit in 99 KB, so they also serve Ada and the desktop's Blackwell.
+BLACKWELL, HOPPER, AMPERE, ROCM = "blackwell", "hopper", "ampere", "rocm"
+_FAMILIES = {9: HOPPER, 10: BLACKWELL}  # by compute capability
 _IS_INSTALLED = importlib.util.find_spec("triton") is not None
 
 
 class Device(NamedTuple):
     family: str
     processors: int
+    name: str = ""
 
 
 def refusal(kind: str, index: int | None) -> str | None:
@@ -31,7 +34,17 @@ def describe(device: torch.device) -> Device:
     if device.type != "cuda":  # the interpreter
         return Device(HOPPER, 4)
     facts = torch.cuda.get_device_properties(device)
-    return Device(ROCM if torch.version.hip else HOPPER if facts.major == 9 else AMPERE, facts.multi_processor_count)
+    family = ROCM if torch.version.hip else _FAMILIES.get(facts.major, AMPERE)
+    return Device(family, facts.multi_processor_count, facts.name)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """While a CUDA graph is recorded, nothing runs, and nothing may wait for the GPU."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def can_wait_for(device: torch.device) -> bool:
+    return device.type == "cuda" and not is_capturing(device)
 
 
 def precision(device: Device, dtype: torch.dtype) -> str:

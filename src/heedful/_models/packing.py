@@ -10,6 +10,7 @@ from torch import Tensor
 
 from heedful._gpu import devices
 from heedful._ops.attention import attention, varlen_attention
+from heedful._ops.attention.native import packed
 
 Window = tuple[int | None, int | None]
 WHOLE, CAUSAL = (None, None), (None, 0)
@@ -93,6 +94,30 @@ class Packing:
         has_kernels = real.is_cpu or devices.refusal(real.device.type, real.device.index) is None
         return torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0)) if has_kernels else None
 
+    @cached_property
+    def _flash_layout(self) -> tuple[tuple[Tensor, Tensor], Tensor | None] | None:
+        """The boundaries of the queries and of the keys, and which tokens are keys unless all are.
+
+        None without padding, and if a sample has no key.
+        """
+        real = self.key_mask
+        if real is None or not real.any(1).all():
+            return None
+        kept = torch.ones_like(real) if self.kept is None else self.kept
+        queries, keys = (torch.nn.functional.pad(x.sum(1).cumsum(0), (1, 0)).int() for x in (kept, real))
+        key_rows = self.pack(real).nonzero()[:, 0]
+        return (queries, keys), None if len(key_rows) == self.tokens else key_rows
+
+    def _by_flash(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, options: dict[str, Any]) -> Tensor | None:
+        if not packed.flash_takes(q, k, v, self.batch, options) or self._flash_layout is None:
+            return None
+        bounds, key_rows = self._flash_layout
+        if key_rows is not None:
+            if causal:  # a query's place among the keys would be lost
+                return None
+            k, v = k.index_select(0, key_rows), v.index_select(0, key_rows)
+        return packed.attend_by_flash(q, k, v, bounds, self.length, causal, options.get("scale"))
+
     def pack(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1) if self._rows is None else x.flatten(0, 1).index_select(0, self._rows)
 
@@ -104,8 +129,12 @@ class Packing:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: Window, bias: Tensor | None, **options: Any) -> Tensor:
         """On (tokens, heads, dim). `window` and `bias` are over the padded positions."""
-        if window in (WHOLE, CAUSAL) and bias is None and self._sequences is not None:
-            return varlen_attention(q, k, v, self._sequences, window=window, **options)
+        if window in (WHOLE, CAUSAL) and bias is None:
+            if (out := self._by_flash(q, k, v, window == CAUSAL, options)) is not None:
+                return out
+            suits_sdpa = q.is_cuda and q.dtype == torch.float32 and window == WHOLE  # which needs the padded form
+            if not suits_sdpa and self._sequences is not None:
+                return varlen_attention(q, k, v, self._sequences, window=window, **options)
         options |= {"key_mask": self.key_mask, "bias": bias, "window": window, "layout": "blhd"}
         return self.pack(attention(self.pad(q), self.pad(k), self.pad(v), **options))
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from heedful._frameworks.torch.arrays import is_plain_eager
 from heedful._frameworks.torch.private import tree_map_only, version_of
 from heedful._frameworks.transformers import window_of
+from heedful._gpu import devices
 from heedful._ops.stand_in import observer_refusal
 from heedful.hf._implementation import stood_in_for
 
@@ -51,6 +53,8 @@ class MaskRule:
         if padding is None:
             return None
         real = masking_utils.prepare_padding_mask(padding, count, first)[:, first : first + count]
+        if is_plain_eager() and devices.can_wait_for(real.device) and real.all():
+            return None  # one wait for all the layers, as in Transformers, lets them take SDPA's flash kernel
         return real.clone() if torch.is_grad_enabled() else real  # the caller may refill its own before backward
 
     def _may_be_edited(self) -> bool:

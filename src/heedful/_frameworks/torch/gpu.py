@@ -1,4 +1,4 @@
-"""Which calls the Triton kernels can take, and which they have been seen not to compile for."""
+"""Which calls the Triton kernels can take, and which they have been seen to fail on."""
 
 import warnings
 from typing import Any
@@ -23,7 +23,19 @@ def _variant(operation: Operation, call: Any) -> tuple[Any, ...]:
     return operation.name, call[0].device, call[0].dtype, *sizes, *given, *options
 
 
+def failure_of(operation: Operation, call: Any) -> str | None:
+    return None if arrays.is_compiling() or not _failures else _failures.get(_variant(operation, call))
+
+
+def raise_if_failed(operation: Operation, call: Any) -> None:
+    """An operator that fails answers by the reference, without `stats`. This is for a caller that has a better way."""
+    if reason := failure_of(operation, call):
+        raise CompileFailure(reason)
+
+
 def give_up(operation: Operation, call: Any, failure: CompileFailure) -> None:
+    if failure_of(operation, call):
+        return
     lines = str(failure).splitlines()
     _failures[_variant(operation, call)] = reason = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1]}"
     warnings.warn(f"heedful is falling back from its Triton kernels, because {reason}", FallbackWarning, stacklevel=2)
@@ -42,6 +54,4 @@ def triton_refusal(operation: Operation, call: Any) -> str | None:
 def own_backend_refusal(backend: str, operation: Operation, call: Any) -> str | None:
     if backend != "triton":
         return f"it does not serve {arrays.KIND}"
-    if reason := triton_refusal(operation, call):
-        return reason
-    return None if arrays.is_compiling() or not _failures else _failures.get(_variant(operation, call))
+    return triton_refusal(operation, call) or failure_of(operation, call)

@@ -19,11 +19,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._core.fallback import CompileFailure
 from heedful._core.operation import Operation, Wanted
 from heedful._core.signature import Signature, lies_heads_last, own_name
 from heedful._core.strides import dense_strides
 from heedful._cpu.runtime.plans import CpuPath, plans_of
+from heedful._frameworks.torch import arrays, formulas, gpu
 from heedful._frameworks.torch.admission import admit
+from heedful._frameworks.torch.first_use import CheckedPath, in_fresh_thread
 from heedful._frameworks.torch.memory import TENSORS
 
 LIBRARY = torch.library.Library("heedful", "DEF")
@@ -142,7 +145,7 @@ class Operators:
         """Its `forward` and `backward` launch the kernels, and check nothing."""
         if self.backend == "cpu":
             return CpuPath(plans_of(self.operation), TENSORS)
-        return self.operation.paths[self.backend].load()
+        return CheckedPath(self.operation)
 
     def differentiated(self, names: Sequence[str]) -> tuple[str, ...]:
         """The inputs whose gradients the operator with these arguments gives."""
@@ -159,7 +162,10 @@ class Operators:
         return *call[: self._released], with_stats, *call[self._released :]
 
     def by_operator(self, call: Any, with_stats: bool) -> Any:
-        return self.signature.outputs_type(*as_tuple(self.forward(*self.forward_arguments(call, with_stats))))
+        outputs = as_tuple(self.forward(*self.forward_arguments(call, with_stats)))
+        if self.backend == "triton":
+            gpu.raise_if_failed(self.operation, call)
+        return self.signature.outputs_type(*outputs)
 
     def parse(self, names: Sequence[str], arguments: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """The call, and the other arguments by name. The dispatcher drops defaults, and turns tuples into lists."""
@@ -179,9 +185,39 @@ class Operators:
     def _admit(self, call: Any, saved: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
         return admit(f"heedful::{self.name}", self.operation, self.backend, call, saved)
 
+    def _unless_failed(self, call: Any, run: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+        """A compiled graph cannot turn to another backend, so an operator whose kernels fail uses the reference."""
+        if self.backend == "triton" and gpu.failure_of(self.operation, call):
+            return None
+        try:
+            return run()
+        except CompileFailure as failure:
+            gpu.give_up(self.operation, call, failure)
+            return None
+
+    def _forward_by_reference(self, call: Any, wanted: Wanted) -> dict[str, Any]:
+        """In the layouts that were promised. It has no `stats`, and the same variant's backward pass reads none."""
+        found, names = self.operation.reference(arrays, call), self.signature.output_shapes(call, wanted)
+        outputs = dict(zip(names, self._fake_outputs(call, wanted, names), strict=True))
+        for name, output in outputs.items():
+            output.fill_(torch.nan) if name in self.signature.for_backward else output.copy_(getattr(found, name))
+        return outputs
+
+    def _backward_by_reference(self, call: Any, saved: Mapping[str, Tensor], wanted: Wanted) -> dict[str, Any]:
+        signature = self.signature
+        call, upstream = self._admit(call, formulas.among(signature.upstream, saved))
+        inputs = {name: getattr(call, name).detach() for name in (*signature.main, *wanted)}
+        found = in_fresh_thread(call[0].device, lambda: formulas.gradients(self.operation, call, inputs, upstream))
+        return {
+            name: _laid_out(x, x.shape, lies_heads_last(call) and name in signature.main).copy_(x.detach())
+            for name, x in found.items()
+        }
+
     def _run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
         call, wanted = self._parse_forward(arguments)
-        outputs = self.path.forward(self._admit(call, {})[0], wanted)
+        call = self._admit(call, {})[0]
+        outputs = self._unless_failed(call, lambda: self.path.forward(call, wanted))
+        outputs = outputs or self._forward_by_reference(call, wanted)
         return tuple(
             [absent_output(call[0]) if outputs.get(name) is None else outputs[name] for name in self.signature.outputs]
         )
@@ -223,7 +259,9 @@ class Operators:
         return tuple([gradients[x] if x in gradients else first.new_empty(0) for x in self.differentiated(names)])
 
     def _run_backward(self, names: Sequence[str], *arguments: Any) -> tuple[Tensor, ...]:
-        return self._in_order(names, self.gradients_of(*self.parse_derivative(names, arguments)), arguments[0])
+        call, saved, wanted = self.parse_derivative(names, arguments)
+        gradients = self._unless_failed(call, lambda: self.gradients_of(call, saved, wanted))
+        return self._in_order(names, gradients or self._backward_by_reference(call, saved, wanted), arguments[0])
 
     def _run_tangents(self, *arguments: Any) -> tuple[Tensor, ...]:
         found = self.path.tangents(*self._admit_saved(*self.parse_derivative(self.tangent_names, arguments), ()))

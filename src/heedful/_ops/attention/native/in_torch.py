@@ -100,7 +100,7 @@ def _by_sdpa(call: AttentionCall, warn: bool) -> Tensor:
     if _is_top_left_causal(call):
         is_causal = True
         k, v = k[..., : q.shape[-2], :], v[..., : q.shape[-2], :]
-    else:
+    elif not needs_no_mask(call):
         if warn and (call.left is not None or call.right is not None):
             warn_once("a dense mask", "PyTorch's fused attention takes this window or causal rule in no other form")
         reach = in_reach(call, places(arrays, call))
@@ -122,6 +122,10 @@ def _by_sdpa(call: AttentionCall, warn: bool) -> Tensor:
     batch = tuple(q.shape[:-3])
     # Comparisons of symbolic sizes are not bools until something branches on them.
     grouped = True if q.shape[-3] != k.shape[-3] else False  # noqa: SIM210
+    if grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # The one fused kernel that takes these has no grouped heads, and SDPA would form all the weights instead.
+        k, v = (array.repeat_interleave(q.shape[-3] // array.shape[-3], -3) for array in (k, v))
+        grouped = False
     out_shape = *q.shape[:-1], v.shape[-1]
     q, k, v = (one_batch_axis(array, batch) for array in (q, k, v))
     out = SDPA(

@@ -14,6 +14,7 @@ from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.fused import run_kernels
 from heedful._ops.attention.native.flex import attend_by_flex, flex_refusal
 from heedful._ops.attention.native.in_torch import attend_natively, native_refusal, needs_no_mask
+from heedful._ops.attention.native.packed import MOST_IN_A_GRID_AXIS, WIDEST_HEAD, is_aligned
 from heedful._ops.attention.operation import EXACT
 from heedful._ops.attention.spec import AttentionCall
 
@@ -21,7 +22,7 @@ from heedful._ops.attention.spec import AttentionCall
 _MATRIX_UNITS = {torch.bfloat16: {"amx-bf16", "bf16"}, torch.float16: {"amx-fp16"}}
 _MATRIX_UNIT_DTYPES = {dtype for dtype, features in _MATRIX_UNITS.items() if features & TARGET.features}
 _LEAST_QUERIES = 128
-_MOST_IN_A_GRID_AXIS = 65535  # where PyTorch's GPU kernels put the batch and the heads
+_MOST_DECODED_QUERIES = 32
 
 
 @functools.cache
@@ -43,9 +44,11 @@ def _sdpa_wins(dtype: torch.dtype, trains: bool) -> bool:
         return not ours_is_faster(f"attention-{arrays.dtype_name(rows)}-{task}-{torch.__version__}", runs)
 
 
-def _is_aligned(x: torch.Tensor) -> bool:
-    offset = 0 if arrays.is_compiling() else x.storage_offset()  # the compiler aligns what it passes to SDPA
-    return all(step * x.element_size() % 16 == 0 for step in (offset, *x.stride()[:-1]))
+def _is_plain_float32_padding(call: AttentionCall) -> bool:
+    """SDPA multiplies float32 on tensor cores, which outweighs its copies of the inputs unless the queries are few."""
+    others = call.left, call.right, call.mask, call.bias
+    is_float32 = call.q.is_cuda and call.q.dtype == torch.float32
+    return is_float32 and all(x is None for x in others) and call.q.shape[-2] > _MOST_DECODED_QUERIES
 
 
 def _may_be_faster(call: AttentionCall) -> bool:
@@ -57,17 +60,19 @@ def _may_be_faster(call: AttentionCall) -> bool:
 def _is_faster(call: AttentionCall) -> bool:
     """One of PyTorch's fused kernels must take the tensors as they are, and it does not say when none does."""
     q, k, v = call.q, call.k, call.v
-    if not _may_be_faster(call) or call.scales is not None or call.indices is not None or not needs_no_mask(call):
+    if not _may_be_faster(call) or call.scales is not None or call.indices is not None:
+        return False
+    if not (needs_no_mask(call) or _is_plain_float32_padding(call)):
         return False
     dim = q.shape[-1]
-    if not (dim == v.shape[-1] and dim % 8 == 0 and dim <= 256 and all(x.stride(-1) == 1 for x in (q, k, v))):
+    if not (dim == v.shape[-1] and dim % 8 == 0 and dim <= WIDEST_HEAD and all(x.stride(-1) == 1 for x in (q, k, v))):
         return False
     if q.is_cuda:
         groups_fit = q.dtype != torch.float32 or q.shape[-3] == k.shape[-3]
         return (
             groups_fit
-            and all(map(_is_aligned, (q, k, v)))
-            and max(math.prod(q.shape[:-3]), q.shape[-3]) <= _MOST_IN_A_GRID_AXIS
+            and all(map(is_aligned, (q, k, v)))
+            and max(math.prod(q.shape[:-3]), q.shape[-3]) <= MOST_IN_A_GRID_AXIS
         )
     if arrays.has_tangents((q, k, v)) or call.dropout:
         return False

@@ -37,7 +37,9 @@ def attention_forward(job: AttentionJob, first: tl.int64) -> None:
             block = walking.meet(job, problem, rows, walk, step, phase, False)
             if job.mask is None or walking.is_seen(block):
                 state = _absorb(job, problem, rows, q, block, state, phase)
-    if job.splits is None:
+    if job.splits is None:  # noqa: SIM114 (decided when compiling)
+        finish(job, problem, rows, state)
+    elif job.splits == 1:
         finish(job, problem, rows, state)
     else:
         save_split(job, problem, rows, state)

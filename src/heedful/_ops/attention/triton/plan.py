@@ -1,8 +1,9 @@
 """The host's side of exact attention: results, jobs and launches. It never reads a tensor's values."""
 
+import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,15 +14,18 @@ from heedful._core import dropout
 from heedful._core.operation import Wanted
 from heedful._core.signature import Takes, gradients_in
 from heedful._core.strides import ceil_div
+from heedful._frameworks.torch import tuning
 from heedful._gpu import devices
 from heedful._gpu.launch import Tiling, launch
-from heedful._gpu.operands import LEAST_TILE, allocate, columns_of, operand
+from heedful._gpu.operands import allocate, columns_of, operand
 from heedful._ops.attention.spec import SIGNATURE, AttentionCall
 from heedful._ops.attention.triton import tilings
 from heedful._ops.attention.triton.backward import attention_backward_keys, attention_backward_queries
 from heedful._ops.attention.triton.decode import attention_merge
 from heedful._ops.attention.triton.forward import attention_forward
 from heedful._ops.attention.triton.job import EDGE, WHOLE, AttentionJob
+from heedful._ops.attention.triton.samples import checked_sample as checked_sample
+from heedful._ops.attention.triton.samples import timed_sample as timed_sample
 
 _LEAST_SPLIT_KEYS, _MOST_SPLITS = 256, 64
 _PER_PAIR = "bias", "mask", "softcap", "alibi", "seeds", "rpb", "axes"
@@ -78,10 +82,23 @@ def job_for(call: AttentionCall, has_rpb: bool = False) -> AttentionJob:
     )
 
 
-def tiling_of(job: AttentionJob, kernel: int) -> Tiling:
-    options = sum(getattr(job, name) is not None for name in _PER_PAIR)
+def _options_of(job: AttentionJob) -> tuple[str, ...]:
+    return tuple([name for name in _PER_PAIR if getattr(job, name) is not None])
+
+
+def tilings_of(job: AttentionJob, kernel: int) -> Sequence[Tiling]:
     q, width = job.q.pointer, max(job.dim.width.value, job.value_dim.width.value)
-    return tilings.tiling_for(devices.describe(q.device).family, options, width, q.dtype.itemsize, kernel)
+    return tilings.candidates(devices.describe(q.device).family, len(_options_of(job)), width, q.dtype.itemsize, kernel)
+
+
+def _with_best_tiling(job: AttentionJob, kernel: int, start: Callable[[Tiling], None]) -> None:
+    best, *others = candidates = tilings_of(job, kernel)
+    if others and job.pages is None:
+        q, sizes = job.q.pointer, (job.dim.size.value, job.value_dim.size.value)
+        walk = job.left is None, job.right is None, job.key_mask is None, job.q_bounds is None
+        question = kernel, q.dtype, job.precision.value, sizes, _options_of(job), walk, tuple(candidates)
+        best = tuning.choose(q.device, question, candidates, start)
+    start(best)
 
 
 def _tiled(job: AttentionJob, tiling: Tiling, owns_keys: bool) -> AttentionJob:
@@ -117,20 +134,35 @@ def run_forward(call: AttentionCall, job: AttentionJob, wanted: Wanted, keys: in
     """`keys` is a guess at the length of one sequence."""
     results = forward_results(call, wanted)
     job = with_tensors(job, **results)
-    has_few_rows = job.q_length * job.group.value <= 2 * LEAST_TILE * job.sequences
-    tiling = tiling_of(job, tilings.DECODE if has_few_rows else tilings.FORWARD)
-    job = _tiled(job, tiling, owns_keys=False)
-    programs, enough = programs_of(job), 2 * devices.describe(call.q.device).processors
-    splits = min(enough // max(programs, 1), keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS)
-    if splits > 1:
-        *batch, heads, length, _ = call.q.shape
-        sums, stats = (allocate(call.q, (*batch, heads * splits, length, size)) for size in (call.v.shape[-1], 2))
-        job = with_tensors(job._replace(splits=splits), partial_sums=sums, partial_stats=stats)
-        launch(attention_forward, job, programs * splits, tiling)
-        launch(attention_merge, job, programs, tiling)
-    else:
-        launch(attention_forward, job, programs, tiling)
+    # Training keeps to one tiling, so that a batch of short sequences compiles nothing new.
+    decodes = "stats" not in wanted and tilings.has_few_rows(job.q_length * job.group.value, job.sequences)
+    kernel = tilings.DECODE if decodes else tilings.FORWARD
+    _with_best_tiling(job, kernel, functools.partial(_start_forward, job, keys, decodes))
     return results
+
+
+def most_splits(keys: int) -> int:
+    return min(keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS)
+
+
+def forward_job(job: AttentionJob, keys: int, decodes: bool, tiling: Tiling) -> AttentionJob:
+    """With its tiles, and if they are too few to fill the GPU, with its keys split."""
+    job, q = _tiled(job, tiling, owns_keys=False), job.q.pointer
+    enough = 2 * devices.describe(q.device).processors
+    splits = max(min(enough // max(programs_of(job), 1), most_splits(keys)), 1)
+    if splits > 1 or decodes:  # one kernel then serves a cache of any length
+        *batch, heads, length, _ = q.shape
+        sums, stats = (allocate(q, (*batch, heads * splits, length, size)) for size in (job.value_dim.size.value, 2))
+        job = with_tensors(job._replace(splits=splits), partial_sums=sums, partial_stats=stats)
+    return job
+
+
+def _start_forward(job: AttentionJob, keys: int, decodes: bool, tiling: Tiling) -> None:
+    job = forward_job(job, keys, decodes, tiling)
+    programs, splits = programs_of(job), job.splits or 1
+    launch(attention_forward, job, programs * splits, tiling)
+    if splits > 1:
+        launch(attention_merge, job, programs, tiling)
 
 
 def check_order_is_free(name: str) -> None:
@@ -154,10 +186,13 @@ def gradient_results(call: AttentionCall, job: AttentionJob, for_scales: bool) -
     return results | {"d_scales": allocate(call.q, shape, fill=0) if for_scales else None}
 
 
+def _start_backward(job: AttentionJob, owns_keys: bool, tiling: Tiling) -> None:
+    job = _tiled(job, tiling, owns_keys)
+    launch(attention_backward_keys if owns_keys else attention_backward_queries, job, programs_of(job), tiling)
+
+
 def differentiate_keys(job: AttentionJob) -> None:
-    tiling = tiling_of(job, tilings.KEYS)
-    job = _tiled(job, tiling, owns_keys=True)
-    launch(attention_backward_keys, job, programs_of(job), tiling)
+    _with_best_tiling(job, tilings.KEYS, functools.partial(_start_backward, job, True))
 
 
 def backward(call: AttentionCall, saved: Mapping[str, Tensor], wanted: Wanted) -> dict[str, Any]:
@@ -171,8 +206,6 @@ def backward(call: AttentionCall, saved: Mapping[str, Tensor], wanted: Wanted) -
         results["d_bias"] = allocate(call.q, call.bias.shape, torch.float32 if is_shared else call.bias.dtype, fill=0)
         job = job._replace(shares_bias=tl.constexpr(is_shared))
     job = with_tensors(job, **results)
-    tiling = tiling_of(job, tilings.QUERIES)
-    queries = _tiled(job, tiling, owns_keys=False)
-    launch(attention_backward_queries, queries, programs_of(queries), tiling)
+    _with_best_tiling(job, tilings.QUERIES, functools.partial(_start_backward, job, False))
     differentiate_keys(job)
     return gradients_in(results)

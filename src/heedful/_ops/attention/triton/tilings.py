@@ -2,6 +2,7 @@
 
 from heedful._gpu.devices import AMPERE, HOPPER, ROCM
 from heedful._gpu.launch import Tiling
+from heedful._gpu.operands import LEAST_TILE
 
 FORWARD, QUERIES, KEYS, DECODE = range(4)
 WIDEST_BYTES = 512  # of a row in one tile
@@ -30,6 +31,14 @@ _HALF_PRECISION = {
 }
 _DECODING = {HOPPER: Tiling(16, 64, 4, 3), AMPERE: Tiling(16, 64, 4, 3), ROCM: Tiling(16, 64, 4, 2)}
 _SMALL = Tiling(32, 16, 8, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)
+
+
+def has_few_rows(rows: int, sequences: int) -> bool:
+    return rows <= 2 * LEAST_TILE * sequences
+
+
+def candidates(family, options, width, element_bytes, kernel):
+    return (tiling_for(family, options, width, element_bytes, kernel),)
 
 
 def tiling_for(family: str, options: int, width: int, element_bytes: int, kernel: int) -> Tiling:

@@ -49,7 +49,7 @@ def meet(
         if job.axes is None:
             other, visible, entries = ranges.meet(job, problem, own, walk, step, phase, owns_keys)
         else:
-            other, visible, entries = boxes.meet(job, problem, step, owns_keys)
+            other, visible, entries = boxes.meet(job, problem, walk, step, phase, owns_keys)
         if job.key_mask is not None and not owns_keys:
             other = unpadded(job.key_mask, problem.sample, other)
             visible &= other.valid[None, :]

@@ -53,6 +53,11 @@ class LinearJob(NamedTuple):
     checkpoints: StoredState = StoredState()  # the state at each anchor, one below the other
     spacing: int | None = None  # of the anchors
     anchors: Any = None
+    pieces: int | None = None  # see `pieces.py`
+    piece_length: int | None = None
+    piece_sums: StoredState = StoredState()  # of each piece's own sources
+    piece_decays: Any = None
+    starts: StoredState = StoredState()
     out: Any = None  # or d_v; with several parts of the features, a copy of each head for each
     partial_sums: Any = None
     partial_stats: Any = None

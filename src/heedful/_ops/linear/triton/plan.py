@@ -13,13 +13,15 @@ from heedful._core.strides import ceil_div
 from heedful._frameworks.torch import arrays
 from heedful._gpu import devices
 from heedful._gpu.launch import Tiling, launch
-from heedful._gpu.operands import allocate, columns_of, operand
+from heedful._gpu.operands import LEAST_TILE, allocate, columns_of, operand
 from heedful._ops.linear.gradients import anchor_count, anchor_spacing, decay_gradient, state_gradients
 from heedful._ops.linear.spec import FEATURE_MAPS, LinearCall, LinearOutputs
 from heedful._ops.linear.triton.job import KEYS, QUERIES, LinearJob, StoredState
 from heedful._ops.linear.triton.outputs import linear_merge
+from heedful._ops.linear.triton.pieces import linear_scan, piece_length
+from heedful._ops.linear.triton.samples import sample_like
 from heedful._ops.linear.triton.step import linear_step
-from heedful._ops.linear.triton.sweep import linear_sweep
+from heedful._ops.linear.triton.sweep import linear_sum_piece, linear_sweep
 
 _WIDEST_DIM, _WIDEST_VALUES = 128, 64
 # A program's own lanes are features, and it meets a chunk of tokens. Larger tilings than these spill.
@@ -85,6 +87,31 @@ def _heads_and_values(job: LinearJob) -> int:
     return math.prod(job.q.pointer.shape[:-2]) * job.value_dim.parts.value
 
 
+def _piece_length(call: LinearCall, tiling: Tiling) -> int | None:
+    parts = columns_of(call.features, tiling.own).parts.value * columns_of(call.v.shape[-1], _WIDEST_VALUES).parts.value
+    length, processors = max(call.q.shape[-2], call.k.shape[-2]), devices.describe(call.q.device).processors
+    return piece_length(length, math.prod(call.q.shape[:-2]) * parts, processors)
+
+
+def checked_sample(call: LinearCall, infers: bool) -> LinearCall:
+    return sample_like(call, any(_piece_length(call, _tiling(call, is_backward)) for is_backward in (False, True)))
+
+
+def _sweep(call: LinearCall, job: LinearJob, tiling: Tiling) -> None:
+    programs = _heads_and_values(job) * job.features.parts.value
+    if length := _piece_length(call, tiling):
+        pieces = ceil_div(max(job.q_length, job.k_length), length)
+        decays = None if call.log_decay is None else allocate(call.q, (*call.q.shape[:-2], pieces, 1))
+        sums, starts = (_stored(call, _new_state(call, True, slots)) for slots in (pieces, pieces + 1))
+        job = job._replace(pieces=pieces, piece_length=length, piece_sums=sums, starts=starts)
+        job, programs = job._replace(**_operands(call, piece_decays=decays)), programs * pieces
+        summing = job._replace(causal=tl.constexpr(False), spacing=None, first_state=StoredState())
+        launch(linear_sum_piece, summing, programs, tiling)
+        scan = job._replace(features=columns_of(call.features, LEAST_TILE))  # narrow parts, since it is serial
+        launch(linear_scan, scan, _heads_and_values(job) * scan.features.parts.value, tiling)
+    launch(linear_sweep, job, programs, tiling)
+
+
 def forward(call: LinearCall, wanted: Wanted) -> dict[str, Any]:
     (*batch, heads, length, _), value_dim, q = call.q.shape, call.v.shape[-1], call.q
     out = allocate(q, (*batch, heads, length, value_dim), q.dtype, call.heads_last)
@@ -98,11 +125,11 @@ def forward(call: LinearCall, wanted: Wanted) -> dict[str, Any]:
     if tiling is _STEP:
         launch(linear_step, job, programs, tiling)
     elif parts == 1:
-        launch(linear_sweep, job, programs, tiling)
+        _sweep(call, job, tiling)
     else:
         sums, partial_stats = (allocate(q, (*batch, heads * parts, length, size)) for size in (value_dim, 2))
         job = job._replace(**_operands(call, partial_sums=sums, partial_stats=partial_stats))
-        launch(linear_sweep, job, programs * parts, tiling)
+        _sweep(call, job, tiling)
         launch(linear_merge, job, programs * ceil_div(length, tiling.other), tiling._replace(warps=8))
     return LinearOutputs._make((out, lse, *state, stats))._asdict()
 
@@ -142,8 +169,7 @@ def backward(call: LinearCall, saved: Mapping[str, Any], wanted: Wanted) -> dict
     terms = _terms(call, saved["out"], saved["stats"], saved["d_out"], saved.get("d_lse"))
     job = _job(call, tiling)._replace(**_operands(call, d_out=saved["d_out"], terms=terms))
     feature_parts, value_parts, rows = job.features.parts.value, job.value_dim.parts.value, call.q.shape[:-1]
-    programs, row_parts = _heads_and_values(job) * feature_parts, value_parts
-    row_parts *= 1 if call.projection is None else feature_parts
+    row_parts = value_parts * (1 if call.projection is None else feature_parts)
     shares: list[Any] = [None] * 3  # the queries', the keys' and the anchors'
     if "log_decay" in wanted:
         spacing = anchor_spacing(rows[-1])
@@ -153,7 +179,7 @@ def backward(call: LinearCall, saved: Mapping[str, Any], wanted: Wanted) -> dict
 
     gradient = _Gradient(call, call.q, row_parts)
     results = _operands(call, d_rows=gradient.copies, shares=shares[0])
-    launch(linear_sweep, job._replace(sweep=QUERIES, **results), programs, tiling)
+    _sweep(call, job._replace(sweep=QUERIES, **results), tiling)
     d_q, d_state = gradient.summed(), _new_state(call, call.values is not None)
 
     gradient, d_v = _Gradient(call, call.k, row_parts), _Gradient(call, call.v, feature_parts)
@@ -166,7 +192,7 @@ def backward(call: LinearCall, saved: Mapping[str, Any], wanted: Wanted) -> dict
         results["first_state"] = _stored(
             call, [*d_end, -saved["new_feature_max"] if call.feature_map == "favor" else None]
         )
-    launch(linear_sweep, job._replace(sweep=KEYS, **results), programs, tiling)
+    _sweep(call, job._replace(sweep=KEYS, **results), tiling)
     gradients = {"q": d_q, "k": gradient.summed(), "v": d_v.summed(), **state_gradients(arrays, call, d_state, wanted)}
     if "log_decay" in wanted:
         gradients["log_decay"] = decay_gradient(arrays, call, *(x.sum(-1, keepdim=True) for x in shares))

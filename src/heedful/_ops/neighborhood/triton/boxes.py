@@ -10,7 +10,7 @@ import triton.language as tl
 
 from heedful._gpu.arithmetic import clamp
 from heedful._gpu.operands import Lanes
-from heedful._ops.attention.triton.job import AttentionJob, Block, Problem, Walk
+from heedful._ops.attention.triton.job import EDGE, WHOLE, AttentionJob, Block, Problem, Walk
 
 
 class Axis(NamedTuple):
@@ -37,6 +37,8 @@ class _Reach(NamedTuple):
     first: tl.tensor  # of the halo
     last: tl.tensor
     steps: tl.tensor
+    first_whole: tl.tensor  # the steps in which each of the tile's places sees all
+    whole_steps: tl.tensor
 
 
 @triton.jit
@@ -70,10 +72,13 @@ def _others_of(axis: Axis, place: tl.tensor, count: tl.tensor, owns_keys: tl.con
 def _reach(job: AttentionJob, axis: Axis, tile: tl.tensor, owns_keys: tl.constexpr) -> _Reach:
     lattice, origin = tile % axis.tiles % axis.dilation, tile % axis.tiles // axis.dilation * axis.own
     count = tl.cdiv(axis.length - lattice, axis.dilation)
-    first = _others_of(axis, origin, count, owns_keys)[0]
-    last = _others_of(axis, tl.minimum(origin + axis.own, count) - 1, count, owns_keys)[1]
+    first, last_shared = _others_of(axis, origin, count, owns_keys)
+    first_shared, last = _others_of(axis, tl.minimum(origin + axis.own, count) - 1, count, owns_keys)
     steps = tl.where(origin < count, tl.cdiv(last - first + 1, axis.other), 0)
-    return _Reach(lattice, count, origin + tl.arange(0, job.own) // axis.own_step % axis.own, first, last, steps)
+    first_whole = tl.cdiv(first_shared - first, axis.other)
+    whole_steps = clamp((last_shared + 1 - first) // axis.other - first_whole, 0, steps)
+    places = origin + tl.arange(0, job.own) // axis.own_step % axis.own
+    return _Reach(lattice, count, places, first, last, steps, first_whole, whole_steps)
 
 
 @triton.jit
@@ -85,15 +90,16 @@ def _token(axis: Axis, reach: _Reach, places: tl.tensor) -> tl.tensor:
 def own_lanes(job: AttentionJob, problem: Problem, owns_keys: tl.constexpr) -> tuple[Lanes, Walk]:
     """A tile of queries has one head. A tile of keys meets each head of its group in turn."""
     tile, head, steps = problem.tile, problem.head, tl.cast(job.group if owns_keys else 1, tl.int32)
+    whole = steps * (1 if job.first_phase == WHOLE else 0)
     if not owns_keys:
         tile, head = tile // job.group, head * job.group + tile % job.group
     token, valid = tl.zeros((job.own,), tl.int32), tl.full((job.own,), True, tl.int1)
     for index in tl.static_range(len(job.axes)):
         reach = _reach(job, job.axes[index], tile, owns_keys)
         token, valid = token + _token(job.axes[index], reach, reach.places), valid & (reach.places < reach.length)
-        tile, steps = tile // job.axes[index].tiles, steps * reach.steps
+        tile, steps, whole = tile // job.axes[index].tiles, steps * reach.steps, whole * reach.whole_steps
     none = tl.cast(0, tl.int32)
-    return Lanes(head + tl.zeros_like(token), token, token, valid), Walk(none, none, none, none, steps)
+    return Lanes(head + tl.zeros_like(token), token, token, valid), Walk(none, none, none, whole, steps - whole)
 
 
 @triton.jit
@@ -109,19 +115,50 @@ def _along(
 
 
 @triton.jit
-def meet(job: AttentionJob, problem: Problem, step: tl.tensor, owns_keys: tl.constexpr) -> Block:
+def _edge_step(
+    reach: _Reach, step: tl.tensor, later_steps: tl.tensor, is_outside: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Counts the blocks around the box of whole ones: this axis's step, what is left for later axes, and `is_outside`.
+
+    First come those that leave the box on this axis, with every step of the later ones. Once a block `is_outside`,
+    any step will do.
+    """
+    edges = reach.steps - reach.whole_steps
+    leaves = ~is_outside & (step < edges * later_steps)
+    stays = ~is_outside & ~leaves
+    step -= tl.where(stays, edges * later_steps, 0)
+    choices = tl.maximum(tl.where(stays, reach.whole_steps, tl.where(leaves, edges, reach.steps)), 1)
+    own = step % choices
+    own += tl.where(stays, reach.first_whole, tl.where(leaves & (own >= reach.first_whole), reach.whole_steps, 0))
+    return own, step // choices, ~stays
+
+
+@triton.jit
+def meet(
+    job: AttentionJob, problem: Problem, walk: Walk, step: tl.tensor, phase: tl.constexpr, owns_keys: tl.constexpr
+) -> Block:
     """All but the step's own terms are the same in every step, and the compiler hoists them."""
     tile, head, step = problem.tile, problem.head, tl.cast(step, tl.int32)
+    later_steps, is_outside = walk.whole_steps + walk.edge_steps, tl.cast(0, tl.int1)
     if owns_keys:
-        step, head = step // job.group, head * job.group + step % job.group
+        step, head, later_steps = step // job.group, head * job.group + step % job.group, later_steps // job.group
     else:
         tile //= job.group
     token, valid = tl.zeros((job.other,), tl.int32), tl.full((job.other,), True, tl.int1)
     visible, entries = tl.full((job.own, job.other), True, tl.int1), tl.zeros((job.own, job.other), tl.int32)
     for index in tl.static_range(len(job.axes)):
         reach = _reach(job, job.axes[index], tile, owns_keys)
-        steps = tl.maximum(reach.steps, 1)
-        shares = _along(job, job.axes[index], reach, step % steps, owns_keys)
-        token, valid, visible, entries = token + shares[0], valid & shares[1], visible & shares[2], entries + shares[3]
-        tile, step = tile // job.axes[index].tiles, step // steps
+        if phase == EDGE and job.first_phase == WHOLE:
+            later_steps //= tl.maximum(reach.steps, 1)
+            own, step, is_outside = _edge_step(reach, step, later_steps, is_outside)
+        else:
+            own, steps = step, tl.maximum(reach.whole_steps if phase == WHOLE else reach.steps, 1)
+            if index < len(job.axes) - 1:  # the last takes what is left, which saves a division
+                own, step = step % steps, step // steps
+            if phase == WHOLE:
+                own += reach.first_whole
+        shares = _along(job, job.axes[index], reach, own, owns_keys)
+        token, entries, tile = token + shares[0], entries + shares[3], tile // job.axes[index].tiles
+        if phase == EDGE:
+            valid, visible = valid & shares[1], visible & shares[2]
     return Block(Lanes(head + tl.zeros_like(token), token, token, valid), visible, entries)

@@ -19,9 +19,10 @@ from heedful._ops.attention.triton import tilings
 from heedful._ops.attention.triton.backward import attention_backward_keys, attention_backward_queries
 from heedful._ops.attention.triton.forward import attention_forward
 from heedful._ops.attention.triton.gradients import RPB_COPIES
-from heedful._ops.attention.triton.job import EDGE, EXTRA, AttentionJob
+from heedful._ops.attention.triton.job import EDGE, EXTRA, WHOLE, AttentionJob
 from heedful._ops.neighborhood.spec import NeighborhoodCall, Window
 from heedful._ops.neighborhood.triton.boxes import Axis
+from heedful._ops.neighborhood.triton.samples import checked_sample as checked_sample
 
 _KERNELS = {
     tilings.FORWARD: attention_forward,
@@ -35,11 +36,15 @@ def _boxes(lanes: int, axes: int) -> Iterator[tuple[int, ...]]:
     return (box for box in itertools.product(sides, repeat=axes) if math.prod(box) == lanes)
 
 
+def _apart(window: Window, own: int) -> int:
+    """How far the window of a tile's last query may lie from that of its first."""
+    return (ceil_div(own, window.stride) - (own % window.stride == 0 or window.stride % own == 0)) * window.stride
+
+
 def _steps(window: Window, own: int, other: int) -> int:
     """Of all the tiles along one axis of a lattice."""
     count = ceil_div(window.length, window.dilation)
-    apart = (ceil_div(own, window.stride) - (own % window.stride == 0 or window.stride % own == 0)) * window.stride
-    return ceil_div(count, own) * ceil_div(min(apart + window.kernel, count), other)
+    return ceil_div(count, own) * ceil_div(min(_apart(window, own) + window.kernel, count), other)
 
 
 @functools.lru_cache(256)
@@ -64,14 +69,21 @@ def _job_for(call: NeighborhoodCall) -> AttentionJob:
 
 
 def _run(call: NeighborhoodCall, job: AttentionJob, kernel: int) -> None:
-    tiling = exact.tiling_of(job._replace(axes=()), kernel)
-    axes = _axes(tuple(reversed(call.windows)), tiling.own, tiling.other)
+    tiling = exact.tilings_of(job._replace(axes=()), kernel)[0]
+    windows = tuple(reversed(call.windows))
+    axes = _axes(windows, tiling.own, tiling.other)
+    has_whole_blocks = all(
+        window.kernel - _apart(window, axis.own.value) >= axis.other.value
+        for window, axis in zip(windows, axes, strict=True)
+    )
     tiles = math.prod(axis.tiles for axis in axes) * (1 if kernel == tilings.KEYS else job.group.value)
     job = job._replace(axes=axes, tiles=tiles, own=tl.constexpr(tiling.own), other=tl.constexpr(tiling.other))
     if call.extra_keys is not None and kernel != tilings.KEYS:
         job = exact.with_tensors(job, extra_keys=call.extra_keys, extra_values=call.extra_values)
         job = job._replace(extra_count=call.extra_keys.shape[-2], last_phase=EXTRA)
-    launch(_KERNELS[kernel], job._replace(first_phase=EDGE), exact.programs_of(job), tiling)
+    launch(
+        _KERNELS[kernel], job._replace(first_phase=WHOLE if has_whole_blocks else EDGE), exact.programs_of(job), tiling
+    )
 
 
 def forward(call: NeighborhoodCall, wanted: Wanted) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from heedful._gpu.operands import operand
 from heedful._ops.attention.triton import plan as exact
 from heedful._ops.attention.triton.job import Pages
 from heedful._ops.paged.spec import SIGNATURE, PagedCall
+from heedful._ops.paged.triton.samples import checked_sample as checked_sample
 
 
 def _first_page(pages: Tensor, batch: tuple[int, ...]) -> Tensor:

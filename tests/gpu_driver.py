@@ -1,0 +1,79 @@
+"""Sends CPU tensors through Triton's real compiler and launcher, into the stand-in driver of `gpu_driver.c`.
+
+No kernel runs, so results hold nothing. Use it in a process without TRITON_INTERPRET, on a machine without a GPU.
+"""
+
+import ctypes
+import os
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import triton
+from triton.backends.nvidia.driver import CudaDriver
+
+from heedful._gpu import devices, launch
+from heedful._ops import dispatch
+
+_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
+_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
+
+
+class Launch(NamedTuple):
+    kernel: str
+    module: int  # one for each compilation
+    programs: int
+
+
+def install():
+    """As an H100. Returns the driver's library."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, source = Path(folder, "libcuda.so.1"), Path(__file__).with_suffix(".c")
+        subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", path, source], check=True)
+        library = ctypes.CDLL(str(path))  # from now on, the loader finds it by its name
+        os.environ["TRITON_LIBCUDA_PATH"] = folder
+        driver = CudaDriver()
+    driver.get_current_device, driver.get_current_stream = (lambda: 0), (lambda device=0: 0)
+    driver.get_device_capability = lambda device=0: (9, 0)
+    triton.runtime.driver.set_active(driver)
+    devices.describe, devices.refusal = (lambda device: devices.Device(devices.HOPPER, 132)), (lambda *device: None)
+    del dispatch.BACKENDS["cpu"]
+    return library
+
+
+def _parameters(value, kind, place, compiled):
+    """The bytes of each one that the kernel takes. What the kernel assumes of it must be true."""
+    if isinstance(kind, tuple):
+        parts = enumerate(zip(value, kind, strict=True))
+        return [each for index, part in parts for each in _parameters(*part, (*place, index), compiled)]
+    if kind == "constexpr":
+        assert compiled.src.constants[place] == value, (place, value)
+        return []
+    number = value.data_ptr() if kind.startswith("*") else value
+    assert not compiled.src.attrs.get(place) or number % 16 == 0, (place, number)
+    return [struct.pack("Q" if kind.startswith("*") else _FORMATS[kind], number)]
+
+
+def record(library):
+    """A list that gets each launch, once the driver has been seen to receive its job's own values."""
+    launches, received, start = [], [], launch._start
+
+    def checked_start(function, job, first, count, variant, *tiling):
+        compiled = launch._compiled.get(variant) or launch.compile_for(function, job, *tiling)
+        expected = _parameters((job, first), tuple(compiled.src.signature.values()), (), compiled)
+
+        @_OnLaunch
+        def on_launch(grid, module, parameters):
+            values = [ctypes.string_at(parameters[index], len(each)) for index, each in enumerate(expected)]
+            received.append((grid[0], module, values))
+
+        ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+        start(function, job, first, count, variant, *tiling)
+        programs, module, values = received.pop()
+        assert (programs, values) == (count, expected)
+        launches.append(Launch(function.__name__, module, programs))
+
+    launch._start = checked_start
+    return launches
