@@ -53,7 +53,11 @@ def facts_of(compiled):
             file.write(compiled.asm["cubin"])
             file.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-            loop = inner_loop(subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL))
+            loop = inner_loop(
+                subprocess.check_output(
+                    [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL
+                )
+            )
         code, registers, spilled = compiled.asm["ptx"], *map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     instructions = sorted(set(re.findall(r"tcgen05\.mma|wgmma|mma\.sync|v_mfma|cp\.async|\.tf32", code)))
     facts = {"shared": compiled.metadata.shared, "registers": registers, "spilled": spilled, "uses": instructions}

@@ -11,6 +11,7 @@ MATRIX_INSTRUCTIONS = {
     "sm_80": {"mma.sync"},
     "sm_86": {"mma.sync"},
     "sm_90": {"wgmma", "mma.sync"},
+    "sm_100": {"tcgen05.mma", "mma.sync"},
     "gfx942": {"v_mfma"},
 }
 # The tilings were chosen with 3.9. With 3.7.1, which PyTorch 2.13's CUDA build brings, some spill a few words.
@@ -48,7 +49,10 @@ def assert_fast(target, *calls):
         *((target, dim) for target in ("sm_90", "gfx942") for dim in (64, 128)),
         ("sm_80", 64),  # the two Ampere targets have the same tilings, so by default each takes one head size
         ("sm_86", 128),
-        *(pytest.param(*pair, marks=pytest.mark.exhaustive) for pair in (("sm_80", 128), ("sm_86", 64))),
+        *(
+            pytest.param(*pair, marks=pytest.mark.exhaustive)
+            for pair in (("sm_80", 128), ("sm_86", 64), ("sm_100", 64), ("sm_100", 128))
+        ),
     ],
 )
 def test_the_shipped_tilings(target, dim):

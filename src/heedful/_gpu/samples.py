@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from heedful._core.signature import Signature
+from heedful._core.strides import ceil_div
 
 SEQUENCES = 3  # of a packed sample
 
@@ -36,6 +37,11 @@ def resized(signature: Signature, call: Any, lengths: Mapping[str, int], batch: 
 def head_counts(heads: int, kv_heads: int, new_kv_heads: int = 2) -> dict[str, int]:
     """In groups of the same size."""
     return {"heads": heads // kv_heads * new_kv_heads, "kv_heads": new_kv_heads}
+
+
+def timed_head_counts(heads: int, kv_heads: int) -> dict[str, int]:
+    """With a few thousand tokens, they fill a GPU."""
+    return head_counts(heads, kv_heads, ceil_div(32 * kv_heads, heads))
 
 
 def boundaries(like: Tensor, total: int) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,18 +87,25 @@ def _options_of(job: AttentionJob) -> tuple[str, ...]:
 
 
 def tilings_of(job: AttentionJob, kernel: int) -> Sequence[Tiling]:
-    q, width = job.q.pointer, max(job.dim.width.value, job.value_dim.width.value)
-    return tilings.candidates(devices.describe(q.device).family, len(_options_of(job)), width, q.dtype.itemsize, kernel)
+    q, width = job.q.pointer, max(job.dim.width.value, job.value_dim.width.value) * job.parts.value
+    product = "half" if q.dtype.itemsize == 2 else job.precision.value
+    return tilings.candidates(devices.describe(q.device).family, len(_options_of(job)), width, product, kernel)
+
+
+def best_tiling(
+    job: AttentionJob, kernel: int, walk: Hashable, candidates: Sequence[Tiling], start: Callable[[Tiling], None]
+) -> Tiling:
+    """`walk` tells which blocks a tile meets. Calls that differ only in their lengths and heads share one timing."""
+    if len(candidates) == 1 or job.pages is not None:
+        return candidates[0]
+    q, sizes = job.q.pointer, (job.dim.size.value, job.value_dim.size.value)
+    question = kernel, q.dtype, job.precision.value, sizes, _options_of(job), walk, tuple(candidates)
+    return tuning.choose(q.device, question, candidates, start)
 
 
 def _with_best_tiling(job: AttentionJob, kernel: int, start: Callable[[Tiling], None]) -> None:
-    best, *others = candidates = tilings_of(job, kernel)
-    if others and job.pages is None:
-        q, sizes = job.q.pointer, (job.dim.size.value, job.value_dim.size.value)
-        walk = job.left is None, job.right is None, job.key_mask is None, job.q_bounds is None
-        question = kernel, q.dtype, job.precision.value, sizes, _options_of(job), walk, tuple(candidates)
-        best = tuning.choose(q.device, question, candidates, start)
-    start(best)
+    walk = job.left is None, job.right is None, job.key_mask is None, job.q_bounds is None
+    start(best_tiling(job, kernel, walk, tilings_of(job, kernel), start))
 
 
 def _tiled(job: AttentionJob, tiling: Tiling, owns_keys: bool) -> AttentionJob:

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from heedful._core.strides import ceil_div
 from heedful._gpu import samples
 from heedful._ops.attention.spec import SIGNATURE, AttentionCall
 from heedful._ops.attention.triton.tilings import has_few_rows
-
-_TIMED_HEADS = 32
 
 
 def with_mild_options(call: Any, **numbers: float | None) -> Any:
@@ -54,8 +51,6 @@ def checked_sample(call: AttentionCall, infers: bool) -> AttentionCall:
 
 
 def timed_sample(call: AttentionCall) -> AttentionCall:
-    """It fills a GPU."""
-    heads, kv_heads = call.q.shape[-3], call.k.shape[-3]
     length = (4096 if call.bias is None and call.mask is None else 1024) - (3 if call.k.shape[-2] % 16 else 0)
-    lengths = samples.head_counts(heads, kv_heads, ceil_div(_TIMED_HEADS * kv_heads, heads))
+    lengths = samples.timed_head_counts(call.q.shape[-3], call.k.shape[-3])
     return _sample(call, lengths | {"queries": length, "keys": length}, batch=1, left=length // 4)

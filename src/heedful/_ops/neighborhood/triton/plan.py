@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import triton.language as tl
@@ -12,7 +12,7 @@ from torch import Tensor
 from heedful._core.operation import Wanted
 from heedful._core.signature import gradients_in
 from heedful._core.strides import ceil_div
-from heedful._gpu.launch import launch
+from heedful._gpu.launch import Tiling, launch
 from heedful._gpu.operands import allocate
 from heedful._ops.attention.triton import plan as exact
 from heedful._ops.attention.triton import tilings
@@ -23,7 +23,10 @@ from heedful._ops.attention.triton.job import EDGE, EXTRA, WHOLE, AttentionJob
 from heedful._ops.neighborhood.spec import NeighborhoodCall, Window
 from heedful._ops.neighborhood.triton.boxes import Axis
 from heedful._ops.neighborhood.triton.samples import checked_sample as checked_sample
+from heedful._ops.neighborhood.triton.samples import timed_sample as timed_sample
 
+_MOST_KEYS_OF_SMALL_WINDOW = 512
+_ONE_WARP = Tiling(16, 32, 1, 2)  # it computes the fewest hidden pairs, but reads each key most often
 _KERNELS = {
     tilings.FORWARD: attention_forward,
     tilings.QUERIES: attention_backward_queries,
@@ -68,8 +71,21 @@ def _job_for(call: NeighborhoodCall) -> AttentionJob:
     return exact.with_tensors(job, rpb=call.rpb)
 
 
+def _candidates(call: NeighborhoodCall, job: AttentionJob, kernel: int) -> Sequence[Tiling]:
+    """Most of a large tile's halo is hidden from each query of a small window, so those take smaller tiles."""
+    usual = exact.tilings_of(job, kernel)[0]
+    if math.prod(call.kernels) > _MOST_KEYS_OF_SMALL_WINDOW or usual.own <= 64:
+        return (usual,)
+    return Tiling(64, usual.other, 4, min(usual.stages, 2)), usual, _ONE_WARP
+
+
 def _run(call: NeighborhoodCall, job: AttentionJob, kernel: int) -> None:
-    tiling = exact.tilings_of(job._replace(axes=()), kernel)[0]
+    job, start = job._replace(axes=()), functools.partial(_start, call, job, kernel)
+    walk = call.kernels, call.dilations, call.strides, call.causal
+    start(exact.best_tiling(job, kernel, walk, _candidates(call, job, kernel), start))
+
+
+def _start(call: NeighborhoodCall, job: AttentionJob, kernel: int, tiling: Tiling) -> None:
     windows = tuple(reversed(call.windows))
     axes = _axes(windows, tiling.own, tiling.other)
     has_whole_blocks = all(
