@@ -4,6 +4,7 @@ No kernel runs, so results hold nothing. Use it in a process without TRITON_INTE
 """
 
 import ctypes
+import functools
 import os
 import struct
 import subprocess
@@ -13,8 +14,9 @@ from typing import NamedTuple
 
 import triton
 from triton.backends.nvidia.driver import CudaDriver
+from triton.compiler import CompiledKernel
 
-from heedful._gpu import devices, launch
+from heedful._gpu import devices
 from heedful._ops import dispatch
 
 _OnLaunch = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
@@ -58,22 +60,21 @@ def _parameters(value, kind, place, compiled):
 
 def record(library):
     """A list that gets each launch, once the driver has been seen to receive its job's own values."""
-    launches, received, start = [], [], launch._start
+    launches, received, on_grid = [], [], CompiledKernel.__getitem__
 
-    def checked_start(function, job, first, count, variant, *tiling):
-        compiled = launch._compiled.get(variant) or launch.compile_for(function, job, *tiling)
+    def checked_launch(compiled, grid, job, first):
         expected = _parameters((job, first), tuple(compiled.src.signature.values()), (), compiled)
 
         @_OnLaunch
-        def on_launch(grid, module, parameters):
+        def on_launch(sizes, module, parameters):
             values = [ctypes.string_at(parameters[index], len(each)) for index, each in enumerate(expected)]
-            received.append((grid[0], module, values))
+            received.append((sizes[0], module, values))
 
         ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
-        start(function, job, first, count, variant, *tiling)
+        on_grid(compiled, grid)(job, first)
         programs, module, values = received.pop()
-        assert (programs, values) == (count, expected)
-        launches.append(Launch(function.__name__, module, programs))
+        assert (programs, values) == (grid[0], expected)
+        launches.append(Launch(compiled.name, module, programs))
 
-    launch._start = checked_start
+    CompiledKernel.__getitem__ = lambda compiled, grid: functools.partial(checked_launch, compiled, grid)
     return launches

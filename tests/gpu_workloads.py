@@ -7,6 +7,7 @@ import gpu_driver
 import torch
 
 import heedful
+from heedful._ops.attention.triton.shortcut import decode_on_gpu
 
 
 def rows(*shape):
@@ -20,6 +21,14 @@ def generation():
             q, cache = rows(batch, queries, 32, 128), rows(batch, 8, keys, 128).transpose(1, 2)
             real = torch.ones(batch, keys, dtype=torch.bool)
             heedful.attention(q, cache, cache, causal=True, key_mask=real, layout="blhd")
+
+
+def decoding():
+    """The steps after the first of each kind go straight to the launcher."""
+    for keys in 300, 304, 600, 601:
+        q, cache, real = rows(1, 32, 1, 128), rows(1, 8, keys, 128), torch.ones(1, keys, dtype=torch.bool)
+        expected = heedful.attention(q, cache, cache, causal=True, key_mask=real)
+        assert decode_on_gpu((q, cache, cache), {"causal": True, "key_mask": real}).shape == expected.shape
 
 
 def training():

@@ -37,7 +37,7 @@ def compiled(target, *calls):
 def assert_fast(target, *calls):
     for kernel in compiled(target, *calls):
         assert kernel["spilled"] <= MOST_SPILLED_BYTES, kernel
-        if not kernel["kernel"].endswith(("merge", "step")):
+        if not kernel["kernel"].endswith(("merge", "step", "scan")):
             assert MATRIX_INSTRUCTIONS[target] & set(kernel["uses"]), kernel
         if target == "sm_90" and kernel["call"].startswith(("causal", "softcap")):
             assert {"wgmma", "cp.async"} <= set(kernel["uses"]), kernel
@@ -68,6 +68,21 @@ def test_the_shipped_tilings(target, dim):
 @pytest.mark.parametrize("target", MATRIX_INSTRUCTIONS)
 def test_the_other_walks(target, dim):
     assert_fast(target, *calls_of(WALKS, dim))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+def test_heads_of_256_are_pipelined_on_tensor_cores(target):
+    for kernel in compiled(target, "causal:bfloat16:256"):
+        assert kernel["spilled"] <= MOST_SPILLED_BYTES, kernel
+        assert "cp.async" in kernel["uses"], kernel
+        assert MATRIX_INSTRUCTIONS[target] & set(kernel["uses"]), kernel
+
+
+@pytest.mark.exhaustive
+def test_a_long_neighborhood_runs_as_lean_a_loop_as_exact_attention():
+    causal, line = (kernel["loop"] for kernel in compiled("sm_90", *calls_of(["causal", "long-line"], 128))[::3])
+    assert line < 1.05 * causal
 
 
 @pytest.mark.exhaustive

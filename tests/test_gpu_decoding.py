@@ -7,6 +7,7 @@ import torch
 from gpu_bridge import DEVICE, prepare_interpreter
 
 import heedful
+from heedful._ops.attention.triton.shortcut import decode_on_gpu
 
 decoding = pytest.importorskip("heedful._ops.attention.triton.decoding")
 
@@ -43,7 +44,7 @@ def test_a_growing_cache_is_checked_once(lengths, settings):
     with mock.patch.object(decoding, "dense_call", wraps=decoding.dense_call) as checks:
         for keys in lengths:
             inputs, options = step(keys, **settings)
-            expected, found = ordinary(inputs, options), decoding.attend_as_before(inputs, options)
+            expected, found = ordinary(inputs, options), decode_on_gpu(inputs, options)
             assert torch.equal(found, expected)
             assert found.is_contiguous()
     assert checks.call_count == 1
@@ -53,9 +54,9 @@ def test_a_kernel_that_is_not_yet_trusted_is_left_to_the_ordinary_way(monkeypatc
     inputs, options = step(9)
     ordinary(inputs, options)
     monkeypatch.setattr(decoding.launch.trust, "trusted", set())
-    assert decoding.attend_as_before(inputs, options) is None
+    assert decode_on_gpu(inputs, options) is None
     ordinary(inputs, options)
-    assert decoding.attend_as_before(inputs, options) is not None
+    assert decode_on_gpu(inputs, options) is not None
 
 
 @pytest.mark.parametrize(
@@ -73,11 +74,12 @@ def test_a_kernel_that_is_not_yet_trusted_is_left_to_the_ordinary_way(monkeypatc
         lambda q, k, v, real: ((q, k, v), {"q_offset": 3}),
         lambda q, k, v, real: ((q, k, v), {"backend": "reference"}),
         lambda q, k, v, real: ((q, k, v), {"no_such_option": None}),
+        lambda q, k, v, real: ((q, k, v), {"key_mask": None}),
     ],
 )
 def test_any_other_call_takes_the_ordinary_way(change):
     inputs, options = step(9)
     ordinary(inputs, options)
-    assert decoding.attend_as_before(inputs, options) is not None
+    assert decode_on_gpu(inputs, options) is not None
     inputs, changes = change(*inputs, options["key_mask"])
-    assert decoding.attend_as_before(inputs, options | changes) is None
+    assert decode_on_gpu(inputs, options | changes) is None

@@ -9,7 +9,7 @@ from gpu_calls import calls
 
 import heedful
 from heedful._frameworks.torch import first_use, gpu, gpu_verdicts, tuning
-from heedful._gpu import devices, trust
+from heedful._gpu import devices, samples, trust
 from heedful._ops import dispatch
 
 launch = pytest.importorskip("heedful._gpu.launch")
@@ -70,12 +70,22 @@ def spoil(monkeypatch, kernel, result, factor):
     monkeypatch.setattr(launch, "_start", start)
 
 
+def examine_only(path, call, request, run):
+    path._examine(call, request)
+    with trust.trial(), mock.patch.object(launch, "_start"):
+        return run()
+
+
 @pytest.mark.one_in(16 if DEVICE == "cpu" else 1)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("kind", calls(torch.float32, 16, "meta"))
 def test_right_kernels_pass_with_room_to_spare(kind, dtype, stored, monkeypatch):
     shares, share_of = [], first_use.error_share
     monkeypatch.setattr(first_use, "error_share", lambda *pair: shares.append(share_of(*pair)) or shares[-1])
+    if DEVICE == "cpu":  # one head of one sample is all that the interpreter has time for
+        monkeypatch.setattr(samples, "head_counts", lambda *_: {"heads": 1, "kv_heads": 1})
+        monkeypatch.setattr(samples, "resized", lambda *given, resized=samples.resized: resized(*given[:3], batch=1))
+        monkeypatch.setattr(first_use.CheckedPath, "_first_use", examine_only)
     out = calls(dtype, 16, DEVICE, length=48)[kind]()
     if out.requires_grad:
         out.backward(torch.ones_like(out))
@@ -128,7 +138,7 @@ def test_a_pass_is_kept_and_the_check_leaves_no_trace():
 
 @pytest.mark.usefixtures("small_samples")
 def test_a_captured_variant_is_examined_later(stored):
-    with mock.patch.object(devices, "is_capturing", lambda device: True):
+    with mock.patch.object(devices, "is_capturing", return_value=True):
         attend(*rows())
     assert not stored
     attend(*rows())

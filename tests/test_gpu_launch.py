@@ -13,7 +13,8 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the real driver is here
 @pytest.fixture(scope="module")
 def launches():
     """For each workload: the kernel, its compilation's number, and the programs."""
-    finished = run("-m", "gpu_workloads", "generation", "training", "long_linear", "odd_layouts", TRITON_INTERPRET=0)
+    workloads = "generation", "decoding", "training", "long_linear", "odd_layouts"
+    finished = run("-m", "gpu_workloads", *workloads, TRITON_INTERPRET=0)
     assert finished.returncode == 0, finished.stderr
     return json.loads(finished.stdout)
 
@@ -22,6 +23,13 @@ def launches():
 def test_lengths_and_batches_compile_nothing_new(workload, launches):
     assert len(launches[workload]) > 100
     assert len({module for _, module, _ in launches[workload]}) == 3
+
+
+def test_a_step_that_skips_its_plan_launches_the_same(launches):
+    unsplit, split = launches["decoding"][:4], launches["decoding"][4:]
+    assert unsplit == unsplit[:1] * 4
+    assert split == split[:2] * 4
+    assert [kernel for kernel, _, _ in split[:2]] == ["attention_forward", "attention_merge"]
 
 
 def test_a_kernel_assumes_no_alignment_or_width_that_is_false(launches):

@@ -26,8 +26,9 @@ class _Layout(NamedTuple):
     """All that a kernel may assume of an operand."""
 
     dtype: torch.dtype
-    is_aligned: bool  # its address, and every stride but a row's or a column's that is one
+    is_aligned: bool  # its address, and every stride but those that are one
     is_wide: bool  # a stride needs 64 bits
+    head_is_one: bool
     row_is_one: bool
     column_is_one: bool
     inner_axes: int
@@ -52,12 +53,13 @@ class _Pointer:
 def layout_of(name: str, array: Operand) -> tuple[Any, ...]:
     """A `_Layout`'s fields. Each launch needs them, and a plain tuple is the quickest to make."""
     tensor, sample, inner_axes, head, row, column = array
-    bits, lengths = sample | head | (0 if row == 1 else row) | (0 if column == 1 else column), 0
+    bits, lengths = sample | (0 if head == 1 else head) | (0 if row == 1 else row) | (0 if column == 1 else column), 0
     for length, stride in inner_axes:
         bits, lengths = bits | stride, lengths | length
     is_aligned = name in _ALIGNMENT_PAYS and (bits | tensor.data_ptr()) % _ALIGNMENT == 0
     is_small = _IS_ROCM and tensor.untyped_storage().nbytes() < _INT32_END
-    return tensor.dtype, is_aligned, bits | lengths >= _INT32_END, row == 1, column == 1, len(inner_axes), is_small
+    is_wide = bits | lengths >= _INT32_END
+    return tensor.dtype, is_aligned, is_wide, head == 1, row == 1, column == 1, len(inner_axes), is_small
 
 
 def _typical_integer(is_aligned: bool, is_wide: bool) -> int:
@@ -95,8 +97,9 @@ def variant_of(record: Any) -> tuple[Any, ...]:
 def _typical_operand(layout: _Layout) -> Operand:
     stride, length = _typical_integer(layout.is_aligned, layout.is_wide), _typical_integer(False, layout.is_wide)
     pointer = _Pointer(layout.dtype, _typical_integer(layout.is_aligned, False), layout.is_small)
-    row, column = (1 if is_one else stride for is_one in (layout.row_is_one, layout.column_is_one))
-    return Operand(pointer, stride, ((length, stride),) * layout.inner_axes, stride, row, column)
+    ones = layout.head_is_one, layout.row_is_one, layout.column_is_one
+    head, row, column = (1 if is_one else stride for is_one in ones)
+    return Operand(pointer, stride, ((length, stride),) * layout.inner_axes, head, row, column)
 
 
 def typical(value: Any, name: str = "") -> Any:

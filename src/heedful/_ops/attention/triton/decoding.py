@@ -138,7 +138,8 @@ def _bind(key: Hashable, arguments: tuple[Any, ...], options: dict[str, Any], op
         tensor, *layout = getattr(job, name)
         tensor = tensor.swapaxes(1, 2) if name == "out" and options.get("layout") == "blhd" else tensor
         results.append(_Result(_PLACES[name], tuple(tensor.shape), tensor.stride(), tensor.dtype, tuple(layout)))
-    _steps[key] = _Step(job._replace(**dict.fromkeys(_INPUTS + _RESULTS)), tuple(results), launches)
+    no_tensors: dict[str, Any] = dict.fromkeys(_INPUTS + _RESULTS)
+    _steps[key] = _Step(job._replace(**no_tensors), tuple(results), launches)
     return _steps[key]
 
 
@@ -148,12 +149,11 @@ def _is_same(checked: Operand, given: Operand) -> bool:
 
 
 def _job_for(arguments: tuple[Any, ...], options: dict[str, Any]) -> AttentionJob | None:
-    """If the decoding kernel serves this call, and would with any other number of keys."""
+    """None unless the decoding kernel serves this call, in half precision and without dropout."""
     framework, keywords = framework_of(arguments[0]), dict(options)
     backend = keywords.pop("backend", None)
     call = dense_call(framework, *arguments, **keywords)
-    has_no_rival = backend == "triton" or any(x is not None for x in (call.key_mask, call.left, call.softcap))
-    if not has_no_rival or call.dropout or call.q.dtype.itemsize != 2 or not call.q.numel():
+    if call.dropout or call.q.dtype.itemsize != 2 or not call.q.numel():
         return None
     if choose(framework, EXACT, call, (), backend) != "triton":
         return None

@@ -13,14 +13,14 @@ WIDEST_BYTES = 512  # of a row in one tile
 # By family, the number of options that take registers for each pair of a query and a key, and the head's width:
 # a Tiling for FORWARD, QUERIES and KEYS. Of a few that do not spill, each has the fewest instructions for each FLOP.
 _HALF_PRECISION = {
-    (BLACKWELL, 0, 64): ((128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 8, 3)),
+    (BLACKWELL, 0, 64): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
     (BLACKWELL, 0, 128): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 2)),
     (BLACKWELL, 1, 64): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
     (BLACKWELL, 1, 128): ((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 8, 3)),
     (BLACKWELL, 2, 64): ((128, 32, 8, 3), (128, 16, 8, 2), (128, 16, 8, 2)),
     (BLACKWELL, 2, 128): ((128, 32, 8, 3), (128, 16, 8, 2), (128, 16, 8, 2)),
     (HOPPER, 0, 64): ((128, 128, 8, 2), (128, 64, 8, 3), (128, 32, 8, 3)),
-    (HOPPER, 0, 128): ((128, 128, 8, 2), (128, 64, 8, 3), (128, 32, 8, 2)),
+    (HOPPER, 0, 128): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2)),
     (HOPPER, 1, 64): ((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 8, 3)),
     (HOPPER, 1, 128): ((128, 64, 8, 3), (128, 32, 8, 3), (128, 16, 8, 2)),
     (HOPPER, 2, 64): ((128, 32, 8, 3), (128, 16, 8, 2), (128, 16, 8, 2)),

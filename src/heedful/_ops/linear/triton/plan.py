@@ -26,7 +26,7 @@ from heedful._ops.linear.triton.sweep import linear_sum_piece, linear_sweep
 _WIDEST_DIM, _WIDEST_VALUES = 128, 64
 # A program's own lanes are features, and it meets a chunk of tokens. Larger tilings than these spill.
 _PLAIN_FORWARD = {
-    devices.BLACKWELL: Tiling(32, 64, 4, 1),
+    devices.BLACKWELL: Tiling(64, 64, 8, 1),
     devices.HOPPER: Tiling(64, 64, 4, 1),
     devices.AMPERE: Tiling(32, 64, 4, 1),
     devices.ROCM: Tiling(32, 64, 4, 1),

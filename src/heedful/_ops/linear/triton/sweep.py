@@ -18,7 +18,8 @@ def _take_chunk(
 ) -> tuple[tl.tensor, State]:
     """The next step, and the state there."""
     step = tl.cast(step, tl.int32)
-    count, lanes = tl.minimum(end - step, job.chunk), chunk_lanes(job, problem, step, length)
+    count = tl.minimum(end - step, job.chunk)
+    lanes = chunk_lanes(job, problem, step, length if job.sweep == KEYS else end)  # that sweep counts from the end
     if job.log_decay is not None:
         state = decayed(state, decay_before(job, problem, step))
     if job.spacing is not None and job.sweep == QUERIES:

@@ -61,7 +61,7 @@ def _axes(windows: tuple[Window, ...], own_lanes: int, other_lanes: int) -> tupl
         entry_step = math.prod(2 * window.kernel - 1 for window in inner)
         boxes = own[index], math.prod(own[:index]), other[index], math.prod(other[:index])
         tiles = dilation * ceil_div(ceil_div(length, dilation), own[index])
-        token_step = math.prod(window.length for window in inner)
+        token_step = math.prod(window.length for window in inner) if inner else tl.constexpr(1)
         axes.append(Axis(length, token_step, tiles, *map(tl.constexpr, (*rule, entry_step, *boxes))))
     return tuple(axes)
 
