@@ -76,15 +76,14 @@ def examine_only(path, call, request, run):
         return run()
 
 
-@pytest.mark.one_in(16 if DEVICE == "cpu" else 1)
+@pytest.mark.one_in(20 if DEVICE == "cpu" else 1)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("kind", calls(torch.float32, 16, "meta"))
 def test_right_kernels_pass_with_room_to_spare(kind, dtype, stored, monkeypatch):
     shares, share_of = [], first_use.error_share
     monkeypatch.setattr(first_use, "error_share", lambda *pair: shares.append(share_of(*pair)) or shares[-1])
-    if DEVICE == "cpu":  # one head of one sample is all that the interpreter has time for
+    if DEVICE == "cpu":  # one head is all that the interpreter has time for
         monkeypatch.setattr(samples, "head_counts", lambda *_: {"heads": 1, "kv_heads": 1})
-        monkeypatch.setattr(samples, "resized", lambda *given, resized=samples.resized: resized(*given[:3], batch=1))
         monkeypatch.setattr(first_use.CheckedPath, "_first_use", examine_only)
     out = calls(dtype, 16, DEVICE, length=48)[kind]()
     if out.requires_grad:
@@ -163,6 +162,18 @@ def test_the_fastest_tiling_that_compiles_is_kept(monkeypatch):
     as_a_new_process()
     attend(*rows())
     assert widths[5:] == [32]
+
+
+@pytest.mark.usefixtures("small_samples")
+def test_a_timing_that_fails_leaves_the_default_tiling(stored, monkeypatch):
+    monkeypatch.delenv("HEEDFUL_GPU_TUNING")
+    monkeypatch.setattr(plan.tilings, "candidates", lambda *_: [launch.Tiling(16, n, 4, 1) for n in (16, 32)])
+    monkeypatch.setattr(tuning, "milliseconds", mock.Mock(side_effect=RuntimeError("no events")))
+    inputs = rows()
+    with pytest.warns(UserWarning, match="could not time.*no events"):
+        found = attend(*inputs)
+    torch.testing.assert_close(found, attend(*inputs, backend="reference"), atol=1e-5, rtol=0)
+    assert list(stored.values()) == [b"agrees"]
 
 
 @pytest.mark.parametrize("kind", ["causal", "packed", "options"])

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -68,8 +69,10 @@ def answer_on(run_sample: Callable[[], Any]) -> bool:
     token, answered = _is_timing.set(True), len(_chosen)
     try:
         run_sample()
-    except torch.OutOfMemoryError:  # the call itself may well fit, and the first candidates serve it
-        pass
+    except (torch.AcceleratorError, CompileFailure):
+        raise
+    except RuntimeError as error:  # out of memory, say. The call itself may well run, with the first candidates
+        warnings.warn(f"heedful could not time its tilings, and keeps the defaults: {error}", stacklevel=2)
     finally:
         _is_timing.reset(token)
         _unanswered.clear()
