@@ -5,7 +5,7 @@ import triton.language as tl
 
 from heedful._gpu.launch import kernel, program_index
 from heedful._gpu.operands import element
-from heedful._ops.linear.triton.job import FAVOR, KEYS, QUERIES, LinearJob, Problem, State
+from heedful._ops.linear.triton.job import FAVOR, KEYS, OUTPUTS, QUERIES, LinearJob, Problem, State
 from heedful._ops.linear.triton.readers import serve_readers
 from heedful._ops.linear.triton.sources import absorb, stage_sources
 from heedful._ops.linear.triton.state import decayed, load_state, save_anchor, save_state
@@ -19,7 +19,7 @@ def _take_chunk(
     """The next step, and the state there."""
     step = tl.cast(step, tl.int32)
     count = tl.minimum(end - step, job.chunk)
-    lanes = chunk_lanes(job, problem, step, length if job.sweep == KEYS else end)  # that sweep counts from the end
+    lanes = chunk_lanes(job, problem, step, end if job.sweep == OUTPUTS else length)  # that one needs the register
     if job.log_decay is not None:
         state = decayed(state, decay_before(job, problem, step))
     if job.spacing is not None and job.sweep == QUERIES:
