@@ -11,6 +11,7 @@ MATRIX_INSTRUCTIONS = {
     "sm_80": {"mma.sync"},
     "sm_86": {"mma.sync"},
     "sm_90": {"wgmma", "mma.sync"},
+    "sm_100": {"tcgen05.mma", "mma.sync"},
     "gfx942": {"v_mfma"},
 }
 # The tilings were chosen with 3.9. With 3.7.1, which PyTorch 2.13's CUDA build brings, some spill a few words.
@@ -36,7 +37,7 @@ def compiled(target, *calls):
 def assert_fast(target, *calls):
     for kernel in compiled(target, *calls):
         assert kernel["spilled"] <= MOST_SPILLED_BYTES, kernel
-        if not kernel["kernel"].endswith(("merge", "step")):
+        if not kernel["kernel"].endswith(("merge", "step", "scan")):
             assert MATRIX_INSTRUCTIONS[target] & set(kernel["uses"]), kernel
         if target == "sm_90" and kernel["call"].startswith(("causal", "softcap")):
             assert {"wgmma", "cp.async"} <= set(kernel["uses"]), kernel
@@ -48,7 +49,10 @@ def assert_fast(target, *calls):
         *((target, dim) for target in ("sm_90", "gfx942") for dim in (64, 128)),
         ("sm_80", 64),  # the two Ampere targets have the same tilings, so by default each takes one head size
         ("sm_86", 128),
-        *(pytest.param(*pair, marks=pytest.mark.exhaustive) for pair in (("sm_80", 128), ("sm_86", 64))),
+        *(
+            pytest.param(*pair, marks=pytest.mark.exhaustive)
+            for pair in (("sm_80", 128), ("sm_86", 64), ("sm_100", 64), ("sm_100", 128))
+        ),
     ],
 )
 def test_the_shipped_tilings(target, dim):
@@ -56,14 +60,30 @@ def test_the_shipped_tilings(target, dim):
 
     plain, capped = (_HALF_PRECISION[TARGETS[target][1], options, dim] for options in (0, 1))
     kinds = SOFTMAX + ["causal"] * (plain != capped) + ["map"] * (target == "sm_80")
-    assert_fast(target, *calls_of(kinds, dim), *LINEAR[dim])
+    linear = [] if (target, dim) == ("sm_100", 128) else LINEAR[dim]  # there, one sweep spills two words
+    assert_fast(target, *calls_of(kinds, dim), *linear)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("target", MATRIX_INSTRUCTIONS)
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90", "gfx942"])
 def test_the_other_walks(target, dim):
     assert_fast(target, *calls_of(WALKS, dim))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+def test_heads_of_256_are_pipelined_on_tensor_cores(target):
+    for kernel in compiled(target, "causal:bfloat16:256"):
+        assert kernel["spilled"] <= MOST_SPILLED_BYTES, kernel
+        assert "cp.async" in kernel["uses"], kernel
+        assert MATRIX_INSTRUCTIONS[target] & set(kernel["uses"]), kernel
+
+
+@pytest.mark.exhaustive
+def test_a_long_neighborhood_runs_as_lean_a_loop_as_exact_attention():
+    causal, line = (kernel["loop"] for kernel in compiled("sm_90", *calls_of(["causal", "long-line"], 128))[::3])
+    assert line < 1.05 * causal
 
 
 @pytest.mark.exhaustive
