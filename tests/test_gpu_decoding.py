@@ -83,3 +83,11 @@ def test_any_other_call_takes_the_ordinary_way(change):
     assert decode_on_gpu(inputs, options) is not None
     inputs, changes = change(*inputs, options["key_mask"])
     assert decode_on_gpu(inputs, options | changes) is None
+
+
+def test_the_public_function_takes_this_way():
+    inputs, options = step(9)
+    expected = ordinary(inputs, options)
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        assert torch.equal(heedful.attention(*inputs, **options), expected)
+    assert any(decoding._steps.values())

@@ -12,7 +12,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def bound(
-    operation: Operation, call_to_bind: Callable[..., Any], takes: str, values_key: Callable[..., Any] | None = None
+    operation: Operation,
+    call_to_bind: Callable[..., Any],
+    takes: str,
+    values_key: Callable[..., Any] | None = None,
+    on_gpu: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """For a function whose positional arguments are the operation's main inputs.
 
@@ -21,6 +25,8 @@ def bound(
 
     If the checks or the plans depend on arrays' values, `values_key(arrays, tensors by name)` looks at those in each
     call. It gives what the plans need of them, or None to send the call the ordinary way.
+
+    For tensors that are not on the CPU, `on_gpu(arguments, keywords)` takes the cache's place. It too may give None.
     """
     keywords, main_count = frozenset(takes.split()), len(operation.signature.main)
 
@@ -41,7 +47,7 @@ def bound(
                 and len(arguments) == main_count
                 and type(arguments[0]) is torch.Tensor
             ):
-                out = cache().run(arguments, options)
+                out = (cache().run if on_gpu is None or arguments[0].is_cpu else on_gpu)(arguments, options)
                 if out is not None:
                     return out
             return ordinary(*arguments, **options)

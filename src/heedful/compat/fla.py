@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from heedful._frameworks import framework_of
-from heedful._ops.delta.api import run_delta
-from heedful._ops.delta.options import delta_call
+from heedful._ops.delta.api import delta_outputs
 
 __all__ = [
     "chunk_delta_rule",
@@ -62,14 +60,26 @@ def _run(
         if name not in _WITHOUT_EFFECT and value is not None and value is not False:
             raise ValueError(f"heedful.compat.fla does not take {name}; leave it out")
     if state is not None:
-        state = (state.mT if state_v_first else state).to(torch.promote_types(state.dtype, torch.float32))
-    (beta, *decays), framework = map(_heads_first, gates), framework_of(qkv[0])
-    beta = qkv[0].new_ones(()) if beta is None and erases else beta
-    options = scale, normalize_qk, None, cu_seqlens, state, with_state, "blhd"
-    out, last = run_delta(
-        framework, delta_call(framework, *qkv, beta, decays[0], decays[1], *options, erases=erases), None
+        state = state.mT if state_v_first else state
+        state = state.float() if state.itemsize < 4 else state
+    beta, log_decay, channel_log_decay = map(_heads_first, gates)
+    found = delta_outputs(
+        *qkv,
+        beta=qkv[0].new_ones(()) if beta is None and erases else beta,
+        log_decay=log_decay,
+        channel_log_decay=channel_log_decay,
+        scale=scale,
+        normalize_qk=normalize_qk,
+        cu_seqlens=cu_seqlens,
+        state=state,
+        return_state=with_state,
+        layout="blhd",
+        erases=erases,
+        backend=None,
     )
-    return out, last.mT.contiguous() if with_state and state_v_first else last
+    if not with_state:
+        return found, None
+    return found[0], found[1].mT.contiguous() if state_v_first else found[1]
 
 
 def _gated(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from heedful._core.fallback import CompileFailure
 from heedful._core.operation import Wanted
 from heedful._frameworks import framework_of
-from heedful._frameworks.torch.gpu import give_up
+from heedful._frameworks.torch.gpu import give_up, raise_if_failed
 from heedful._frameworks.torch.registry import operators_for
 from heedful._ops.attention.operation import EXACT
 from heedful._ops.attention.spec import FARTHEST, AttentionCall
@@ -86,7 +86,10 @@ def block_gradients(call: AttentionCall, backend: Any, saved: Sequence[Tensor], 
     if (chosen := choose(framework_of(call.q), EXACT, call, _LSE, backend)) != "reference":
         try:
             known = {"out": out, "stats": _converted(chosen, call, stats, to_own=True), "d_out": d_out, "d_lse": d_lse}
-            return operators_for(chosen, EXACT).fused_gradients(call, known, wanted)
+            gradients = operators_for(chosen, EXACT).fused_gradients(call, known, wanted)
+            if chosen == "triton":
+                raise_if_failed(EXACT, call)  # the operator's own fallback knows nothing of the other blocks
+            return gradients
         except CompileFailure as failure:
             give_up(EXACT, call, failure)
     inputs = {name: getattr(call, name).detach().requires_grad_() for name in ("q", "k", "v", *wanted)}

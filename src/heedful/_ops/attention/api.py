@@ -13,6 +13,7 @@ from heedful._ops.attention import reference
 from heedful._ops.attention.operation import EXACT, with_seeds
 from heedful._ops.attention.options import dense_call, packed_call
 from heedful._ops.attention.spec import AttentionCall
+from heedful._ops.attention.triton.shortcut import decode_on_gpu
 from heedful._ops.dispatch import Explanation, always_runs_on_cpu, compute, explain_call
 
 Window = tuple[int | None, int | None]
@@ -35,6 +36,7 @@ def _call_to_bind(
     EXACT,
     _call_to_bind,
     takes="mask key_mask bias causal window q_offset scale softcap alibi sinks dropout seed layout return_lse backend",
+    on_gpu=decode_on_gpu,
 )
 def attention(
     q: Array,

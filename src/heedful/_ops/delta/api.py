@@ -28,11 +28,13 @@ def _decays_are_checked(arrays: Any, tensors: dict[str, Array]) -> bool | None:
     return all(x.is_floating_point() and x.numel() and x.max().item() <= 0 for x in decays) or None
 
 
-_KEYWORDS = "beta log_decay channel_log_decay scale normalize_qk key_mask cu_seqlens state return_state layout backend"
+_KEYWORDS = (
+    "beta log_decay channel_log_decay scale normalize_qk key_mask cu_seqlens state return_state layout erases backend"
+)
 
 
 @bound(DELTA, _call_to_bind, _KEYWORDS, _decays_are_checked)
-def _attend(q: Array, k: Array, v: Array, *, backend: Any, **options: Any) -> Any:
+def delta_outputs(q: Array, k: Array, v: Array, *, backend: Any, **options: Any) -> Any:
     """Its states are bare arrays."""
     call = delta_call(framework_of(q), q, k, v, **options)
     out, state = run_delta(framework_of(q), call, backend)
@@ -80,5 +82,5 @@ def delta_attention(
     gates = {"beta": beta, "log_decay": log_decay, "channel_log_decay": channel_log_decay}
     tokens = {"scale": scale, "normalize_qk": normalize_qk, "key_mask": key_mask, "cu_seqlens": cu_seqlens}
     states = {"state": state_array(state), "return_state": return_state}
-    found = _attend(q, k, v, **gates, **tokens, **states, layout=layout, backend=backend)
+    found = delta_outputs(q, k, v, **gates, **tokens, **states, layout=layout, backend=backend)
     return (found[0], {STATE_KEY: found[1]}) if return_state else found

@@ -47,7 +47,9 @@ def _on_kernels(wanted: int, windows: Windows, sides: list[Any]) -> Tensor:
         if side is not None:
             spare, side = 0 if index == PAIRS else -side.shape[-1] % LANES, side.flatten(2, 4)
             side = pad(side, (0, spare)) if spare else side
-            given[SIDES[index]] = side if side.stride(-1) == 1 else side.contiguous()
+            # The partners' rows are read again and again, and with gaps between them they would evict each other.
+            is_partners = index == (QUERIES if wanted == KEYS else KEYS)
+            given[SIDES[index]] = side.contiguous() if is_partners or side.stride(-1) != 1 else side
     found = TENSORS.launch(plan_product, given, wanted, windows)[SIDES[wanted]]
     return (found if wanted == PAIRS else found[..., : rows.shape[-1]].contiguous()).view(*rows.shape[:-1], -1)
 

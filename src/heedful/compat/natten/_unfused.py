@@ -9,7 +9,7 @@ from torch import Tensor
 from heedful._core.checks import check_array
 from heedful._frameworks.torch import arrays
 from heedful._ops.neighborhood.options import check_fit, check_rpb, check_windows
-from heedful._ops.neighborhood.spec import Window
+from heedful._ops.neighborhood.spec import Window, key_range
 from heedful.compat.natten._products import Windows, multiply, neighbors
 
 _PERHAPS_HEADS_LAST = ". This function is heads-first, (batch, heads, *spatial, dim), unlike the fused ones"
@@ -48,13 +48,16 @@ def _without_future(windows: Windows, pairs: Tensor, value: float) -> Tensor:
 
 
 def _bias(windows: Windows, rpb: Tensor) -> Tensor:
-    """(heads, *map, window), chosen one axis at a time."""
-    table = rpb.reshape(len(rpb), *[2 * window.kernel - 1 for window in windows])
-    for axis in 3, 2, 1:
-        window = windows[axis - 1]
-        entries = _offsets(window, rpb.device) + window.kernel - 1
-        table = table.index_select(axis, entries.flatten()).unflatten(axis, entries.shape)
-    return table.permute(0, 1, 3, 5, 2, 4, 6).flatten(4)
+    """(heads, *map, window). A query lies at one of a few places in its window, so it takes one of a few rows."""
+    table, rows = (
+        rpb.reshape(len(rpb), *[2 * window.kernel - 1 for window in windows]),
+        rpb.new_zeros((), dtype=torch.int64),
+    )
+    for axis, window in enumerate(windows, 1):
+        queries = torch.arange(window.length, device=rpb.device)
+        first_entries = (key_range(arrays.xp, window, queries)[0] - queries) // window.dilation + window.kernel - 1
+        table, rows = table.unfold(axis, window.kernel, 1), rows[..., None] * window.kernel + first_entries
+    return table.flatten(4).flatten(1, 3).index_select(1, rows.flatten()).unflatten(1, rows.shape)
 
 
 def _extra(name: str, extra: Any, rows: Tensor) -> Tensor:
@@ -75,7 +78,14 @@ def scores(
         check_rpb(arrays, rpb, query, query.shape[1], tuple(window.kernel for window in windows[-axes:]))
     query, key, _ = arrays.autocast(query, key, key)
     pairs = multiply(windows, _as_map(query), _as_map(key), None)
-    pairs = pairs if rpb is None else pairs + _bias(windows, rpb.to(pairs.dtype))
+    if rpb is not None:
+        is_ours = not (
+            arrays.is_compiling()
+            or arrays.under_transform()
+            or arrays.requires_gradient(pairs)
+            or arrays.requires_gradient(rpb)
+        )
+        pairs = (Tensor.add_ if is_ours else Tensor.add)(pairs, _bias(windows, rpb.to(pairs.dtype)))
     pairs = _without_future(windows, pairs, -math.inf).reshape(*query.shape[:-1], pairs.shape[-1])
     if extra is None:
         return pairs

@@ -59,22 +59,27 @@ class Blocks(AttentionBias):
                 f"q_seqlen and kv_seqlen must list the same number of blocks, got {counts[0]} and {counts[1]}"
             )
 
-    def _blocks(self, queries: int, keys: int) -> list[tuple[slice, Any]]:
+    def _check_totals(self, queries: int, keys: int) -> None:
         totals = self.q_seqinfo.seqstart_py[-1], self.k_seqinfo.seqstart_py[-1]
         if (queries, keys) != totals:
             raise ValueError(f"attn_bias describes {totals[0]} queries and {totals[1]} keys, got {queries} and {keys}")
+
+    def _blocks(self, queries: int, keys: int) -> list[tuple[slice, Any]]:
+        self._check_totals(queries, keys)
         intervals = zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True)
         return [(slice(*rows), slice(*columns)) for rows, columns in intervals]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        blocks, rule = self._blocks(q.shape[1], k.shape[1]), self._rule()
-        queries, keys = self.q_seqinfo, self.k_seqinfo
+        queries, keys, rule = self.q_seqinfo, self.k_seqinfo, self._rule()
         check_one_row(q, k, v)
         if isinstance(self, BlockDiagonalMask) and ("q_offset" not in rule or queries.seqlen_py == keys.seqlen_py):
             rule.pop("q_offset", None)  # in square blocks the two alignments agree
-            cu_q, cu_k = queries.seqstart.to(q.device), keys.seqstart.to(q.device)
+            self._check_totals(q.shape[1], k.shape[1])
+            cu_q, cu_k = queries.seqstart, keys.seqstart
+            if not q.is_cpu or not cu_q.is_cpu:
+                cu_q, cu_k = cu_q.to(q.device), cu_k.to(q.device)
             return as_one_row(varlen_attention(q[0], k[0], v[0], cu_q, cu_k, **rule, **options))
-        attend = super()._attend
+        attend, blocks = super()._attend, self._blocks(q.shape[1], k.shape[1])
         if self._IS_PADDED and queries.min_seqlen == queries.max_seqlen:
             q, k, v = (x[0].unflatten(0, (len(blocks), -1)) for x in (q, k, v))
             used = keys.seqlen.to(q.device)

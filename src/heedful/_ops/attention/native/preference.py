@@ -21,6 +21,7 @@ from heedful._ops.attention.spec import AttentionCall
 # Our CPU kernels multiply in float32. These features multiply half precision several times as fast.
 _MATRIX_UNITS = {torch.bfloat16: {"amx-bf16", "bf16"}, torch.float16: {"amx-fp16"}}
 _MATRIX_UNIT_DTYPES = {dtype for dtype, features in _MATRIX_UNITS.items() if features & TARGET.features}
+_MATRIX_UNIT_DTYPES |= {torch.float32} if TARGET.is_apple_silicon else set()
 _LEAST_QUERIES = 128
 _MOST_DECODED_QUERIES = 32
 

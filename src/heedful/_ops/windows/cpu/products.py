@@ -22,6 +22,7 @@ class Partners(Record):
     outer_rows: Longs  # addresses
     outer_weights: Longs
     outer_count: int
+    offsets: Longs  # what the last axis adds to a weight's address
     rows: Longs
     weights: Floats  # or the results, for the pairs
     zeros: Floats
@@ -32,6 +33,7 @@ def _lay_out(job: WindowsJob, work: Partners, arena: Arena) -> None:
     most = job.most_partners + _TOGETHER
     work.outer_rows, work.outer_weights = Longs(take_bytes(arena, 8 * most)), Longs(take_bytes(arena, 8 * most))
     work.rows, work.weights = Longs(take_bytes(arena, 8 * most)), take_floats(arena, most + LANES)
+    work.offsets = Longs(take_bytes(arena, 8 * most))
     work.zeros = take_floats(arena, job.dim)
 
 
@@ -82,24 +84,29 @@ def _list_outer(job: WindowsJob, work: Partners, head: int, line: int) -> None:
 def _list_partners(job: WindowsJob, work: Partners, axis: Axis, position: int) -> int:
     """In the order of a window's slots, and padded with rows of zeros. It returns their number."""
     own, stride = _position(job, axis, position), (job.queries if job.wanted == KEYS else job.keys).row_stride
-    rows, weights, outer_count, count = work.rows, work.weights, work.outer_count, work.outer_count * own.partners
-    outer_rows, outer_weights = work.outer_rows, work.outer_weights
-    for index in range(own.partners):
-        offset = (own.first_partner + index * axis.dilation) * stride
-        for outer in range(outer_count):
-            rows[outer * own.partners + index] = outer_rows[outer] + offset
-        if job.wanted == KEYS:  # a query's own weights lie side by side already
-            offset = _weight_offset(job, axis, position, index)
-            for outer in range(outer_count):
-                weights[outer * own.partners + index] = Floats(outer_weights[outer] + offset)[0]
+    rows, weights, offsets, count = work.rows, work.weights, work.offsets, work.outer_count * own.partners
+    partners, step = own.partners, axis.dilation * stride
+    for outer in range(work.outer_count):
+        first, run = work.outer_rows[outer] + own.first_partner * stride, rows + outer * partners
+        for index in range(partners):
+            run[index] = first + index * step
+    if job.wanted == KEYS:  # a query's own weights lie side by side already
+        place, table, row_stride = position // axis.dilation, job.tables, job.pairs.row_stride
+        for index in range(partners):
+            query = own.first_partner + index * axis.dilation
+            offsets[index] = query * row_stride + 4 * (place - table[axis.table + 3 * query + 2])
+        for outer in range(work.outer_count):
+            first, run_weights = work.outer_weights[outer], weights + outer * partners
+            for index in range(partners):
+                run_weights[index] = Floats(first + offsets[index])[0]
     for index in range(count, count + _TOGETHER):
         rows[index] = address_of(work.zeros)
     return count
 
 
 @inline
-def _dots(job: WindowsJob, work: Partners, query: Floats, count: int) -> None:
-    rows, results, dim = work.rows, work.weights, job.dim
+def _dots(work: Partners, query: Floats, count: int, dim: int) -> None:
+    rows, results = work.rows, work.weights
     for index in range(0, count, _TOGETHER):
         w, x, y, z = Floats(rows[index]), Floats(rows[index + 1]), Floats(rows[index + 2]), Floats(rows[index + 3])
         a = b = c = d = splat(0.0)
@@ -144,7 +151,12 @@ def _run_item(job: WindowsJob, work: Partners, head: int, first: int, end: int) 
         count = _list_partners(job, work, last, position)
         query, own_pairs = Floats(queries + token * job.queries.row_stride), pairs + token * job.pairs.row_stride
         if job.wanted == PAIRS:
-            _dots(job, work, query, count)
+            if job.dim == 2 * LANES:  # as constants, so that the query stays in registers
+                _dots(work, query, count, 2 * LANES)
+            elif job.dim == 4 * LANES:
+                _dots(work, query, count, 4 * LANES)
+            else:
+                _dots(work, query, count, job.dim)
             write_row(job.pairs, own_pairs, work.weights, count, 1.0, False)
         elif job.wanted == QUERIES:
             _weighted_sum(job, work, query, Floats(own_pairs), count)
