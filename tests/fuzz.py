@@ -2,7 +2,7 @@
 
     python tests/fuzz.py FIRST_SEED COUNT [BACKEND ...]
 
-Negative seeds are for the delta rule and for NATTEN's unfused products, on the backend "cpu".
+Negative seeds are for the kinds in `ON_THE_CPU`, on the backend "cpu".
 Inputs lie against pages that may not be touched, so a stray access kills the process; the last seed printed did it.
 """
 
@@ -23,6 +23,10 @@ from options import EDGES, OPTIONS, strided
 from packed_oracle import check as check_packed
 
 import heedful
+from heedful._frameworks import framework_of
+from heedful._ops.cosine.operation import UNIT_ROWS
+from heedful._ops.cosine.spec import UnitRowsCall
+from heedful._ops.dispatch import compute
 from heedful.compat import natten
 
 DTYPES = torch.float32, torch.float32, torch.bfloat16, torch.float16
@@ -156,12 +160,81 @@ def unfused(draw, backend):
     assert all(map(torch.equal, *found))
 
 
+def small_windows(draw, backend):
+    """With only the options that the kernels in quads take."""
+    (heads, kv_heads, dim, value_dim), axes = heads_and_dims(draw), draw.randint(1, 3)
+    lengths = [draw.randint(1, (300, 24, 8)[axes - 1]) for _ in range(axes)]
+    dilations = [min(draw.choice((1, 1, 2, 3)), length) for length in lengths]
+    kernels = [draw.randint(1, min(length // step, 8)) for length, step in zip(lengths, dilations, strict=True)]
+    options = {"kernel_size": kernels, "dilation": dilations, "causal": [draw.random() < 0.3 for _ in lengths]}
+    options |= draw.choice(({}, {"rpb": neighborhood_oracle.rpb_for(heads, kernels)}))
+    sizes = {"heads": heads, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim, "dtype": draw.choice(DTYPES)}
+    inputs, options = arguments_of(draw, neighborhood_oracle.maps(*lengths, batch=draw.randint(1, 2), **sizes), options)
+    neighborhood_oracle.check(*inputs, backend, **options)
+
+
+def unit_rows(draw, backend):
+    """Cosine attention's first step, on rows of any length."""
+    shape, dtype = (2, 3, length_of(draw), heads_and_dims(draw)[2]), draw.choice(DTYPES)
+    exponents = torch.randint(-25, 26, (*shape[:-1], 1)) * (dtype != torch.float16 and draw.random() < 0.5)
+    rows, d_out = (placed(draw, x.to(dtype)) for x in (torch.randn(shape) * 10.0**exponents, torch.randn(shape)))
+    exact_rows = rows.double().requires_grad_()
+    lengths = exact_rows.norm(dim=-1, keepdim=True)
+    found = compute(framework_of(rows), UNIT_ROWS, UnitRowsCall(rows.requires_grad_()), (), backend).out
+    gradients = [
+        torch.autograd.grad(y, x, d_out.to(y.dtype))[0] for x, y in ((rows, found), (exact_rows, exact_rows / lengths))
+    ]
+    rounding = 4 * torch.finfo(dtype).eps
+    assert (found - exact_rows / lengths).abs().max() < rounding
+    assert ((gradients[0] - gradients[1]) * lengths).abs().max() < rounding * d_out.abs().max()
+
+
+def paged(draw, backend):
+    import test_paged
+
+    (heads, kv_heads, *dims), queries, options = heads_and_dims(draw), draw.choice((1, 1, 2, 5, 40)), {}
+    lengths, dtype = (
+        [draw.choice((0, 1, 1, 5)) * length_of(draw) for _ in range(draw.randint(1, 3))],
+        draw.choice(DTYPES),
+    )
+    for name in draw.sample(["scales", "softcap", "sinks"], draw.randint(0, 2)):
+        options |= OPTIONS[name](len(lengths), heads, 0, 0)
+    options["window"] = draw.choice((None, (draw.randint(0, 200), 0)))
+    q = torch.randn(len(lengths), queries, heads, dims[0]).to(dtype)
+    cache = test_paged.cache(lengths, draw.choice((1, 7, 16, 256)), kv_heads, *dims, dtype)
+    test_paged.check(*(guarded(x, draw.random() < 0.5) for x in (q, *cache)), backend=backend, **options)
+
+
+def functions(draw, backend):
+    import test_functions
+
+    score, mask = (draw.choice([None, *names]) for names in (test_functions.SCORES, test_functions.MASKS))
+    queries, keys = min(length_of(draw), 300), min(length_of(draw), 300)
+    inputs = test_functions.inputs(queries, keys, draw.choice((1, 2, 4)), dim=heads_and_dims(draw)[2])
+    options = draw.choice(({}, {"causal": True}, {"dropout": 0.2, "seed": 3}))
+    test_functions.check(*(placed(draw, x) for x in inputs), score, test_functions.MASKS.get(mask), backend, **options)
+
+
+@torch.no_grad()
+def int8(draw, backend):
+    """Each result's error is noise of about 1% of the product of its two rows' lengths, over the root of their size."""
+    features, outputs, dtype = draw.choice((length_of(draw), 1100)), length_of(draw), draw.choice(DTYPES)
+    layer = torch.nn.Linear(features, outputs, bias=False, dtype=dtype)
+    x, weight = placed(draw, torch.randn(2, length_of(draw), features).to(dtype)), layer.weight.double()
+    errors = heedful.accelerate(layer, quantize="int8")(x) - x.double() @ weight.T
+    assert (errors.abs() <= 0.15 * x.double().norm(dim=-1, keepdim=True) * weight.norm(dim=-1) / features**0.5).all()
+
+
+ON_ANY_BACKEND = exact, exact, packed, linear, neighborhood
+ON_THE_CPU = delta, delta, unfused, small_windows, small_windows, unit_rows, paged, paged, functions, int8
+
+
 def run_case(seed, backend):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     heedful.set_num_threads(draw.choice((1, 2, 7)))
-    kinds = (exact, exact, packed, linear, neighborhood) if seed >= 0 else (delta, delta, delta, unfused, unfused)
-    kinds[seed % 5](draw, backend)
+    kinds = ON_ANY_BACKEND if seed >= 0 else ON_THE_CPU
+    kinds[seed % len(kinds)](draw, backend)
 
 
 def _bridge(backends):

@@ -29,16 +29,30 @@ def test_cosine_normalises_each_row(scale):
     )
 
 
-@pytest.mark.parametrize("size", [1e-30, 1e30])
+@pytest.mark.parametrize("layout", ["bhld", "blhd"])
+@pytest.mark.parametrize(("dim", "dtype"), [(3, torch.float32), (40, torch.float32), (64, torch.bfloat16)])
+def test_cosine_in_any_layout_and_over_several_items(dim, dtype, layout):
+    inputs = qkv((2, 1), 2, 1, 5, 1100, dim, 8, dtype=dtype)
+    inputs = [x.transpose(-2, -3) for x in inputs] if layout == "blhd" else inputs
+    options = {"layout": layout, "scale": 2.0, "return_lse": True}
+    found = results(heedful.cosine_attention, *inputs, options)
+    exact = results(heedful.cosine_attention, *inputs, options | {"backend": "reference"}, torch.float64)
+    for name, x in exact.items():
+        assert (found[name] - x).abs().max() < (1e-5 if dtype == torch.float32 else 3e-2) * x.abs().max(), name
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-12, 1e12, 1e30])
 def test_cosine_ignores_the_length_of_rows(size):
     q, k, v = qkv()
+    plain, scaled = (results(heedful.cosine_attention, q * x, k, v, {"return_lse": True}) for x in (1, size))
+    torch.testing.assert_close(scaled["d_q"] * size, plain["d_q"], rtol=1e-4, atol=1e-4)
     found = heedful.cosine_attention((q * size).numpy(), (k * size).numpy(), v.numpy())
     torch.testing.assert_close(torch.from_numpy(found), heedful.cosine_attention(q, k, v))
 
 
 def test_cosine_with_zero_rows_and_nan():
     q, k, v = qkv()
-    q[:, :, 3], k[:, :, 60:] = 0, math.nan
+    q[:, :, 3], k[:, :, 60:65], k[:, :, 65:, 1] = 0, math.nan, math.inf
     options = {"key_mask": torch.arange(70) < 60, "return_lse": True}
     found = results(heedful.cosine_attention, q, k, v, options)
     assert all(x.isfinite().all() for x in found.values())

@@ -14,6 +14,7 @@ SUITE = [
     "tests/test_guarantees.py::test_padding_may_hold_anything",
     "tests/test_linear.py::test_ragged_sizes",
     "tests/test_neighborhood.py::test_every_option_at_once",
+    "tests/test_neighborhood_quads.py::test_groups_sizes_and_dtypes",
 ]
 
 

@@ -12,6 +12,7 @@ from oracle import BACKENDS, results
 import heedful
 from heedful import neighborhood_attention
 from heedful._ops.neighborhood.cpu import plan
+from heedful._ops.neighborhood.spec import Window
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -207,3 +208,9 @@ def test_many_threads_share_out_lattices_and_boxes(lengths, dilation):
         rpb=rpb_for(1, [3] * len(lengths)),
         **extras,
     )
+
+
+@pytest.mark.parametrize(("kernel", "stride", "in_quads"), [(3, 1, True), (3, 3, False), (56, 1, False)])
+def test_small_sliding_windows_run_in_quads(kernel, stride, in_quads):
+    windows = *[Window(56, kernel, 1, stride, 0)] * 2, Window(1, 1, 1, 1, 0)
+    assert plan.choose_tiling(windows, 1, 64, True).in_quads == in_quads

@@ -11,6 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import heedful
 from heedful._core.operation import OPERATIONS
+from heedful._frameworks import framework_of
+from heedful._ops.cosine.operation import UNIT_ROWS
+from heedful._ops.cosine.spec import UnitRowsCall
+from heedful._ops.dispatch import compute
 from heedful.nn import PerformerAttention
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
@@ -63,6 +67,11 @@ def neighborhood():
     options = {"rpb": trained(4, 5, 5), "scale": trained(4), "key_mask": torch.rand(2, 5, 7) < 0.8}
     options |= {"extra_keys": trained(2, 3, 2, 8), "extra_values": trained(2, 3, 2, 6)}
     return heedful.neighborhood_attention(*inputs, 3, dropout=0.1, return_lse=True, **options)
+
+
+def unit_rows():
+    rows = trained(2, 4, 5, 8)
+    return compute(framework_of(rows), UNIT_ROWS, UnitRowsCall(rows), (), None)
 
 
 def paged():
@@ -144,10 +153,18 @@ def test_the_delta_rules_tensors_are_held_to_their_axes_and_dtypes():
                     call(name, {**arguments, key: misfit})
 
 
+def test_the_gradient_of_unit_rows_is_held_to_their_axes_and_dtype():
+    name, arguments = recorded(unit_rows)[1]
+    call(name, arguments)
+    for misfit in misfits(arguments["d_out"]):
+        with pytest.raises((TypeError, ValueError), match=r"^heedful::"):
+            call(name, {**arguments, "d_out": misfit})
+
+
 def test_the_examples_and_the_declarations_cover_every_array():
     given = {}
     for name, arguments in (
-        recorded(example)[0] for example in (exact, functions, delta, packed, paged, linear, neighborhood)
+        recorded(example)[0] for example in (exact, functions, delta, packed, paged, linear, neighborhood, unit_rows)
     ):
         given.setdefault(name, set()).update(key for key, x in arguments.items() if torch.is_tensor(x))
     for name, operation in OPERATIONS.items():

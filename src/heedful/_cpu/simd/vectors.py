@@ -1,7 +1,8 @@
 """Vectors of one register's width, and the operations on them."""
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
@@ -159,10 +160,14 @@ def select(b: Builder, condition: Mask, if_true: Vec, if_false: Vec) -> Vec:
     return b.select(condition, if_true, if_false)
 
 
+def _emit_maximum(b: Builder, x: Any, y: Any) -> Any:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
 @primitive
 def maximum(b: Builder, x: Vec, y: Vec) -> Vec:
     """The larger value; `y` where either is NaN."""
-    return b.select(b.fcmp_ordered(">", x, y), x, y)
+    return _emit_maximum(b, x, y)
 
 
 @primitive
@@ -229,7 +234,7 @@ def lane_sum(b: Builder, x: Vec) -> float:
 @primitive
 def lane_maximum(b: Builder, x: Vec) -> float:
     """Of lanes that hold no NaN."""
-    return _emit_fold(b, x, lambda y, z: b.select(b.fcmp_ordered(">", y, z), y, z))
+    return _emit_fold(b, x, functools.partial(_emit_maximum, b))
 
 
 @primitive
@@ -249,14 +254,24 @@ def transpose_square(b: Builder, target: Floats, target_stride: int, source: Flo
         emit_store(b, target, b.mul(target_stride, I64(row)), value)
 
 
+def _emit_four_folds(b: Builder, target: Any, vectors: Sequence[Any], combine: Callable[[Any, Any], Any]) -> None:
+    pairs = [combine(*_swap_blocks(b, vectors[first], vectors[first + 1], 1)) for first in (0, 2)]
+    folds = combine(*_swap_blocks(b, pairs[0], pairs[1], 2))
+    for size in _BLOCK_SIZES[2:]:
+        folds = combine(folds, b.shuffle_vector(folds, folds, WORDS([lane ^ size for lane in range(LANES)])))
+    emit_store(b, target, I64(0), b.shuffle_vector(folds, folds, ir.VectorType(I32, 4)([0, 1, 2, 3])))
+
+
 @primitive
 def store_sums(b: Builder, target: Floats, w: Vec, x: Vec, y: Vec, z: Vec) -> None:
     """Write four floats, the sum over the lanes of each vector. The four share their shuffles."""
-    pairs = [b.fadd(*_swap_blocks(b, first, second, 1)) for first, second in ((w, x), (y, z))]
-    sums = b.fadd(*_swap_blocks(b, pairs[0], pairs[1], 2))
-    for size in _BLOCK_SIZES[2:]:
-        sums = b.fadd(sums, b.shuffle_vector(sums, sums, WORDS([lane ^ size for lane in range(LANES)])))
-    emit_store(b, target, I64(0), b.shuffle_vector(sums, sums, ir.VectorType(I32, 4)([0, 1, 2, 3])))
+    _emit_four_folds(b, target, (w, x, y, z), b.fadd)
+
+
+@primitive
+def store_maxima(b: Builder, target: Floats, w: Vec, x: Vec, y: Vec, z: Vec) -> None:
+    """Likewise, of lanes that hold no NaN."""
+    _emit_four_folds(b, target, (w, x, y, z), functools.partial(_emit_maximum, b))
 
 
 @primitive

@@ -19,7 +19,7 @@ from heedful._ops.dispatch import Explanation, always_runs_on_cpu, compute, expl
 Window = tuple[int | None, int | None]
 
 
-def _run(framework: Framework, call: AttentionCall, return_lse: Any, backend: Any) -> Any:
+def run_attention(framework: Framework, call: AttentionCall, return_lse: Any, backend: Any) -> Any:
     outputs = compute(framework, EXACT, call, lse_if(return_lse), backend)
     return (outputs.out, outputs.lse[..., 0]) if return_lse else outputs.out
 
@@ -101,7 +101,7 @@ def attention(
     framework = framework_of(q)
     scores = scale, softcap, alibi, sinks, dropout, seed
     call = dense_call(framework, q, k, v, mask, key_mask, bias, causal, window, q_offset, *scores, layout, score_mod)
-    return _run(framework, call, return_lse, backend)
+    return run_attention(framework, call, return_lse, backend)
 
 
 def varlen_attention(
@@ -131,7 +131,7 @@ def varlen_attention(
     framework = framework_of(q)
     scores = scale, softcap, alibi, sinks, dropout, seed
     call = packed_call(framework, q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, *scores)
-    return _run(framework, call, return_lse, backend)
+    return run_attention(framework, call, return_lse, backend)
 
 
 _OPTION_NAMES = tuple(inspect.unwrap(attention).__kwdefaults__)

@@ -94,6 +94,9 @@ def samples() -> dict[str, Sample]:
             {**_qkv(1, 15, 14, 2, 24), "rpb": (2, 9, 9)},
             {"kernel_size": 5, "dilation": 2, "key_mask": padding(1, 15, 14)},
         ),
+        "neighborhood, small windows": Sample(
+            neighborhood_attention, {**_qkv(1, 15, 14, 2, 24), "rpb": (2, 5, 5)}, {"kernel_size": 3}
+        ),
         "neighborhood, 3-D": Sample(
             neighborhood_attention, {**_qkv(1, 5, 6, 7, 2, 24), **extras}, {"kernel_size": 4, "stride": 2}
         ),

@@ -3,7 +3,7 @@
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.lookahead import prefetch_operand
-from heedful._cpu.simd.memory import Floats, Longs
+from heedful._cpu.simd.memory import Floats, Longs, address_of
 from heedful._cpu.simd.rows import copy_plain_row, fill, is_plain, read_row, transpose, write_row
 from heedful._cpu.simd.vectors import fma, larger, load, smaller, store, whole_vectors
 from heedful._cpu.target import LANES, PANEL
@@ -60,6 +60,11 @@ def write_rows(
 ) -> None:
     """The reverse of `read_rows`."""
     address, stride = rows_address(job, work, operand) + first * operand.column_stride, whole_vectors(count)
+    if is_plain(operand, count) and not add:
+        for lane in range(tile.count):
+            target = Floats(address + row_offset(operand, tile, lane))
+            copy_plain_row(target, address_of(source + lane * stride), count, factors[lane])
+        return
     for lane in range(tile.count):
         place = address + row_offset(operand, tile, lane)
         write_row(operand, place, source + lane * stride, count, factors[lane], add)

@@ -272,13 +272,13 @@ def _prepare(job: AttentionJob, work: Workspace) -> None:
 
 
 @inline
-def _no_extension(job: AttentionJob) -> int:
+def no_extension(job: AttentionJob) -> int:
     return 0
 
 
 def kernel_over(
     run_item: Callable[[AnyJob, Workspace, int], None],
-    extension_bytes: Callable[[AttentionJob], int] = _no_extension,
+    extension_bytes: Callable[[AttentionJob], int] = no_extension,
 ) -> Callable[[Queue, AnyJob, Arena], None]:
     """The kernel that gives each thread a workspace and calls `run_item` until the queue is empty."""
     differentiates, has_tangents = (issubclass(run_item.__annotations__["job"], x) for x in (BackwardJob, TangentJob))

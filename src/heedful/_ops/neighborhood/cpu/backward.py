@@ -28,7 +28,7 @@ def add_to_entries(work: Workspace, tile: Tile) -> None:
 
 
 @helper
-def _write_entries(job: BackwardJob, work: Workspace) -> None:
+def write_entries(job: BackwardJob, work: Workspace) -> None:
     """Once for each box: a long sum of short ones has less rounding error."""
     box, stride, d_rpb = box_of(work), whole_vectors(map_of(job).entries), map_of(job).d_rpb
     for member in range(job.group):
@@ -68,7 +68,7 @@ def end_block(job: BackwardJob, work: Workspace, extra: bool) -> None:
         return
     add_slot_gradients(job, work, job.d_k, job.d_v, 0)
     if map_of(job).d_rpb.given and work.block.start + work.block.span == halo_size(box_of(work)):
-        _write_entries(job, work)
+        write_entries(job, work)
 
 
 @inline

@@ -6,14 +6,22 @@ from typing import Annotated
 from heedful._cpu.compiler.language import helper, inline, typed_like
 from heedful._cpu.runtime.jobs import Operand, Queue
 from heedful._cpu.simd.arena import Arena
-from heedful._cpu.simd.memory import Floats, Ints, Longs
+from heedful._cpu.simd.memory import CACHE_LINE, Floats, Ints, Longs
 from heedful._cpu.simd.records import Record, extension_as, record, records_in_numbers, size_of
 from heedful._cpu.simd.rows import fill, read_row
 from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
 from heedful._cpu.target import PANEL
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob
 from heedful._ops.attention.cpu.tiles import read_head_options
-from heedful._ops.attention.cpu.workspace import AnyJob, Workspace, kernel_over, sample_address, select_problem, tile_at
+from heedful._ops.attention.cpu.workspace import (
+    AnyJob,
+    Workspace,
+    kernel_over,
+    no_extension,
+    sample_address,
+    select_problem,
+    tile_at,
+)
 from heedful._ops.neighborhood.cpu.job import Axis, MapJob
 
 _axis_in, _as_map_job = records_in_numbers(Axis), extension_as(MapJob)
@@ -29,6 +37,7 @@ class Box(Record):
     queries: Annotated[Longs, 3]
     first_key: Annotated[Longs, 3]
     keys: Annotated[Longs, 3]
+    follows: bool  # the item's last box had the same lattice, and the same range on the first axis
     slot_places: Annotated[Ints, 3 * BLOCK_KEYS]  # (axis, slot)
     slot_entries: Annotated[Ints, BLOCK_KEYS]  # a pair's entry in `rpb` is its slot's plus its lane's
     pair_entries: Annotated[Ints, BLOCK_KEYS * PANEL]  # a panel of those, which `hide_others` fills
@@ -39,6 +48,7 @@ class Box(Record):
     d_rpb: Floats
     t_rpb: Floats
     spare_entry: int
+    scratch: int  # the address of the room that the kernel asked for
 
 
 @record
@@ -98,6 +108,9 @@ def _select_range(job: AttentionJob, box: Box, index: int, first: int, end: int)
     box.first_query[index], box.queries[index] = first, smaller(axis.box, end - first)
     box.first_key[index] = _window(axis, places, first)[0]
     box.keys[index] = _window(axis, places, first + box.queries[index] - 1)[1] - box.first_key[index]
+    if map_of(job).in_quads and index > 0:  # their sections keep one size, at the borders too
+        box.keys[index] = smaller(axis.kernel + axis.box - 1, places)
+        box.first_key[index] = smaller(box.first_key[index], places - box.keys[index])
 
 
 @inline
@@ -145,8 +158,8 @@ def _table_floats(job: AttentionJob) -> int:
 
 
 @inline
-def _extension_bytes(job: AttentionJob) -> int:
-    return _BOX_BYTES + job.chunk_tiles * _REACH_BYTES + 3 * 4 * _table_floats(job)
+def _shared_bytes(job: AttentionJob) -> int:
+    return (_BOX_BYTES + job.chunk_tiles * _REACH_BYTES + 3 * 4 * _table_floats(job) + CACHE_LINE - 1) & -CACHE_LINE
 
 
 @helper
@@ -163,8 +176,9 @@ def _start_item(job: AttentionJob, work: Workspace, item: int) -> None:
     box = box_of(work)
     box.part, box.spare_entry = item % map_of(job).parts, _table_floats(job) - PANEL
     box.rpb = Floats(work.extension + _BOX_BYTES + job.chunk_tiles * _REACH_BYTES)
+    box.scratch = work.extension + _shared_bytes(job)
     inner = axis_at(job, map_of(job).axis_count - 1)
-    box.next_box = inner.box * inner.dilation
+    box.next_box = inner.box * inner.dilation * inner.token_step
     box.d_rpb, box.t_rpb = box.rpb + _table_floats(job), box.rpb + 2 * _table_floats(job)
     fill(box.rpb, 3 * _table_floats(job), 0.0)
     _read_tables(job, work, box.rpb, map_of(job).rpb)
@@ -179,8 +193,14 @@ def _select_lattice(job: AttentionJob, box: Box, lattice: int) -> None:
         box.places[index] = (axis.length - box.lattice[index] + axis.dilation - 1) // axis.dilation
 
 
-def kernel_over_boxes(run_box: Callable[[AnyJob, Workspace], None]) -> Callable[[Queue, AnyJob, Arena], None]:
+def kernel_over_boxes(
+    run_box: Callable[[AnyJob, Workspace], None], scratch_bytes: Callable[[AttentionJob], int] = no_extension
+) -> Callable[[Queue, AnyJob, Arena], None]:
     """The kernel that calls `run_box` for each box of each item, with its tiles dealt."""
+
+    @inline
+    def extension_bytes(job: AttentionJob) -> int:
+        return _shared_bytes(job) + scratch_bytes(job)
 
     @helper
     @typed_like(run_box)
@@ -194,6 +214,7 @@ def kernel_over_boxes(run_box: Callable[[AnyJob, Workspace], None]) -> Callable[
             end = smaller(start + map_of(job).band, box.places[0])
             for a in range(start, end, outer.box):
                 _select_range(job, box, 0, a, end)
+                box.follows = False
                 for b in range(0, box.places[1], middle.box):
                     _select_range(job, box, 1, b, box.places[1])
                     for c in range(0, box.places[2], inner.box):
@@ -201,6 +222,7 @@ def kernel_over_boxes(run_box: Callable[[AnyJob, Workspace], None]) -> Callable[
                             _select_range(job, box, 2, c, box.places[2])
                             _deal_tiles(job, work)
                             run_box(job, work)
+                            box.follows = True
                         count += 1
 
-    return kernel_over(run_item, _extension_bytes)
+    return kernel_over(run_item, extension_bytes)

@@ -40,7 +40,8 @@ def halo_run(job: AttentionJob, box: Box, index: int, end: int) -> tuple[int, in
 
 
 @inline
-def _entry(job: AttentionJob, index: int, place: int) -> int:
+def entry_of_key(job: AttentionJob, index: int, place: int) -> int:
+    """What its place on one axis adds to a pair's entry in `rpb`."""
     axis = axis_at(job, index)
     return (place + axis.kernel - 1) * axis.entry_step
 
@@ -62,7 +63,7 @@ def select_halo_block(job: AttentionJob, work: Workspace, start: int) -> None:
         x, y, z, run = halo_run(job, box, index, end)
         token = token_offset(job, box, 0, x) + token_offset(job, box, 1, y) + token_offset(job, box, 2, z)
         entry, place = (
-            _entry(job, 0, x) + _entry(job, 1, y) + _entry(job, 2, z),
+            entry_of_key(job, 0, x) + entry_of_key(job, 1, y) + entry_of_key(job, 2, z),
             x if last == 0 else y if last == 1 else z,
         )
         for along in range(run):

@@ -6,6 +6,8 @@ from heedful._cpu.runtime.jobs import Job, Numbers
 from heedful._ops.attention.cpu.job import TangentJob
 from heedful._ops.neighborhood.spec import SIGNATURE
 
+QUAD = 4  # the queries that the kernels in `quads` take at a time
+
 
 class Axis(NamedTuple):
     """A Window, and what the kernels need beside it."""
@@ -38,3 +40,9 @@ class MapJob(Job, operands=_OWN_OPERANDS):
     shares_boxes: bool
     phases: int
     phase: int = 0
+    in_quads: bool = False  # the rest are only for those kernels
+    corner: int = 0  # tokens from a query to the last key of its window, away from the borders
+    halo_slots: int = 0  # room for a box's; this and the next two are whole vectors
+    quad_slots: int = 0
+    bias_stride: int = 0
+    members: int = 0  # rows for each place on the first axis

@@ -1,6 +1,5 @@
-"""The host's side of neighborhood attention: the shapes of boxes and tiles, work items and jobs."""
+"""The host's side of neighborhood attention: boxes, work items and jobs."""
 
-import functools
 import itertools
 import math
 from collections.abc import Collection
@@ -9,63 +8,52 @@ from typing import NamedTuple
 from heedful._core.arrays import Array, Arrays
 from heedful._core.operands import ArrayType
 from heedful._core.operation import Wanted
-from heedful._core.signature import gradients_in
+from heedful._core.signature import Takes, gradients_in
 from heedful._core.strides import ceil_div
 from heedful._cpu.runtime.jobs import Numbers
 from heedful._cpu.runtime.kernel import Kernel
-from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.plans import Plans, output_results, tangent_results
 from heedful._cpu.runtime.programs import FLOPS_PER_LAUNCH, Program, Stage
-from heedful._cpu.target import LANES, PANEL, TARGET
+from heedful._cpu.target import LANES, TARGET, padded
 from heedful._ops.attention.cpu.job import AttentionJob, BackwardJob, ForwardJob, TangentJob
 from heedful._ops.attention.cpu.plan import ITEMS_PER_THREAD, job_for
-from heedful._ops.neighborhood.cpu.job import Axis, MapJob
+from heedful._ops.neighborhood.cpu.job import QUAD, Axis, MapJob
+from heedful._ops.neighborhood.cpu.tilings import Tiling, choose_tiling, halo, longest_lattice
 from heedful._ops.neighborhood.spec import SIGNATURE, NeighborhoodCall, Window
 
 FORWARD = Kernel("heedful._ops.neighborhood.cpu.forward", "neighborhood_forward")
 BACKWARD = Kernel("heedful._ops.neighborhood.cpu.backward", "neighborhood_backward")
+QUADS_FORWARD = Kernel("heedful._ops.neighborhood.cpu.quads.forward", "neighborhood_quads_forward")
+QUADS_BACKWARD = Kernel("heedful._ops.neighborhood.cpu.quads.backward", "neighborhood_quads_backward")
 TANGENTS = Kernel("heedful._ops.neighborhood.cpu.forward_mode", "neighborhood_tangents")
 HESSIAN = Kernel("heedful._ops.neighborhood.cpu.forward_mode", "neighborhood_hessian")
 
-# Rough costs, in units of one query against one key.
-_STAGING_A_KEY, _BROADCASTING_A_KEY, _STARTING_A_TILE = 8, 1.5, 200
-_ONE_VECTOR_TILE = 1.1 if TARGET.shape.heights[0] >= 8 else 1.3  # fewer sums cannot hide their additions' latency
 _DEEPEST_BOX = 64  # so that a halo is still in the cache when the next box needs it
+_QUADS_TAKE = Takes(SIGNATURE, "rpb lengths kernels dilations strides causal scale first_query first_key heads_last")
 
 
-def _places(window: Window) -> int:
-    """The length of the axis's longest lattice."""
-    return ceil_div(window.length, window.dilation)
+def _three_windows(call: NeighborhoodCall) -> tuple[Window, ...]:
+    return (*call.windows, *[Window(1, 1, 1, 1, 0)] * 2)[:3]
 
 
-def _halo(window: Window, queries: int) -> int:
-    """How many keys a run of queries can reach."""
-    aligned = queries % window.stride == 0 or window.stride % queries == 0
-    windows = ceil_div(queries, window.stride) + (0 if aligned else 1)
-    return min(window.kernel + (windows - 1) * window.stride, _places(window))
+def _tiling_for(call: NeighborhoodCall, may_use_quads: bool) -> Tiling:
+    group, dims = call.q.shape[-3] // call.k.shape[-3], padded(call.q.shape[-1]) + padded(call.v.shape[-1])
+    return choose_tiling(_three_windows(call), group, dims, may_use_quads and not _QUADS_TAKE.untaken(call))
 
 
-@functools.lru_cache(PROGRAMS_KEPT)
-def _choose_tile(windows: tuple[Window, ...], group: int) -> tuple[int, int, int, int]:
-    """The rows of a tile, its extent on the last two axes, and the keys that it reaches: whichever cost least."""
-    first, *others = windows
-    choices = []
-    for extents in itertools.product(*(range(1, min(_places(window), PANEL) + 1) for window in others)):
-        section = math.prod(extents) * group
-        if math.prod(extents) > PANEL:
-            continue
-        reach = math.prod(map(_halo, others, extents))
-        boxes = math.prod(map(ceil_div, map(_places, others), extents))
-        for rows in range(LANES, PANEL + 1, LANES):
-            straddles = rows % section != 0 and section % rows != 0
-            keys = reach * _halo(first, ceil_div(rows, section) + straddles)
-            tile_cost = (
-                keys * (rows * (_ONE_VECTOR_TILE if rows == LANES else 1) + _BROADCASTING_A_KEY) + _STARTING_A_TILE
-            )
-            box_cost = ceil_div(_places(first) * section, rows) * tile_cost + _places(first) * reach * _STAGING_A_KEY
-            choices.append((boxes * box_cost, rows, extents[0], extents[1], keys))
-    return min(choices)[1:]
+def _quad_fields(windows: tuple[Window, ...], axes: list[Axis], group: int) -> dict[str, int]:
+    depth, *others = (halo(window, axis.box) for window, axis in zip(windows, axes, strict=True))
+    section, kernel = math.prod(others), windows[0].kernel
+    return {
+        "in_quads": True,
+        "corner": sum((axis.kernel - 1) // 2 * axis.dilation * axis.token_step for axis in axes if not axis.causal),
+        # A vector beyond the last key, and an odd number in all, so that the columns fall in different cache sets.
+        "halo_slots": (ceil_div(depth * section, LANES) + 1 | 1) * LANES,
+        "quad_slots": padded((kernel + QUAD - 1) * section),
+        "bias_stride": padded((2 * (kernel + QUAD) - 3) * section + LANES),
+        "members": axes[1].box * axes[2].box * group,
+    }
 
 
 class _Schedule(NamedTuple):
@@ -77,15 +65,16 @@ class _Schedule(NamedTuple):
     item_flops: float
 
 
-def _schedule(call: NeighborhoodCall, threads: int, backward: bool) -> _Schedule:
+def _schedule(call: NeighborhoodCall, tiling: Tiling, threads: int, backward: bool) -> _Schedule:
     """An item is a problem's *band* of the first axis. Backward, neighboring bands add to the same keys' gradients, so
     they run in different phases: usually two, for the even and the odd ones. With too few bands, items share out
     each one's boxes; backward, only its lattices, which never meet.
     """
-    windows = (*call.windows, *[Window(1, 1, 1, 1, 0)] * 2)[:3]
+    in_map = _three_windows(call)
+    windows = tuple(in_map[axis] for axis in tiling.order)
     problems, group = math.prod(call.k.shape[:-2]), call.q.shape[-3] // call.k.shape[-3]
-    tile_rows, middle, last, keys = _choose_tile(windows, group)
-    section, places, dims = middle * last * group, _places(windows[0]), call.q.shape[-1] + call.v.shape[-1]
+    tile_rows, middle, last, keys = tiling[:4]
+    section, places, dims = middle * last * group, longest_lattice(windows[0]), call.q.shape[-1] + call.v.shape[-1]
     keys += 0 if call.extra_keys is None else call.extra_keys.shape[-2]
     flops = (5 if backward else 2) * dims * keys * group * call.q.shape[-2]
 
@@ -97,22 +86,25 @@ def _schedule(call: NeighborhoodCall, threads: int, backward: bool) -> _Schedule
     if phases > 1:  # more than two only if a band had to be thin to fit in a launch
         phases = min(1 + ceil_div(2 * windows[0].kernel, band), max(ceil_div(places, band), 2))
     bands, lattices = ceil_div(places, band * phases), math.prod(window.dilation for window in windows)
-    boxes = 1 if backward else math.prod(map(ceil_div, map(_places, windows[1:]), (middle, last)))
+    boxes = 1 if backward else math.prod(map(ceil_div, map(longest_lattice, windows[1:]), (middle, last)))
     shares = min(ceil_div(wanted, bands), lattices * boxes)
     parts = bands * shares
 
     depth = min(TARGET.shape.cache_bytes // (4 * section * dims * (3 if backward else 1)), band)
     if call.q.shape[-2] > windows[0].length:
         depth = min(depth, _DEEPEST_BOX)
+    if tiling.in_quads:  # they keep their whole halo, as rows and as columns, and backward its gradients
+        section_bytes = 4 * dims * halo(windows[1], middle) * halo(windows[2], last) * (3 if backward else 2)
+        depth = min(depth, _DEEPEST_BOX, max(2 * TARGET.shape.cache_bytes // section_bytes, windows[0].kernel))
     depth = max(depth // whole_tiles, 1) * whole_tiles
     axes = [
         Axis(
             *window,
             box,
-            token_step=math.prod(later.length for later in windows[index + 1 :]),
-            entry_step=math.prod(2 * later.kernel - 1 for later in windows[index + 1 :]),
+            token_step=math.prod(later.length for later in in_map[index + 1 :]),
+            entry_step=math.prod(2 * later.kernel - 1 for later in in_map[index + 1 :]),
         )
-        for index, (window, box) in enumerate(zip(windows, (depth, middle, last), strict=True))
+        for index, window, box in zip(tiling.order, windows, (depth, middle, last), strict=True)
     ]
     map_job = MapJob(
         axes=Numbers(itertools.chain(*axes)),
@@ -125,6 +117,7 @@ def _schedule(call: NeighborhoodCall, threads: int, backward: bool) -> _Schedule
         parts=parts,
         shares=shares,
         shares_boxes=not backward,
+        **(_quad_fields(windows, axes, group) if tiling.in_quads else {}),
     )
     chunk_tiles = ceil_div(depth * section, tile_rows)
     return _Schedule(map_job, chunk_tiles, parts, phases, problems * parts, flops / (parts * phases))
@@ -137,19 +130,24 @@ def _stages(kernel: Kernel, kind: type[AttentionJob], call: NeighborhoodCall, sc
 
 
 def _plan_forward(call: NeighborhoodCall, wanted: Wanted, threads: int, facts: None) -> Program:
-    stages = _stages(FORWARD, ForwardJob, call, _schedule(call, threads, backward=False))
+    tiling = _tiling_for(call, may_use_quads=True)
+    schedule = _schedule(call, tiling, threads, backward=False)
+    stages = _stages(QUADS_FORWARD if tiling.in_quads else FORWARD, ForwardJob, call, schedule)
     return Program(stages, output_results(SIGNATURE, call, wanted), threads)
 
 
 def _plan_tangents(call: NeighborhoodCall, threads: int, facts: None) -> Program:
-    stages = _stages(TANGENTS, TangentJob, call, _schedule(call, threads, backward=False))
+    schedule = _schedule(call, _tiling_for(call, may_use_quads=False), threads, backward=False)
+    stages = _stages(TANGENTS, TangentJob, call, schedule)
     return Program(stages, tangent_results(SIGNATURE, call), threads)
 
 
 def _plan_backward(
     call: NeighborhoodCall, saved: Collection[str], wanted: Wanted, threads: int, facts: None
 ) -> Program:
-    schedule = _schedule(call, threads, backward=True)
+    is_second = "t_out" in saved
+    tiling = _tiling_for(call, may_use_quads=not is_second)
+    schedule = _schedule(call, tiling, threads, backward=True)
 
     def for_each_part(heads_like: ArrayType, source: ArrayType) -> Result:
         return result((*heads_like.shape[:-2], schedule.parts * source.shape[-2], source.shape[-1]), zeroed=True)
@@ -166,8 +164,8 @@ def _plan_backward(
     if call.extra_keys is not None:
         results["d_extra_keys"] = for_each_part(call.k, call.extra_keys)
         results["d_extra_values"] = for_each_part(call.v, call.extra_values)
-    kernel, kind = (HESSIAN, TangentJob) if "t_out" in saved else (BACKWARD, BackwardJob)
-    return Program(_stages(kernel, kind, call, schedule), results, threads)
+    kernel = HESSIAN if is_second else QUADS_BACKWARD if tiling.in_quads else BACKWARD
+    return Program(_stages(kernel, TangentJob if is_second else BackwardJob, call, schedule), results, threads)
 
 
 def _sum_parts(arrays: Arrays, call: NeighborhoodCall, results: dict[str, Array], wanted: Wanted) -> dict[str, Array]:

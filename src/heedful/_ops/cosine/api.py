@@ -1,0 +1,34 @@
+"""Cosine attention."""
+
+from typing import Any
+
+from heedful._core.arrays import Array
+from heedful._core.checks import check_flag
+from heedful._frameworks import Framework, framework_of
+from heedful._ops.attention.api import check_option_names, run_attention
+from heedful._ops.attention.options import dense_call
+from heedful._ops.cosine.operation import UNIT_ROWS
+from heedful._ops.cosine.spec import UnitRowsCall
+from heedful._ops.dispatch import choose, compute
+
+
+def _unit_rows(framework: Framework, rows: Array, heads_last: bool, backend: Any) -> Array:
+    call = UnitRowsCall(rows, heads_last)
+    if backend not in (None, "cpu") or choose(framework, UNIT_ROWS, call, (), None) != "cpu":
+        return UNIT_ROWS.reference(framework, call).out
+    out = compute(framework, UNIT_ROWS, call, (), None).out
+    return out.swapaxes(-2, -3) if heads_last else out
+
+
+def cosine_attention(q: Array, k: Array, v: Array, *, scale: float | Array = 10.0, **attention_options: Any) -> Any:
+    """`attention` with the rows of q and k normalised to unit length; a zero row stays zero.
+
+    `scale` is the inverse temperature: a number, or a differentiable array of shape (H,).
+    """
+    check_option_names("cosine_attention", attention_options)
+    return_lse, backend = attention_options.pop("return_lse", False), attention_options.pop("backend", None)
+    framework = framework_of(q)
+    call = dense_call(framework, q, k, v, scale=scale, **attention_options)
+    check_flag("return_lse", return_lse)
+    q, k = (_unit_rows(framework, rows, call.heads_last, backend) for rows in (call.q, call.k))
+    return run_attention(framework, call._replace(q=q, k=k), return_lse, backend)

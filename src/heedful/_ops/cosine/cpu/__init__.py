@@ -1,0 +1,1 @@
+"""Rows of unit length on the CPU, in one pass over memory each way."""
