@@ -12,6 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/bench.installed
 	$(BIN)/heedful bench --quick
 	$(BIN)/heedful profile
+	$(BIN)/heedful profile --generate
 
 test: $(VENV)/dev.installed $(VENV)/natten.built
 	@# Two processes share the cores, so neither's idle threads may spin. Inductor compiles scalar code much sooner.

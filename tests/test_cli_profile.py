@@ -40,6 +40,12 @@ def test_the_built_in_encoder_on_texts_with_a_page(tmp_path):
     assert all("padding (6 of 16)" in text for text in (result.stdout, (tmp_path / "page.html").read_text()))
 
 
+def test_the_built_in_decoder_generates(monkeypatch):
+    monkeypatch.setattr(loading, "_DECODER", loading._DECODER | {"vocab_size": 99, "num_hidden_layers": 1})
+    report = profiled("--generate", "--new-tokens", 2, "--length", 6)
+    assert [calls["keys"] for calls in report["baseline"]["calls"]] == [6, 7]
+
+
 def test_texts_are_sorted_into_batches_for_inference(tmp_path):
     (tmp_path / "texts").write_text("\n".join("x" * length for length in (2, 9, 3, 8, 1)))
     report = profiled("--texts", tmp_path / "texts", "--batch", 2)
@@ -182,7 +188,8 @@ def test_new_tokens_that_leave_no_room(tmp_path):
         (["gpt2", "--length", "2000"], "the model rejects its inputs"),
         (["gpt2", "--texts", "text"], "needs a tokenizer"),
         (["remote"], "pass --trust-remote-code"),
-        (["--generate"], "--generate does not apply"),
+        (["--generate", "--texts", "text"], "--texts does not apply"),
+        (["--trust-remote-code"], "--trust-remote-code does not apply"),
         (["--device", "cuda:99"], "'cuda:99' is not available"),
         pytest.param(["--batch", "100000", "--length", "1000"], "does not fit in memory", marks=pytest.mark.exhaustive),
         (["--batch", "10000000", "--length", "10000000"], "does not fit in memory"),

@@ -8,9 +8,12 @@ from gpu_bridge import DEVICE, prepare_interpreter
 from gpu_calls import calls
 
 import heedful
+from heedful._frameworks import framework_of
 from heedful._frameworks.torch import first_use, gpu, gpu_verdicts, tuning
 from heedful._gpu import devices, samples, trust
 from heedful._ops import dispatch
+from heedful._ops.attention.options import dense_call
+from heedful.distributed._blocks import block_gradients, block_results
 
 launch = pytest.importorskip("heedful._gpu.launch")
 plan = pytest.importorskip("heedful._ops.attention.triton.plan")
@@ -111,6 +114,21 @@ def test_a_wrong_kernel_warns_and_falls_back(kernel, result, factor, words, comp
     torch.testing.assert_close(found, [expected] * 2, atol=1e-5, rtol=0)
     assert [words in str(each.message) for each in caught if "falling back" in str(each.message)] == [True]
     assert found[0][0].is_contiguous()
+
+
+@warns
+@pytest.mark.usefixtures("small_samples")
+def test_a_rings_block_that_falls_back_keeps_its_share_of_the_softmax(monkeypatch):
+    q, k, v = inputs = rows()
+    out, (_, d_k, _) = with_gradients(attend, inputs, backend="reference")
+    whole = dense_call(framework_of(q), q.detach(), k.detach(), v.detach(), softcap=3.0, layout="blhd")
+    whole = whole._replace(heads_last=False)
+    stats, out = block_results(whole, "reference")[1], out.detach().transpose(1, 2)
+    half = whole._replace(k=whole.k[..., :10, :], v=whole.v[..., :10, :])
+    spoil(monkeypatch, "attention_backward_keys", "d_v", torch.nan)
+    with pytest.warns(heedful.FallbackWarning):
+        found = block_gradients(half, None, (out, stats, out.cos(), torch.zeros_like(stats[..., :1])), ())
+    torch.testing.assert_close(found["k"].transpose(1, 2), d_k[:, :10], atol=1e-5, rtol=0)
 
 
 @warns

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from processes import python
 
 import heedful
 from heedful._cpu.runtime import verdicts
@@ -49,3 +50,20 @@ def test_on_apple_silicon_short_inputs_are_timed_near_their_own_size(triple, tok
     for is_decoder in False, True:
         assert steps.prefers_kernels(torch.float32, Packing(1, tokens, None, is_decoder), is_decoder) == is_ours
     assert steps.prefers_kernels(torch.float32, Packing(tokens, 1, None, True), is_decoder=True)
+
+
+def test_on_apple_silicon_float32_attention_goes_to_whichever_was_timed_faster():
+    python(
+        """
+        from unittest import mock
+        import torch, heedful
+        from heedful._cpu.target import Target
+
+        with mock.patch.object(Target, "is_apple_silicon", True):
+            from heedful._ops.attention.native import preference
+        x = torch.randn(1, 2, 128, 16)
+        for sdpa_wins, backend in (True, "native"), (False, "cpu"):
+            with mock.patch.object(preference, "_sdpa_wins", return_value=sdpa_wins):
+                assert heedful.explain(x, x, x).backend == backend
+        """
+    )

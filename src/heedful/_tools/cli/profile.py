@@ -71,7 +71,7 @@ def read_texts(path: Path, encoding: str | None = None) -> list[str]:
 
 def profile(
     model: Annotated[
-        str | None, typer.Argument(help="A hub id, a folder, or package.module:function. Default: a built-in encoder.")
+        str | None, typer.Argument(help="A hub id, a folder, or package.module:function. Default: a built-in model.")
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Samples in a batch. Default: 8, or 32 texts.")] = None,
     length: Annotated[
@@ -110,7 +110,7 @@ def profile(
     warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
     count = (new_tokens or 16) if generate else None
     request = loading.Request(batch, length, sentences, count, trust_remote_code, _say, sorts=not (train or generate))
-    title = model or "a built-in encoder"
+    title = model or f"a built-in {'decoder' if generate else 'encoder'}"
     with memory_limited(device in (None, "cpu")), stages(1 + len(session.STAGES) + explore, 9) as progress:
         progress.begin("loading")
         with session.fitting(f"{title}, with its inputs, does not fit in memory"):

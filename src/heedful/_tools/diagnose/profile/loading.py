@@ -23,6 +23,15 @@ _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _BATCH, _LENGTH, _TEXTS_IN_A_BATCH, _MOST_BATCHES, _TARGET_TOKENS = 8, 128, 32, 8, 32
 _POSITION_COUNTS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
 _UNLIMITED = 10**9  # a tokenizer without a limit reports 1e30
+_DECODER = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
 
 
 @dataclass(frozen=True)
@@ -85,8 +94,21 @@ def _sorted(inputs: dict[str, Tensor], request: Request) -> Any:
     return batches[0]._replace(later=tuple(batches[1:]))
 
 
+def _built_in_decoder(request: Request) -> Loaded:
+    """A Llama of SmolLM2-135M's size, with random weights."""
+    request.refuse("the built-in decoder has no tokenizer; name a model", "texts")
+    transformers, shape = _transformers("--generate"), (request.batch or 1, request.length or _LENGTH)
+    transformers.logging.set_verbosity_error()
+    positions = shape[1] + (request.generate or 0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_DECODER, max_position_embeddings=positions))
+    ids = torch.randint(model.config.vocab_size, shape)
+    return Loaded(model.eval(), {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+
+
 def _built_in(request: Request) -> Loaded:
-    request.refuse("the built-in model is an encoder of heedful's own; name a model", "generate", "trust_remote_code")
+    request.refuse("the built-in models have no code of their own; name a model", "trust_remote_code")
+    if request.generate:
+        return _built_in_decoder(request)
     length = request.length or _LENGTH
     if request.texts:
         texts = [text.encode() for text in request.chosen_texts]
@@ -100,12 +122,12 @@ def _built_in(request: Request) -> Loaded:
     return Loaded(BuiltInEncoder(), _sorted(inputs, request))
 
 
-def _transformers() -> Any:
+def _transformers(wanted_by: str = "a hub id or a folder") -> Any:
     try:
         return importlib.import_module("transformers")
     except ImportError as error:
         raise RuntimeError(
-            'a hub id or a folder needs Transformers, which is not installed; run pip install ".[hf]" in the clone'
+            f'{wanted_by} needs Transformers, which is not installed; run pip install ".[hf]" in the clone'
         ) from error
 
 
