@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.runtime.jobs import BFLOAT16, FLOAT16, FLOAT32, Operand
-from heedful._cpu.simd.dtypes import HAS_MASKS, element_bytes, read_at_most
+from heedful._cpu.simd.dtypes import HAS_MASKS, element_bytes, read_at_most, read_vector
 from heedful._cpu.simd.memory import Floats, address_of, prefetch
 from heedful._cpu.simd.rows import fill
 from heedful._cpu.simd.vectors import Vec, fma, larger, load, smaller, splat, store, store_sums, whole_vectors
@@ -16,8 +16,17 @@ from heedful._ops.attention.cpu.workspace import Workspace
 
 _BYTES_AHEAD = 16384
 
+
+class Kind(NamedTuple):
+    """Of the rows that are streamed."""
+
+    dtype: int
+    is_ragged: bool  # they end inside a vector
+
+
 # (work, the rows' address, stride, length and dtype, the few rows or their sums, their number, scores or weights)
 Loop = Callable[[Workspace, int, int, int, int, Floats, int, Floats], None]
+LoopOfKind = Callable[[Workspace, int, int, int, Kind, Floats, int, Floats], None]
 Product = Callable[[AttentionJob, Workspace, Operand, int, Floats, int, Floats], None]
 # From (work, the rows' address and stride, the usual distance to prefetch at, a slot) to its row's address and distance
 RowAt = Callable[[Workspace, int, int, int, int], tuple[int, int]]
@@ -33,10 +42,10 @@ class Loops(NamedTuple):
 
 
 @inline
-def _stream(address: int, dtype: int, left: int, ahead: int) -> Vec:
+def _stream(address: int, kind: Kind, left: int, ahead: int) -> Vec:
     """Read a vector and ask for one some rows below. Spread so evenly, the requests keep memory always busy."""
     prefetch(address + ahead)
-    return read_at_most(address, dtype, left)
+    return read_at_most(address, kind.dtype, left) if kind.is_ragged else read_vector(address, kind.dtype)
 
 
 @inline
@@ -55,12 +64,12 @@ def _listed(work: Workspace, first: int, stride: int, ahead: int, slot: int) -> 
     return address, work.block.row_prefetches[slot] - address
 
 
-def _one_row_dots(row_at: RowAt) -> Loop:
+def _one_row_dots(row_at: RowAt) -> LoopOfKind:
     @inline
     def loop(
-        work: Workspace, keys: int, stride: int, count: int, dtype: int, row: Floats, _: int, scores: Floats
+        work: Workspace, keys: int, stride: int, count: int, kind: Kind, row: Floats, _: int, scores: Floats
     ) -> None:
-        size, last, ahead = element_bytes(dtype), work.seen.count - 1, _ahead(stride, count, dtype)
+        size, last, ahead = element_bytes(kind.dtype), work.seen.count - 1, _ahead(stride, count, kind.dtype)
         for slot in range(0, last + 1, 4):
             first, first_ahead = row_at(work, keys, stride, ahead, slot)
             second, second_ahead = row_at(work, keys, stride, ahead, smaller(slot + 1, last))
@@ -69,28 +78,28 @@ def _one_row_dots(row_at: RowAt) -> Loop:
             a = b = c = d = splat(0.0)
             for column in range(0, count, LANES):
                 x, offset, left = load(row, column), column * size, count - column
-                a = fma(_stream(first + offset, dtype, left, first_ahead), x, a)
-                b = fma(_stream(second + offset, dtype, left, second_ahead), x, b)
-                c = fma(_stream(third + offset, dtype, left, third_ahead), x, c)
-                d = fma(_stream(fourth + offset, dtype, left, fourth_ahead), x, d)
+                a = fma(_stream(first + offset, kind, left, first_ahead), x, a)
+                b = fma(_stream(second + offset, kind, left, second_ahead), x, b)
+                c = fma(_stream(third + offset, kind, left, third_ahead), x, c)
+                d = fma(_stream(fourth + offset, kind, left, fourth_ahead), x, d)
             store_sums(scores + slot, a, b, c, d)
 
     return loop
 
 
-def _panel_dots(row_at: RowAt) -> Loop:
+def _panel_dots(row_at: RowAt) -> LoopOfKind:
     @inline
     def loop(
-        work: Workspace, keys: int, stride: int, count: int, dtype: int, rows: Floats, lanes: int, scores: Floats
+        work: Workspace, keys: int, stride: int, count: int, kind: Kind, rows: Floats, lanes: int, scores: Floats
     ) -> None:
-        width, size, ahead = whole_vectors(count), element_bytes(dtype), _ahead(stride, count, dtype)
+        width, size, ahead = whole_vectors(count), element_bytes(kind.dtype), _ahead(stride, count, kind.dtype)
         for slot in range(work.seen.count):
             address, own_ahead = row_at(work, keys, stride, ahead, slot)
             for lane in range(0, lanes, 4):  # rows past the last give scores that are never read
                 q = rows + lane * width
                 a = b = c = d = splat(0.0)
                 for column in range(0, count, LANES):
-                    key = _stream(address + column * size, dtype, count - column, own_ahead)
+                    key = _stream(address + column * size, kind, count - column, own_ahead)
                     a, b = fma(key, load(q, column), a), fma(key, load(q + width, column), b)
                     c, d = fma(key, load(q + 2 * width, column), c), fma(key, load(q + 3 * width, column), d)
                 store_sums(scores + (slot * PANEL + lane), a, b, c, d)
@@ -98,15 +107,15 @@ def _panel_dots(row_at: RowAt) -> Loop:
     return loop
 
 
-def _weighted_sums(row_at: RowAt, step: int) -> Loop:
+def _weighted_sums(row_at: RowAt, step: int) -> LoopOfKind:
     """For weights that lie `step` apart from key to key."""
 
     @inline
     def loop(
-        work: Workspace, values: int, stride: int, count: int, dtype: int, sums: Floats, lanes: int, weights: Floats
+        work: Workspace, values: int, stride: int, count: int, kind: Kind, sums: Floats, lanes: int, weights: Floats
     ) -> None:
-        width, size, last = whole_vectors(count), element_bytes(dtype), work.seen.count - 1
-        ahead, zeros = _ahead(stride, count, dtype), address_of(work.zeros)
+        width, size, last = whole_vectors(count), element_bytes(kind.dtype), work.seen.count - 1
+        ahead, zeros = _ahead(stride, count, kind.dtype), address_of(work.zeros)
         if work.seen.count % 4:  # make up the last four with weights and values of zero
             fill(weights + work.seen.count * step, -work.seen.count % 4 * step, 0.0)
         for slot in range(0, last + 1, 4):
@@ -117,10 +126,10 @@ def _weighted_sums(row_at: RowAt, step: int) -> Loop:
             fourth, fourth_ahead = row_at(work, values, stride, ahead, slot + 3) if slot + 3 <= last else (zeros, ahead)
             for column in range(0, count, LANES):
                 offset, left = column * size, count - column
-                a = _stream(first + offset, dtype, left, first_ahead)
-                b = _stream(second + offset, dtype, left, second_ahead)
-                c = _stream(third + offset, dtype, left, third_ahead)
-                d = _stream(fourth + offset, dtype, left, fourth_ahead)
+                a = _stream(first + offset, kind, left, first_ahead)
+                b = _stream(second + offset, kind, left, second_ahead)
+                c = _stream(third + offset, kind, left, third_ahead)
+                d = _stream(fourth + offset, kind, left, fourth_ahead)
                 for lane in range(1 if step == 1 else lanes):
                     total = fma(c, splat(own[2 * step + lane]), fma(b, splat(own[step + lane]), a * splat(own[lane])))
                     total = fma(d, splat(own[3 * step + lane]), total)
@@ -129,17 +138,19 @@ def _weighted_sums(row_at: RowAt, step: int) -> Loop:
     return loop
 
 
-def _for_any_dtype(loop: Loop) -> Loop:
+def _for_any_dtype(loop: LoopOfKind) -> Loop:
     @inline
     def run(
         work: Workspace, address: int, stride: int, count: int, dtype: int, rows: Floats, lanes: int, pairs: Floats
     ) -> None:
-        if dtype == FLOAT32:  # as constants, so that each dtype gets loops with no branch in them
-            loop(work, address, stride, count, FLOAT32, rows, lanes, pairs)
+        if HAS_MASKS and count % LANES:
+            loop(work, address, stride, count, Kind(dtype, True), rows, lanes, pairs)
+        elif dtype == FLOAT32:  # as constants, so that each dtype gets loops with no branch and no mask in them
+            loop(work, address, stride, count, Kind(FLOAT32, False), rows, lanes, pairs)
         elif dtype == BFLOAT16:
-            loop(work, address, stride, count, BFLOAT16, rows, lanes, pairs)
+            loop(work, address, stride, count, Kind(BFLOAT16, False), rows, lanes, pairs)
         else:
-            loop(work, address, stride, count, FLOAT16, rows, lanes, pairs)
+            loop(work, address, stride, count, Kind(FLOAT16, False), rows, lanes, pairs)
 
     return run
 

@@ -207,7 +207,7 @@ def kernel_over_boxes(
     def run_item(job: AnyJob, work: Workspace, item: int) -> None:
         _start_item(job, work, item)
         box, outer, middle, inner = box_of(work), axis_at(job, 0), axis_at(job, 1), axis_at(job, 2)
-        shares, shares_boxes, count = map_of(job).shares, map_of(job).shares_boxes, 0
+        shares, boxes, count = map_of(job).shares, map_of(job).shared_boxes, 0
         start = (box.part // shares * map_of(job).phases + map_of(job).phase) * map_of(job).band
         for lattice in range(outer.dilation * middle.dilation * inner.dilation):
             _select_lattice(job, box, lattice)
@@ -218,7 +218,7 @@ def kernel_over_boxes(
                 for b in range(0, box.places[1], middle.box):
                     _select_range(job, box, 1, b, box.places[1])
                     for c in range(0, box.places[2], inner.box):
-                        if (count if shares_boxes else lattice) % shares == box.part % shares:
+                        if (count * shares // boxes if boxes else lattice) % shares == box.part % shares:
                             _select_range(job, box, 2, c, box.places[2])
                             _deal_tiles(job, work)
                             run_box(job, work)

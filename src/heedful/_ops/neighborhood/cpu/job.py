@@ -36,8 +36,8 @@ class MapJob(Job, operands=_OWN_OPERANDS):
     tile_rows: int
     band: int
     parts: int  # items for each problem: its bands in one phase, times the shares
-    shares: int  # of a band's lattices; or with `shares_boxes`, of its boxes
-    shares_boxes: bool
+    shares: int  # of a band's lattices; or with `shared_boxes`, of its boxes
+    shared_boxes: int  # about how many there are, or 0. A share takes neighbors, whose halos overlap
     phases: int
     phase: int = 0
     in_quads: bool = False  # the rest are only for those kernels

@@ -116,7 +116,7 @@ def _schedule(call: NeighborhoodCall, tiling: Tiling, threads: int, backward: bo
         phases=phases,
         parts=parts,
         shares=shares,
-        shares_boxes=not backward,
+        shared_boxes=0 if backward else lattices * boxes,
         **(_quad_fields(windows, axes, group) if tiling.in_quads else {}),
     )
     chunk_tiles = ceil_div(depth * section, tile_rows)
