@@ -3,12 +3,14 @@
 import importlib
 import inspect
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
 import typer
 
+from heedful._tools.bench.catalog import CASES
 from heedful._tools.cli import app
 
 ROOT = Path(__file__).parent.parent
@@ -52,6 +54,23 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], (page.name, anchor)
+
+
+def test_the_measured_tables_are_the_stored_reports():
+    render = runpy.run_path(ROOT / "docs/benchmarks/render.py")
+    for page in render["PAGES"]:
+        text = page.read_text()
+        emptied = re.sub(r"(?<=-->\n)(\|.*\n)+", "", text)
+        assert emptied != text
+        assert render["with_tables"](emptied) == text, f"run docs/benchmarks/render.py for {page.name}"
+
+
+def test_each_benchmark_case_stands_once():
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    tabled = " ".join(re.findall(r"^<!-- cases:(.*) -->", page, re.M)).split()
+    assert len(tabled) == len(set(tabled))
+    assert set(tabled) <= set(CASES)
+    assert [name for name in CASES if f"`{name}`" not in page] == []
 
 
 def public_signatures():
