@@ -204,13 +204,13 @@ def plot_headlines(path: Path) -> None:
         axes.barh([y + shift for y in places], [gain - 1 for gain in gains], 0.4, left=1, color=colour, label=label)
         for y, gain, note in zip(places, gains, notes, strict=True):
             axes.text(max(gain, 1) * 1.03, y + shift, _times(gain) + note, va="center", fontsize=8)
-    axes.set(xscale="log", xlim=(0.8, 3 * max(over_stock)), xlabel="how many times as fast heedful is")
+    axes.set(xscale="log", xlim=(0.8, 4.5 * max(over_stock)), xlabel="how many times as fast heedful is")
     axes.set_xticks(ticks := [1, 2, 4, 8, 16, 32], [f"{tick}x" for tick in ticks])
     axes.set_yticks(places, [headline.job for headline in HEADLINES], fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.minorticks_off()
     axes.invert_yaxis()
-    axes.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=110)
 
 
