@@ -232,7 +232,7 @@ def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     result = invoke("check")
     assert result.exit_code == 1
-    assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "18 failed"))
+    assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "19 failed"))
 
 
 def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch(tmp_path):
@@ -248,7 +248,7 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
         "import sys; sys.modules.update(torch=None, jax=None, numba=None); from heedful._tools.cli import main; main()"
     )
     checked = run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path)
-    assert "18 passed, 0 failed" in checked.stdout
+    assert "19 passed, 0 failed" in checked.stdout
     assert "compiling" not in checked.stderr
 
 
