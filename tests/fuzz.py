@@ -232,7 +232,7 @@ ON_THE_CPU = delta, delta, unfused, small_windows, small_windows, unit_rows, pag
 def run_case(seed, backend):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    heedful.set_num_threads(draw.choice((1, 2, 7)))
+    heedful.set_num_threads(draw.choice((1, 2, 7) if seed >= 0 else (1, 2, 7, 24)))
     kinds = ON_ANY_BACKEND if seed >= 0 else ON_THE_CPU
     kinds[seed % len(kinds)](draw, backend)
 

@@ -123,6 +123,14 @@ def test_threads_share_a_heads_columns():
     torch.testing.assert_close(ours("cpu", **given), alone, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("threads", [8, 64])
+def test_threads_share_a_heads_columns_backward(threads, dtype):
+    heedful.set_num_threads(threads)
+    given = inputs(300, value_dim=100, batch=())
+    check("cpu", given | {name: given[name].to(dtype) for name in "qkv"}, normalize_qk=True)
+
+
 def assert_close(found, expected):
     for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         torch.testing.assert_close(

@@ -210,6 +210,21 @@ def test_many_threads_share_out_lattices_and_boxes(lengths, dilation):
     )
 
 
+@pytest.mark.parametrize("threads", [5, 64])
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ((700,), {"kernel_size": 91}),
+        ((41, 9), {"kernel_size": 7, "stride": 3}),
+        ((23, 50), {"kernel_size": 5, "dilation": (1, 2)}),
+        ((6, 21, 12), {"kernel_size": 5, "causal": (True, True, False)}),
+    ],
+)
+def test_bands_that_meet_add_to_copies_of_the_gradients(lengths, options, threads):
+    heedful.set_num_threads(threads)
+    check(*maps(*lengths, batch=1, heads=2, kv_heads=1), **options)
+
+
 @pytest.mark.parametrize(("kernel", "stride", "in_quads"), [(3, 1, True), (3, 3, False), (56, 1, False)])
 def test_small_sliding_windows_run_in_quads(kernel, stride, in_quads):
     windows = *[Window(56, kernel, 1, stride, 0)] * 2, Window(1, 1, 1, 1, 0)

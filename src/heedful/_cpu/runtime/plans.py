@@ -88,6 +88,17 @@ def tangent_results(signature: Signature, call: Any, zeroed: bool = False) -> di
     return {f"t_{name}": x for name, x in outputs.items() if signature.outputs[name].differentiable}
 
 
+def sum_copies(arrays: Arrays, gradient: Array, rows: int, heads_last: bool = False) -> Array:
+    """Items that would add to the same `rows` rows have a copy of them each, one below the other. The layout stays."""
+    *batch, heads, total, columns = gradient.shape
+    if total == rows:
+        return gradient
+    if heads_last:
+        copies = gradient.swapaxes(-2, -3).reshape((*batch, total // rows, rows, heads, columns))
+        return arrays.xp.sum(copies, axis=-4).swapaxes(-2, -3)
+    return arrays.xp.sum(gradient.reshape((*batch, heads, total // rows, rows, columns)), axis=-3)
+
+
 def plans_of(operation: Operation) -> Plans:
     return operation.paths["cpu"].load().PLANS
 

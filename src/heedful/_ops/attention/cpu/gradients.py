@@ -37,16 +37,22 @@ def find_sink_weights(job: BackwardJob, work: Workspace, tile: Tile, weights: Fl
 
 
 @helper
+def read_lse_gradients(job: BackwardJob, work: Workspace, tile: Tile) -> None:
+    """Into `tile.deltas`."""
+    if job.d_lse.given:
+        read_lanes(job, work, tile, tile.deltas, job.d_lse, 0)
+    else:
+        fill(tile.deltas, tile.width, 0.0)
+
+
+@helper
 def start_tile(job: BackwardJob, work: Workspace, tile: Tile) -> None:
     read_stats(job, work, tile)
     load_for_gradients(job, work, tile)
     fill(tile.d_q, PANEL * work.dim, 0.0)
 
     # A score's gradient is weight * (d_out . value - delta), with delta = d_out . out - d_lse.
-    if job.d_lse.given:
-        read_lanes(job, work, tile, tile.deltas, job.d_lse, 0)
-    else:
-        fill(tile.deltas, tile.width, 0.0)
+    read_lse_gradients(job, work, tile)
     find_out_dots(job, work, tile)
     for lane in range(0, tile.width, LANES):
         store(tile.deltas, lane, load(work.lanes.dots, lane) - load(tile.deltas, lane))

@@ -1,4 +1,5 @@
-"""The backward kernel. An item is a head of q and k in one sequence, with the heads of v that use it.
+"""The backward kernel. An item is a head of q and k in one sequence, with the heads of v that use it; or some of
+their strips. Each part of the strips has its own copy of the gradients that are sums over them.
 
 A write depends on the state, so going back needs each token's state again. They are recomputed from checkpoints at
 three levels: one for each span of the sequence, one for each segment of a span, and for one strip, each token.
@@ -19,7 +20,16 @@ from heedful._cpu.simd.vectors import fma, lane_sum, larger, load, smaller, spla
 from heedful._cpu.target import LANES
 from heedful._ops.delta.cpu.job import SEGMENT, SPAN, STRIP, DeltaJob
 from heedful._ops.delta.cpu.tokens import advance, advance_strip, columns_times, load_segment, read_rows
-from heedful._ops.delta.cpu.workspace import Workspace, address_in, lay_out, read_state, select_head, write_state
+from heedful._ops.delta.cpu.workspace import (
+    Workspace,
+    address_in,
+    copy_state,
+    lay_out,
+    read_state,
+    select_head,
+    write_columns,
+    write_state,
+)
 
 
 @helper
@@ -75,7 +85,7 @@ def _write_key_row(
         along = splat(-dot(gradient, unit, job.dim) / (scale * scale))
         for index in range(0, job.dim, LANES):
             store(gradient, index, fma(along, load(unit, index), load(gradient, index)))
-    address = address_in(job, work, operand, work.head // job.group, token)
+    address = address_in(job, work, operand, work.head // job.group, work.gradient_row + token)
     write_row(operand, address, gradient, job.dim, norm * scale, work.head % job.group > 0)
 
 
@@ -83,8 +93,8 @@ def _write_key_row(
 def _write_token(job: DeltaJob, work: Workspace, token: int, row: int) -> None:
     d_q, d_k, d_decays = work.rows, work.rows + work.dim, work.rows + 2 * work.dim
     k, decays, sums = work.k + row * work.dim, work.decays + row * work.dim, work.sums + row * 4 * work.dim
-    errors, d_written, beta = work.errors + row * work.width, work.out + row * work.width, work.betas[row]
-    own = beta * dot(errors, work.d_out + row * work.width, job.value_dim)
+    place, beta, copied_token = row * work.width + work.first_column, work.betas[row], work.gradient_row + token
+    own = beta * dot(work.errors + place, work.d_out + place, work.columns)
     fill(work.rows, 3 * work.dim, 0.0)
     for index in range(job.dim):
         d_q[index] = decays[index] * sums[4 * index] + k[index] * own
@@ -93,17 +103,18 @@ def _write_token(job: DeltaJob, work: Workspace, token: int, row: int) -> None:
             d_decays[index] = decays[index] * sums[4 * index + 3]
     _write_key_row(job, work, job.d_q, token, d_q, work.q + row * work.dim, work.q_factors[row], job.scale)
     _write_key_row(job, work, job.d_k, token, d_k, k, work.k_factors[row], 1.0)
-    write_row(job.d_v, address_in(job, work, job.d_v, work.head, token), d_written, job.value_dim, beta, False)
+    write_columns(job, work, job.d_v, token, work.out + row * work.width, beta)
     if job.d_beta.given:
-        Floats(address_in(job, work, job.d_beta, work.head, token))[0] = dot(d_written, errors, job.value_dim)
+        d_beta = dot(work.out + place, work.errors + place, work.columns)
+        Floats(address_in(job, work, job.d_beta, work.head, copied_token))[0] = d_beta
     if job.d_channel_log_decay.given:
-        address = address_in(job, work, job.d_channel_log_decay, work.head, token)
+        address = address_in(job, work, job.d_channel_log_decay, work.head, copied_token)
         write_row(job.d_channel_log_decay, address, d_decays, job.dim, 1.0, False)
     if job.d_log_decay.given:
         total = splat(0.0)
         for index in range(0, job.dim, LANES):
             total = total + load(d_decays, index)
-        Floats(address_in(job, work, job.d_log_decay, work.head, token))[0] = lane_sum(total)
+        Floats(address_in(job, work, job.d_log_decay, work.head, copied_token))[0] = lane_sum(total)
 
 
 @helper
@@ -116,7 +127,7 @@ def _reverse_segment(job: DeltaJob, work: Workspace, start: Floats, first: int, 
             fill(work.q + row * work.dim, job.dim, 0.0)
             work.q_factors[row] = 0.0
     fill(work.sums, count * 4 * work.dim, 0.0)
-    for strip in range(work.end_strip):
+    for strip in range(work.first_strip, work.end_strip):
         copy(work.history, start + strip * work.strip_floats, work.strip_floats)
         advance_strip(job, work, work.history, work.strip_floats, strip, count)
         _reverse_strip(job, work, strip, count)
@@ -129,7 +140,7 @@ def _keep_checkpoints(job: DeltaJob, work: Workspace, target: Floats, first: int
     """Of `work.state` before every `spacing`-th of these tokens. Give their number."""
     count = (end - first + spacing - 1) // spacing
     for index in range(count):
-        copy(target + index * work.state_floats, work.state, work.state_floats)
+        copy_state(work, target + index * work.state_floats, work.state)
         for start in range(0, spacing if index + 1 < count else 0, SEGMENT):
             advance(job, work, first + index * spacing + start, SEGMENT)
     return count
@@ -144,7 +155,7 @@ def _reverse_head(job: DeltaJob, work: Workspace) -> None:
     ):
         start = work.first_token + span * SPAN
         end = smaller(start + SPAN, work.end_token)
-        copy(work.state, work.span_starts + span * work.state_floats, work.state_floats)
+        copy_state(work, work.state, work.span_starts + span * work.state_floats)
         for segment in range(_keep_checkpoints(job, work, work.segment_starts, start, end, SEGMENT) - 1, -1, -1):
             first = start + segment * SEGMENT
             _reverse_segment(
@@ -160,7 +171,7 @@ def _run(queue: Queue, job: DeltaJob, work: Workspace) -> None:
     item = take_item(queue)
     while item >= 0:
         for member in range(job.group):
-            select_head(job, work, item * job.group + member)
+            select_head(job, work, item // job.parts * job.group + member, item % job.parts)
             _reverse_head(job, work)
         item = take_item(queue)
 

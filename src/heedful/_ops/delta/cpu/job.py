@@ -25,4 +25,4 @@ class DeltaJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs, *SIGNATURE.
     scale: float
     normalize_qk: bool
     erases: bool
-    parts: int = 1  # forward, the items among which a head's strips are shared out
+    parts: int = 1  # the items among which a head's strips are shared out

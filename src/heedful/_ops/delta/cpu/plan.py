@@ -3,14 +3,16 @@
 import math
 from collections.abc import Collection
 
+from heedful._core.arrays import Array, Arrays
 from heedful._core.operation import Wanted
+from heedful._core.signature import gradients_in
 from heedful._core.strides import ceil_div
 from heedful._cpu.runtime.jobs import Numbers
 from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.layouts import result
-from heedful._cpu.runtime.plans import Plans, output_results
+from heedful._cpu.runtime.plans import Plans, output_results, sum_copies
 from heedful._cpu.runtime.programs import Program, Stage
-from heedful._ops.delta.cpu.job import STRIP, DeltaJob
+from heedful._ops.delta.cpu.job import SEGMENT, STRIP, DeltaJob
 from heedful._ops.delta.spec import SIGNATURE, DeltaCall
 
 FORWARD = Kernel("heedful._ops.delta.cpu.forward", "delta_forward")
@@ -53,18 +55,30 @@ def _plan_forward(call: DeltaCall, wanted: Wanted, threads: int, facts: None) ->
 
 def _plan_backward(call: DeltaCall, saved: Collection[str], wanted: Wanted, threads: int, facts: None) -> Program:
     """A gradient that is added to more than once is float32."""
-    tokens, group, has_gaps = call.v.shape[:-1], call.v.shape[-3] // call.q.shape[-3], call.bounds is not None
-    of_keys = result(call.q.shape, call.q.dtype if group == 1 else "float32", call.heads_last, has_gaps)
+    (*heads, length, value_dim), dim, has_gaps = call.v.shape, call.q.shape[-1], call.bounds is not None
+    group, items = heads[-1] // call.q.shape[-3], math.prod(call.q.shape[:-2]) * call.sequences
+    parts = max(min(ceil_div(value_dim, STRIP), threads // max(items, 1)), 1) if length >= SEGMENT else 1
+    rows, key_dtype = parts * length, call.q.dtype if group == parts == 1 else "float32"
+    of_keys = result((*call.q.shape[:-2], rows, dim), key_dtype, call.heads_last, has_gaps)
     results = {"d_q": of_keys, "d_k": of_keys, "d_v": result(call.v.shape, call.v.dtype, call.heads_last, has_gaps)}
     shapes = {
-        "beta": (*tokens, 1),
-        "log_decay": (*tokens, 1),
-        "channel_log_decay": (*tokens, call.q.shape[-1]),
-        "state": (*tokens[:-1], call.sequences * call.q.shape[-1], call.v.shape[-1]),
+        "beta": (rows, 1),
+        "log_decay": (rows, 1),
+        "channel_log_decay": (rows, dim),
+        "state": (call.sequences * dim, value_dim),
     }
-    results |= {f"d_{name}": result(shapes[name], zeroed=has_gaps) for name in wanted}
-    items = math.prod(call.q.shape[:-2]) * call.sequences
-    return Program([Stage(BACKWARD, _job(call), items, _BACKWARD_COST * group * _head_flops(call))], results, threads)
+    results |= {f"d_{name}": result((*heads, *shapes[name]), zeroed=has_gaps) for name in wanted}
+    stage = Stage(
+        BACKWARD, _job(call).replace(parts=parts), items * parts, _BACKWARD_COST * group * _head_flops(call) / parts
+    )
+    return Program([stage], results, threads)
 
 
-PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward)
+def _sum_parts(arrays: Arrays, call: DeltaCall, results: dict[str, Array], wanted: Wanted) -> dict[str, Array]:
+    gradients = gradients_in(results)
+    for name in gradients.keys() - {"v", "state"}:
+        gradients[name] = sum_copies(arrays, gradients[name], call.q.shape[-2], call.heads_last and name in ("q", "k"))
+    return gradients
+
+
+PLANS = Plans(SIGNATURE, _plan_forward, _plan_backward, finish_gradients=_sum_parts)

@@ -7,7 +7,7 @@ from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.arena import Arena, take_floats
 from heedful._cpu.simd.memory import Floats, Ints, Longs
 from heedful._cpu.simd.records import Record, record, start_of_sample
-from heedful._cpu.simd.rows import fill, read_row, write_row
+from heedful._cpu.simd.rows import copy, fill, read_row, write_row
 from heedful._cpu.simd.vectors import larger, load, smaller, store, whole_vectors
 from heedful._cpu.target import LANES
 from heedful._ops.delta.cpu.job import SEGMENT, SPAN, STRIP, DeltaJob
@@ -24,6 +24,9 @@ class Workspace(Record):
     end_token: int
     first_strip: int
     end_strip: int
+    first_column: int  # the same strips, in v
+    columns: int
+    gradient_row: int  # where the part's copy of the gradients starts
     dim: int  # the stride of rows of q and k
     width: int  # and of v: whole strips
     strip_floats: int
@@ -81,15 +84,32 @@ def address_in(job: DeltaJob, work: Workspace, operand: Operand, head: int, row:
 
 
 @helper
-def select_head(job: DeltaJob, work: Workspace, index: int) -> None:
+def select_head(job: DeltaJob, work: Workspace, index: int, part: int) -> None:
     """The tokens lie inside the arrays whatever `bounds` holds."""
     work.head, work.sequence = index % job.heads, index // job.heads % job.sequences
     work.sample, work.first_token, work.end_token = index // (job.heads * job.sequences), 0, job.length
-    work.first_strip, work.end_strip = 0, work.width // STRIP
+    strips = work.width // STRIP
+    work.first_strip, work.end_strip = part * strips // job.parts, (part + 1) * strips // job.parts
+    work.first_column, work.gradient_row = work.first_strip * STRIP, part * job.length
+    work.columns = smaller(work.end_strip * STRIP, job.value_dim) - work.first_column
     if job.bounds.given:
         address = address_in(job, work, job.bounds, 0, 0) + work.sequence * job.bounds.column_stride
         work.first_token = smaller(larger(Longs(address)[0], 0), job.length)
         work.end_token = smaller(larger(Longs(address + job.bounds.column_stride)[0], work.first_token), job.length)
+
+
+@helper
+def write_columns(job: DeltaJob, work: Workspace, operand: Operand, token: int, row: Floats, factor: float) -> None:
+    """The item's own, of a row as wide as v."""
+    address = address_in(job, work, operand, work.head, token) + work.first_column * operand.column_stride
+    write_row(operand, address, row + work.first_column, work.columns, factor, False)
+
+
+@helper
+def copy_state(work: Workspace, target: Floats, source: Floats) -> None:
+    """The item's own strips."""
+    first = work.first_strip * work.strip_floats
+    copy(target + first, source + first, work.end_strip * work.strip_floats - first)
 
 
 @inline

@@ -66,7 +66,7 @@ def end_block(job: BackwardJob, work: Workspace, extra: bool) -> None:
             job, work, map_of(job).d_extra_keys, map_of(job).d_extra_values, box_of(work).part * map_of(job).extra_count
         )
         return
-    add_slot_gradients(job, work, job.d_k, job.d_v, 0)
+    add_slot_gradients(job, work, job.d_k, job.d_v, box_of(work).gradient_row)
     if map_of(job).d_rpb.given and work.block.start + work.block.span == halo_size(box_of(work)):
         write_entries(job, work)
 
@@ -80,7 +80,7 @@ def prefetch_saved(job: BackwardJob, work: Workspace, tile: Tile, shift: int) ->
 
 @inline
 def prefetch_gradients(job: BackwardJob, work: Workspace, start: int, first_tile: int, end_tile: int) -> None:
-    prefetch_halo(job, work, job.d_k, job.d_v, start, 0)
+    prefetch_halo(job, work, job.d_k, job.d_v, start, box_of(work).gradient_row)
     for index in range(first_tile, end_tile):
         prefetch_queries(job, work, tile_at(work, index), job.d_q, job.dim, 0)
 

@@ -44,6 +44,7 @@ class Box(Record):
 
     next_box: int  # about how many tokens on the next box lies
     part: int
+    gradient_row: int  # where its copy of the keys' gradients starts
     rpb: Floats  # the tables of the problem's heads, then one spare entry per lane, for hidden pairs
     d_rpb: Floats
     t_rpb: Floats
@@ -86,6 +87,12 @@ def reach_at(work: Workspace, index: int) -> Reach:
 
 
 @inline
+def section_size(box: Box) -> int:
+    """The halo's keys at one place on the first axis."""
+    return box.keys[1] * box.keys[2]
+
+
+@inline
 def token_offset(job: AttentionJob, box: Box, index: int, place: int) -> int:
     """What a place on one axis adds to a token's index in the flattened map."""
     axis = axis_at(job, index)
@@ -125,7 +132,7 @@ def _place_lane(job: AttentionJob, box: Box, reach: Reach, lane: int, index: int
 @helper
 def _deal_tiles(job: AttentionJob, work: Workspace) -> None:
     box, group = box_of(work), job.group
-    rows, section = box.queries[0] * box.queries[1] * box.queries[2] * group, box.keys[1] * box.keys[2]
+    rows, section = box.queries[0] * box.queries[1] * box.queries[2] * group, section_size(box)
     work.chunk.tiles = (rows + map_of(job).tile_rows - 1) // map_of(job).tile_rows
     outer = middle = inner = member = 0
     for index in range(work.chunk.tiles):
@@ -175,6 +182,7 @@ def _start_item(job: AttentionJob, work: Workspace, item: int) -> None:
     select_problem(job, work, item // map_of(job).parts)
     box = box_of(work)
     box.part, box.spare_entry = item % map_of(job).parts, _table_floats(job) - PANEL
+    box.gradient_row = box.part // map_of(job).shares % map_of(job).copies * job.k_length
     box.rpb = Floats(work.extension + _BOX_BYTES + job.chunk_tiles * _REACH_BYTES)
     box.scratch = work.extension + _shared_bytes(job)
     inner = axis_at(job, map_of(job).axis_count - 1)

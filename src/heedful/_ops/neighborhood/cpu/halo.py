@@ -22,12 +22,12 @@ from heedful._ops.attention.cpu.blocks import finish_block
 from heedful._ops.attention.cpu.dropout import hash_keys
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, sample_address
-from heedful._ops.neighborhood.cpu.boxes import Box, Reach, axis_at, box_of, map_of, token_offset
+from heedful._ops.neighborhood.cpu.boxes import Box, Reach, axis_at, box_of, map_of, section_size, token_offset
 
 
 @inline
 def halo_size(box: Box) -> int:
-    return box.keys[0] * box.keys[1] * box.keys[2]
+    return box.keys[0] * section_size(box)
 
 
 @inline

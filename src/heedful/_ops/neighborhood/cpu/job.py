@@ -39,6 +39,7 @@ class MapJob(Job, operands=_OWN_OPERANDS):
     shares: int  # of a band's lattices; or with `shared_boxes`, of its boxes
     shared_boxes: int  # about how many there are, or 0. A share takes neighbors, whose halos overlap
     phases: int
+    copies: int  # of the keys' gradients, which the bands take in turn
     phase: int = 0
     in_quads: bool = False  # the rest are only for those kernels
     corner: int = 0  # tokens from a query to the last key of its window, away from the borders

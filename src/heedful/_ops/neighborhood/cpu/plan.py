@@ -13,7 +13,7 @@ from heedful._core.strides import ceil_div
 from heedful._cpu.runtime.jobs import Numbers
 from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.layouts import Result, result
-from heedful._cpu.runtime.plans import Plans, output_results, tangent_results
+from heedful._cpu.runtime.plans import Plans, output_results, sum_copies, tangent_results
 from heedful._cpu.runtime.programs import FLOPS_PER_LAUNCH, Program, Stage
 from heedful._cpu.target import LANES, TARGET, padded
 from heedful._ops.attention.cpu.job import AttentionJob, BackwardJob, ForwardJob, TangentJob
@@ -30,6 +30,7 @@ TANGENTS = Kernel("heedful._ops.neighborhood.cpu.forward_mode", "neighborhood_ta
 HESSIAN = Kernel("heedful._ops.neighborhood.cpu.forward_mode", "neighborhood_hessian")
 
 _DEEPEST_BOX = 64  # so that a halo is still in the cache when the next box needs it
+_MOST_COPIES = 8
 _QUADS_TAKE = Takes(SIGNATURE, "rpb lengths kernels dilations strides causal scale first_query first_key heads_last")
 
 
@@ -61,14 +62,22 @@ class _Schedule(NamedTuple):
     chunk_tiles: int
     parts: int
     phases: int
+    copies: int
     items: int
     item_flops: float
 
 
+def _bands_that_meet(window: Window, band: int) -> int:
+    """The most consecutive bands of which the first and the last may see the same key."""
+    return min(1 + ceil_div(2 * window.kernel, band), ceil_div(longest_lattice(window), band))
+
+
 def _schedule(call: NeighborhoodCall, tiling: Tiling, threads: int, backward: bool) -> _Schedule:
-    """An item is a problem's *band* of the first axis. Backward, neighboring bands add to the same keys' gradients, so
-    they run in different phases: usually two, for the even and the odd ones. With too few bands, items share out
-    each one's boxes; backward, only its lattices, which never meet.
+    """An item is a problem's *band* of the first axis. With too few bands, items share out each one's boxes; backward,
+    only its lattices, which never meet.
+
+    Backward, neighboring bands add to the same keys' gradients, so they run in different *phases*: usually two, for
+    the even and the odd ones. If that would leave threads idle, they run together, and add to different *copies*.
     """
     in_map = _three_windows(call)
     windows = tuple(in_map[axis] for axis in tiling.order)
@@ -83,9 +92,16 @@ def _schedule(call: NeighborhoodCall, tiling: Tiling, threads: int, backward: bo
     phases = 2 if backward and max(wanted, launches) > 1 else 1
     band = min(max(ceil_div(places, wanted * phases), windows[0].kernel * phases), ceil_div(places, launches))
     band = ceil_div(band, whole_tiles) * whole_tiles
+    lattices, copies = math.prod(window.dilation for window in windows), 1
     if phases > 1:  # more than two only if a band had to be thin to fit in a launch
-        phases = min(1 + ceil_div(2 * windows[0].kernel, band), max(ceil_div(places, band), 2))
-    bands, lattices = ceil_div(places, band * phases), math.prod(window.dilation for window in windows)
+        phases = _bands_that_meet(windows[0], band)
+    if backward and 0 < problems * lattices * ceil_div(places, band * phases) < threads:
+        thin = max(
+            ceil_div(places, threads // (problems * lattices)), ceil_div(2 * windows[0].kernel, _MOST_COPIES - 1)
+        )
+        if (thin := ceil_div(thin, whole_tiles) * whole_tiles) <= band:
+            band, phases, copies = thin, 1, _bands_that_meet(windows[0], thin)
+    bands = ceil_div(places, band * phases)
     boxes = 1 if backward else math.prod(map(ceil_div, map(longest_lattice, windows[1:]), (middle, last)))
     shares = min(ceil_div(wanted, bands), lattices * boxes)
     parts = bands * shares
@@ -114,13 +130,14 @@ def _schedule(call: NeighborhoodCall, tiling: Tiling, threads: int, backward: bo
         tile_rows=tile_rows,
         band=band,
         phases=phases,
+        copies=copies,
         parts=parts,
         shares=shares,
         shared_boxes=0 if backward else lattices * boxes,
         **(_quad_fields(windows, axes, group) if tiling.in_quads else {}),
     )
     chunk_tiles = ceil_div(depth * section, tile_rows)
-    return _Schedule(map_job, chunk_tiles, parts, phases, problems * parts, flops / (parts * phases))
+    return _Schedule(map_job, chunk_tiles, parts, phases, copies, problems * parts, flops / (parts * phases))
 
 
 def _stages(kernel: Kernel, kind: type[AttentionJob], call: NeighborhoodCall, schedule: _Schedule) -> list[Stage]:
@@ -152,10 +169,11 @@ def _plan_backward(
     def for_each_part(heads_like: ArrayType, source: ArrayType) -> Result:
         return result((*heads_like.shape[:-2], schedule.parts * source.shape[-2], source.shape[-1]), zeroed=True)
 
+    key_rows = *call.k.shape[:-2], schedule.copies * call.k.shape[-2]
     results = {
         "d_q": result(call.q.shape, call.q.dtype, call.heads_last),
-        "d_k": result(call.k.shape, "float32", call.heads_last, zeroed=True),
-        "d_v": result(call.v.shape, "float32", call.heads_last, zeroed=True),
+        "d_k": result((*key_rows, call.k.shape[-1]), "float32", call.heads_last, zeroed=True),
+        "d_v": result((*key_rows, call.v.shape[-1]), "float32", call.heads_last, zeroed=True),
     }
     if "scales" in wanted:
         results["d_scales"] = result((*call.q.shape[:-1], 1))
@@ -170,11 +188,10 @@ def _plan_backward(
 
 def _sum_parts(arrays: Arrays, call: NeighborhoodCall, results: dict[str, Array], wanted: Wanted) -> dict[str, Array]:
     gradients = gradients_in(results)
-    for name in [name for name in ("extra_keys", "extra_values") if name in wanted]:
-        (*heads, total, columns), rows = gradients[name].shape, call.extra_keys.shape[-2]
-        gradients[name] = arrays.xp.sum(
-            gradients[name].reshape((*heads, total // max(rows, 1), rows, columns)), axis=-3
-        )
+    for name in "k", "v":
+        gradients[name] = sum_copies(arrays, gradients[name], call.k.shape[-2], call.heads_last)
+    for name in {"extra_keys", "extra_values"}.intersection(wanted):
+        gradients[name] = sum_copies(arrays, gradients[name], call.extra_keys.shape[-2])
     return gradients
 
 

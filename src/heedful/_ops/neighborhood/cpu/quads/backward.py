@@ -7,12 +7,12 @@ from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import fill, write_row
 from heedful._cpu.simd.vectors import Vec, fma, load, select, splat, store, store_sums, whole_vectors
 from heedful._cpu.target import LANES
-from heedful._ops.attention.cpu.gradients import read_stats
+from heedful._ops.attention.cpu.gradients import read_lse_gradients, read_stats
 from heedful._ops.attention.cpu.job import BackwardJob
-from heedful._ops.attention.cpu.tiles import read_lanes, read_live_rows, write_rows
+from heedful._ops.attention.cpu.tiles import read_live_rows, write_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, tile_at
 from heedful._ops.neighborhood.cpu.backward import write_entries
-from heedful._ops.neighborhood.cpu.boxes import Box, Reach, box_of, kernel_over_boxes, map_of, reach_at
+from heedful._ops.neighborhood.cpu.boxes import Box, Reach, box_of, kernel_over_boxes, map_of, reach_at, section_size
 from heedful._ops.neighborhood.cpu.halo import halo_size
 from heedful._ops.neighborhood.cpu.job import QUAD
 from heedful._ops.neighborhood.cpu.quads.biases import add_to_entries, fill_biases, place_biases
@@ -25,7 +25,7 @@ from heedful._ops.neighborhood.cpu.quads.scores import (
     weigh_rows,
 )
 from heedful._ops.neighborhood.cpu.quads.scratch import Scratch, backward_bytes, scratch_of
-from heedful._ops.neighborhood.cpu.quads.staging import row_stager, rows_from, section_size, stage_columns
+from heedful._ops.neighborhood.cpu.quads.staging import row_stager, rows_from, stage_columns
 
 
 @helper
@@ -126,7 +126,7 @@ def _move_sums(job: BackwardJob, work: Workspace, operand: Operand, sums: Floats
 @helper
 def _vacate(job: BackwardJob, work: Workspace, position: int) -> None:
     scratch = scratch_of(job, work)
-    token = scratch.tokens[position]
+    token = box_of(work).gradient_row + scratch.tokens[position]
     _move_sums(job, work, job.d_k, scratch.d_keys + position * work.dim, job.dim, token)
     _move_sums(job, work, job.d_v, scratch.d_values + position * work.value_dim, job.value_dim, token)
 
@@ -144,10 +144,7 @@ def _ends_its_run(box: Box) -> bool:
 def _start_tile(job: BackwardJob, work: Workspace, tile: Tile) -> None:
     read_stats(job, work, tile)
     read_live_rows(job, work, tile, tile.scales)
-    if job.d_lse.given:
-        read_lanes(job, work, tile, tile.deltas, job.d_lse, 0)
-    else:
-        fill(tile.deltas, tile.width, 0.0)
+    read_lse_gradients(job, work, tile)
 
 
 @helper

@@ -11,11 +11,11 @@ from heedful._cpu.simd.rows import copy
 from heedful._cpu.target import PANEL
 from heedful._ops.attention.cpu.job import AttentionJob
 from heedful._ops.attention.cpu.workspace import Tile, Workspace
-from heedful._ops.neighborhood.cpu.boxes import Box, axis_at, box_of, map_of, reach_at
+from heedful._ops.neighborhood.cpu.boxes import Box, axis_at, box_of, map_of, reach_at, section_size
 from heedful._ops.neighborhood.cpu.halo import entry_of_key
 from heedful._ops.neighborhood.cpu.job import QUAD
 from heedful._ops.neighborhood.cpu.quads.scratch import scratch_of
-from heedful._ops.neighborhood.cpu.quads.staging import place_at, ring_starts, section_size
+from heedful._ops.neighborhood.cpu.quads.staging import place_at, ring_starts
 
 _HIDDEN = -1
 _MARGIN = QUAD - 1  # sections on each side, which only other queries of a quad see

@@ -41,8 +41,8 @@ def next_keys(job: AttentionJob, work: Workspace, operand: Operand, count: int) 
 
 @inline
 def leaving_keys(job: AttentionJob, work: Workspace, operand: Operand, count: int) -> Upcoming:
-    """And no later query sees the first."""
-    address = keys_address(job, work, operand) - map_of(job).corner * operand.row_stride
+    """For their gradients: no later query sees the first of a window."""
+    address = keys_address(job, work, operand) + (box_of(work).gradient_row - map_of(job).corner) * operand.row_stride
     return Upcoming(address, operand.row_stride, 0, count * element_bytes(operand.dtype))
 
 

@@ -23,10 +23,9 @@ from heedful._cpu.simd.vectors import (
 from heedful._cpu.target import LANES
 from heedful._ops.attention.cpu.job import AttentionJob
 from heedful._ops.attention.cpu.workspace import Tile, Workspace
-from heedful._ops.neighborhood.cpu.boxes import Reach, box_of, map_of
+from heedful._ops.neighborhood.cpu.boxes import Reach, box_of, map_of, section_size
 from heedful._ops.neighborhood.cpu.job import QUAD
 from heedful._ops.neighborhood.cpu.quads.scratch import Scratch
-from heedful._ops.neighborhood.cpu.quads.staging import section_size
 
 
 class Quad(NamedTuple):

@@ -21,7 +21,7 @@ class Scratch(NamedTuple):
     biases: Floats  # `biases.py` describes these three
     lane_biases: Ints
     section_entries: Ints
-    queries: Floats  # the tile's rows, scaled
+    queries: Floats  # only forward: the tile's rows, scaled
     results: Floats  # its rows of the output, or of the queries' gradient
     value_columns: Floats  # the rest only in the backward pass
     d_keys: Floats
@@ -41,7 +41,7 @@ def _scratch_at(job: AttentionJob, address: int, backward: bool) -> Scratch:
     scores = tokens + sizes.quad_slots
     lane_biases = scores + QUAD * sizes.quad_slots + biases
     queries = lane_biases + PANEL + sizes.quad_slots
-    results = queries + PANEL * dim
+    results = queries + (0 if backward else PANEL * dim)
     value_columns = results + PANEL * (dim if backward else value_dim)
     d_keys = value_columns + value_dim * slots
     d_scores = d_keys + (dim + value_dim) * slots

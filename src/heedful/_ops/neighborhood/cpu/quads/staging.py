@@ -15,13 +15,8 @@ from heedful._cpu.target import LANES
 from heedful._ops.attention.cpu.blocks import keys_address
 from heedful._ops.attention.cpu.job import AttentionJob
 from heedful._ops.attention.cpu.workspace import AnyJob, Workspace
-from heedful._ops.neighborhood.cpu.boxes import Box, axis_at, box_of, map_of, token_offset
+from heedful._ops.neighborhood.cpu.boxes import Box, axis_at, box_of, map_of, section_size, token_offset
 from heedful._ops.neighborhood.cpu.quads.scratch import scratch_of
-
-
-@inline
-def section_size(box: Box) -> int:
-    return box.keys[1] * box.keys[2]
 
 
 @inline
