@@ -102,6 +102,8 @@ def test_the_key_follows_the_kernels_sources_and_the_tile_shape(tmp_path):
 
     before = key()
     assert key() == before != key("neon")
-    with (tmp_path / "heedful/_cpu/simd/functions.py").open("a") as helpers:
-        helpers.write("\n")
-    assert key() != before
+    for source in "_cpu/simd/functions.py", "_ops/neighborhood/cpu/quads/scores.py":
+        with (tmp_path / "heedful" / source).open("a") as helpers:
+            helpers.write("\n")
+        assert (after := key()) != before
+        before = after

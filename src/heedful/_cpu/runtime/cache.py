@@ -15,7 +15,7 @@ from heedful._cpu import target
 from heedful._cpu.runtime.interruptions import forks_postponed
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_SOURCES = "_core/**/*.py", "_cpu/**/*.py", "_ops/*/spec.py", "_ops/*/cpu/*.py"  # all that a kernel is compiled from
+_SOURCES = "_core/**/*.py", "_cpu/**/*.py", "_ops/*/spec.py", "_ops/*/cpu/**/*.py"  # all that a kernel is compiled from
 
 
 def cache_dir() -> Path | None:
