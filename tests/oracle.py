@@ -114,6 +114,7 @@ def assert_accurate(name, got, exact, naive, dtype, terms=0.0):
     """
     assert got.shape == exact.shape, name
     smallest = 2.0**-24 if got.dtype == torch.float16 else torch.finfo(got.dtype).tiny  # the others flush denormals
+    greatest = torch.finfo(got.dtype).max
     got, exact, naive = (x.detach().double() for x in (got, exact, naive))
     finite = exact.isfinite()
     assert torch.equal(got[~finite], exact[~finite]), name
@@ -124,7 +125,8 @@ def assert_accurate(name, got, exact, naive, dtype, terms=0.0):
         floor = roundings * torch.finfo(dtype).eps * max(size, terms)
         allowed = (3 if name.startswith("d_") else 2) * largest(naive - exact) + floor
         allowed = min(allowed, max(size / 4, floor / 2)) + smallest
-        error = (got - exact)[finite].abs().max().item()
+        overflows = (got == exact * math.inf) & (exact.abs() > greatest)
+        error = (got - exact).masked_fill(overflows, 0)[finite].abs().max().item()
         assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}, largest value {size:.3g}"
 
 

@@ -67,6 +67,14 @@ def test_a_result_that_cancels_to_zero_may_keep_roundings_of_its_terms_and_no_mo
         expected.assert_accurate("d_q", torch.full((2, 4, 70, 32), 1e-4))
 
 
+def test_an_infinity_is_right_only_for_a_value_too_large_for_its_dtype():
+    exact = torch.tensor([1e5, -1e5, 6e4], dtype=torch.float64)
+    assert_accurate("d_q", exact.half(), exact, exact, torch.float16)
+    for wrong in exact.abs(), exact * 2:
+        with pytest.raises(AssertionError, match="error inf"):
+            assert_accurate("d_q", wrong.half(), exact, exact, torch.float16)
+
+
 @pytest.mark.parametrize("dtype", checks.TOLERANCES)
 @pytest.mark.parametrize("factor", [1, 0, -1])
 def test_the_self_check_fails_when_any_one_result_is_zero_or_flipped(factor, dtype, monkeypatch):

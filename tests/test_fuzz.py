@@ -11,6 +11,7 @@ from processes import run
         ("cpu", -20, 20),
         ("jax-cpu", 0, 4),
         pytest.param("cpu", 6583, 1, id="one relu feature near zero", marks=pytest.mark.exhaustive),
+        pytest.param("cpu", 208673, 1, id="gradients too large for float16", marks=pytest.mark.exhaustive),
         pytest.param("triton", 40103, 1, id="relu's slope in float16", marks=pytest.mark.exhaustive),
     ],
 )
