@@ -100,10 +100,10 @@ def test_the_key_follows_the_kernels_sources_and_the_tile_shape(tmp_path):
         code = "from heedful._cpu.runtime import cache; print(cache.build_key())"
         return python(code, PYTHONPATH=tmp_path, HEEDFUL_ISA=isa).stdout
 
-    before = key()
-    assert key() == before != key("neon")
+    keys = [key()]
+    assert key() == keys[0] != key("neon")
     for source in "_cpu/simd/functions.py", "_ops/neighborhood/cpu/quads/scores.py":
         with (tmp_path / "heedful" / source).open("a") as helpers:
             helpers.write("\n")
-        assert (after := key()) != before
-        before = after
+        keys.append(key())
+    assert len(set(keys)) == 3
