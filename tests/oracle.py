@@ -110,7 +110,8 @@ def assert_accurate(name, got, exact, naive, dtype, terms=0.0):
 
     The floor is a few roundings of the result, or of the `terms` that cancel in it if those are larger. The sum stops
     at a quarter of the result, so zeros and a flipped sign fail however poor the formula is. Only a result that has
-    cancelled to less than half the floor cannot be told from zero.
+    cancelled to less than half the floor cannot be told from zero. A value beyond the dtype's range may be the
+    infinity of its sign.
     """
     assert got.shape == exact.shape, name
     smallest = 2.0**-24 if got.dtype == torch.float16 else torch.finfo(got.dtype).tiny  # the others flush denormals
