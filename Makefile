@@ -14,7 +14,7 @@ demo: $(VENV)/bench.installed
 	$(BIN)/heedful profile
 	$(BIN)/heedful profile --generate
 
-test: $(VENV)/dev.installed $(VENV)/natten.built
+test: $(VENV)/dev.installed $(VENV)/natten.built $(VENV)/timm
 	@# Two processes share the cores, so neither's idle threads may spin. Inductor compiles scalar code much sooner.
 	OMP_WAIT_POLICY=passive TORCHINDUCTOR_VEC_ISA_OK=0 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
@@ -41,6 +41,10 @@ $(VENV)/natten.built: $(VENV)/dev.installed
 	$(BIN)/pip install --quiet --upgrade "setuptools>=77"
 	CUDA_VISIBLE_DEVICES= $(BIN)/pip install --quiet --no-build-isolation --no-deps "natten==0.21.*"
 	@touch $@
+
+# For one stored pickle. Its torchvision does not import beside every PyTorch, so it stays off the path.
+$(VENV)/timm: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ "timm==1.0.*"
 
 $(VENV)/%.installed: pyproject.toml Makefile | $(BIN)/pip
 	@echo "Installing heedful[$*] into $(VENV); the first time takes a few minutes."
