@@ -7,6 +7,7 @@ import threading
 import torch
 
 import heedful
+from heedful._cpu.runtime import pool
 from heedful._frameworks.torch import memory
 
 
@@ -35,7 +36,7 @@ def check():
         out = heedful.attention(*given, causal=True, backend=backend)
         results.append((out.float(), *torch.autograd.grad(out.square().sum(), inputs)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("heedful")]
+    assert not pool._workers
     print("the kernels ran on PyTorch's pool")
 
 

@@ -1,4 +1,4 @@
-"""Putting off forks and Ctrl-C, for work that cannot be taken up again halfway.
+"""Putting off forks and signals such as Ctrl-C, for work that cannot be taken up again halfway.
 
 A forked child has only the forking thread: it would wait for ever on the locks that the others held.
 """
@@ -31,14 +31,37 @@ def forks_postponed() -> threading.RLock:
 
 
 @contextlib.contextmanager
+def _signals_postponed() -> Iterator[None]:
+    """Any handler may raise, as a timeout's does. Each runs once at the end, if its signal came meanwhile."""
+    handlers = {number: handler for number in signal.valid_signals() if callable(handler := signal.getsignal(number))}
+    arrived: dict[int, Any] = {}
+    is_postponing = False
+
+    def stand_in(number: int, frame: Any) -> None:
+        """Until all are replaced, and while they are put back, an exception may leave it in place: so it passes on."""
+        if is_postponing:
+            arrived.setdefault(number, frame)
+        else:
+            handlers[number](number, frame)
+
+    try:
+        with contextlib.suppress(ValueError):  # not the main thread, which alone is interrupted
+            for number in handlers:
+                signal.signal(number, stand_in)
+        is_postponing = True
+        yield
+    finally:
+        is_postponing = False
+        with contextlib.ExitStack() as afterwards:  # it runs them all, last first, though one of them raises
+            for number, frame in reversed(arrived.items()):
+                afterwards.callback(handlers[number], number, frame)
+            for number, handler in handlers.items():
+                if signal.getsignal(number) is stand_in:
+                    afterwards.callback(signal.signal, number, handler)
+
+
+@contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Forks and Ctrl-C wait for its end. An import that registers things needs this, since it cannot run twice."""
-    handler = signal.getsignal(signal.SIGINT)
-    presses: list[tuple[int, Any]] = []
-    with forks_postponed(), contextlib.ExitStack() as afterwards:
-        if callable(handler):
-            with contextlib.suppress(ValueError):  # not the main thread, which alone is interrupted
-                signal.signal(signal.SIGINT, lambda number, frame: presses.append((number, frame)))
-                afterwards.callback(lambda: presses and handler(*presses[0]))
-                afterwards.callback(signal.signal, signal.SIGINT, handler)
+    """Forks and signals wait for its end. An import that registers things needs this, since it cannot run twice."""
+    with forks_postponed(), _signals_postponed():
         yield

@@ -1,23 +1,20 @@
 """How many threads kernels use, and running one C function on all of them."""
 
-import contextlib
-import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from heedful._cpu.runtime.pool import MOST_THREADS, run_on_pool
 from heedful._cpu.runtime.quota import cpu_limit
 
-_MOST_THREADS = 1024
 _chosen: int | None = None
 _forked = False
 
 
 def choose_thread_count(count: int | None) -> None:
     global _chosen
-    if count is not None and not 1 <= count <= _MOST_THREADS:
-        raise ValueError(f"the thread count must be from 1 to {_MOST_THREADS}, got {count}; None restores the default")
+    if count is not None and not 1 <= count <= MOST_THREADS:
+        raise ValueError(f"the thread count must be from 1 to {MOST_THREADS}, got {count}; None restores the default")
     _chosen = count
 
 
@@ -29,42 +26,18 @@ def process_threads() -> int:
     """`OMP_NUM_THREADS`, or else the CPUs that this process may use."""
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
-        return min(int(outermost), _MOST_THREADS)
+        return min(int(outermost), MOST_THREADS)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cpus, cpu_limit() or cpus, _MOST_THREADS)
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="heedful")  # threads start only when needed
+    return min(cpus, cpu_limit() or cpus, MOST_THREADS)
 
 
 def _after_fork() -> None:
     global _forked
     _forked = True  # OpenMP would wait for ever on the parent's threads
-    _pool.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _run_on_own_pool(function: Callable[[int], None], argument: int, threads: int) -> None:
-    helpers: list[Future[None]] = []
-    try:
-        with contextlib.suppress(RuntimeError):  # no thread to be had, as at exit: this one does all the items
-            helpers.extend(_pool().submit(function, argument) for _ in range(threads - 1))
-        function(argument)
-    finally:
-        # The helpers write to the caller's arrays, so not even Ctrl-C may leave before they have finished.
-        interrupt = None
-        while running := [helper for helper in helpers if not (helper.cancel() or helper.done())]:
-            try:
-                wait(running)
-            except KeyboardInterrupt as error:
-                interrupt = error
-        if interrupt:
-            raise interrupt
 
 
 def run_on_threads(function: Any, argument: int, threads: int, openmp_parallel: Any) -> None:
@@ -78,4 +51,4 @@ def run_on_threads(function: Any, argument: int, threads: int, openmp_parallel: 
     elif openmp_parallel is not None and not _forked:
         openmp_parallel(function, argument, threads, 0)
     else:
-        _run_on_own_pool(function, argument, threads)
+        run_on_pool(function, argument, threads)
