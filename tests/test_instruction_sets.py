@@ -1,10 +1,15 @@
 """The tile shapes and fallbacks of other processors. LLVM makes any of them run on this one."""
 
 import platform
+import re
+from unittest import mock
 
+import llvmlite.binding
 import pytest
 from processes import python, run
 
+from heedful._cpu import target
+from heedful._cpu.compiler import build
 from heedful._cpu.target import TARGET, TILE_SHAPES
 
 SUITE = [
@@ -128,3 +133,54 @@ def test_features_that_the_system_hides_are_not_used(triple, cpu, listed, hidden
         HEEDFUL_ISA="neon",
     )
     assert finished.stdout.split() == ["True", "False"]
+
+
+ARM, X86 = "aarch64-unknown-linux-gnu", "x86_64-unknown-linux-gnu"
+ZEN_5 = "sse2 sse3 ssse3 sse4.1 sse4.2 avx avx2 fma f16c avxvnni avx512f avx512dq avx512bw avx512vnni avx512bf16"
+
+
+def detected(triple, listed, monkeypatch, without=""):
+    monkeypatch.delenv("HEEDFUL_ISA", raising=False)
+    monkeypatch.setenv("HEEDFUL_WITHOUT", without)
+    monkeypatch.setattr(target, "_arm_products", dict)
+    with mock.patch.object(target, "llvm") as llvm:
+        llvm.get_process_triple, llvm.get_host_cpu_name = lambda: triple, lambda: "generic"
+        llvm.get_host_cpu_features = lambda: listed
+        return target._detect()
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+@pytest.mark.parametrize(
+    ("triple", "listed", "base", "left", "shape"),
+    [
+        (ARM, "neon sve sve2 sve2-aes sve-bitperm f32mm f64mm i8mm sme", "sve", "neon i8mm sme", "neon"),
+        (ARM, "neon sve sve2 sme sme2 sme2p1 sme-f64f64", "sme", "neon sve sve2", "neon"),
+        (X86, ZEN_5, "avx512bw", ZEN_5.replace("avx512bw", "").replace("avx512bf16", ""), "avx512"),
+        (X86, ZEN_5, "avx512f", "sse2 sse3 ssse3 sse4.1 sse4.2 avx avx2 fma f16c avxvnni", "avx2"),
+        (X86, ZEN_5, "fma", "sse2 sse3 ssse3 sse4.1 sse4.2 avx avx2 f16c avxvnni", "avx2"),
+        (X86, ZEN_5, "avx2", "sse2 sse3 ssse3 sse4.1 sse4.2 avx fma f16c", "avx2"),
+        (X86, ZEN_5, "avx", "sse2 sse3 ssse3 sse4.1 sse4.2", "avx2"),
+        (X86, ZEN_5, "ssse3", "sse2 sse3", "avx2"),
+        (X86, "avx2 amx-tile amx-bf16", "amx-tile", "avx2", "avx2"),
+    ],
+)
+def test_a_feature_whose_base_is_absent_is_absent(triple, listed, base, left, shape, by_variable, monkeypatch):
+    features = dict.fromkeys(listed.split(), True) | {base: by_variable}
+    found = detected(triple, features, monkeypatch, without=base * by_variable)
+    assert (found.features, found.shape.name) == (set(left.split()), shape)
+    assert found.absent_features >= set(listed.split()) - found.features
+
+
+@pytest.mark.parametrize(
+    ("triple", "feature", "base", "register"), [(ARM, "sve2", "sve", r"\bz\d+\.d"), (X86, "avx512vl", "avx512f", "zmm")]
+)
+def test_the_compiler_drops_such_a_feature_even_if_nothing_else_did(triple, feature, base, register):
+    source = """define void @multiply(ptr %place) {
+        %x = load <8 x i64>, ptr %place
+        %square = mul <8 x i64> %x, %x
+        store <8 x i64> %square, ptr %place
+        ret void
+    }"""
+    for absent in [], [base]:
+        machine = build._machine(target.Target(triple, "generic", {feature}, TARGET.shape, absent))
+        assert bool(re.search(register, machine.emit_assembly(llvmlite.binding.parse_assembly(source)))) != bool(absent)

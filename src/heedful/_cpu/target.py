@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -53,6 +54,39 @@ class Target(NamedTuple):
         return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
 
+# Each feature, and those that need it. A base comes before whatever is built on it.
+_BUILT_ON = {
+    "sse2": "sse3 aes pclmul sha gfni kl",
+    "sse3": "ssse3 sse4a",
+    "ssse3": "sse4.1",
+    "sse4.1": "sse4.2",
+    "sse4.2": "avx",
+    "sse4a": "fma4",
+    "aes": "vaes sve2-aes",
+    "pclmul": "vpclmulqdq",
+    "kl": "widekl",
+    "xsave": "xsave?*",
+    "avx": "avx2 f16c fma fma4 vpclmulqdq sm3",
+    "fma4": "xop",
+    "avx2": "avx512f avxifma avxneconvert avxvnni* vaes sha512 sm4",
+    "f16c": "avx512f",
+    "fma": "avx512f",
+    "avx512f": "avx512* avx10* evex512",
+    "avx512bw": "avx512bf16 avx512bitalg avx512fp16 avx512vbmi*",
+    "avx512dq": "avx512fp16",
+    "avx512vl": "avx512fp16",
+    "amx-tile": "amx-*",
+    "fp-armv8": "neon fullfp16 jsconv",
+    "neon": "aes sha2 sha3 sm4 crypto bf16 complxnum dotprod fp16fml i8mm rdm sve",
+    "fullfp16": "fp16fml sve sme",
+    "bf16": "sme",
+    "sve": "sve* f32mm f64mm",
+    "sve2": "sve2*",
+    "sme": "sme* ssve*",
+    "sme2": "sme2*",
+}
+
+
 def _arm_products() -> dict[str, bool]:
     """Linux's own word on the instructions that multiply narrow types, not all of which LLVM reports."""
     if sys.platform != "linux" or platform.machine() != "aarch64":
@@ -74,11 +108,20 @@ def _host_features(triple: str) -> dict[str, bool]:
     return listed
 
 
+def _without_orphans(listed: dict[str, bool]) -> frozenset[str]:
+    """The features that are present, and whose bases are not absent. LLVM would switch a base on for their sake."""
+    usable = {feature for feature, present in listed.items() if present}
+    for base, dependants in _BUILT_ON.items():
+        if base in listed and base not in usable:
+            usable -= {feature for feature in usable for pattern in dependants.split() if fnmatchcase(feature, pattern)}
+    return frozenset(usable)
+
+
 def _detect() -> Target:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     listed = _host_features(triple)
-    hidden = os.environ.get("HEEDFUL_WITHOUT", "").split(",")
-    features = frozenset(feature for feature, present in listed.items() if present and feature not in hidden)
+    hidden = os.environ.get("HEEDFUL_WITHOUT", "").replace(",", " ").split()
+    features = _without_orphans({feature: present and feature not in hidden for feature, present in listed.items()})
     best = "avx512" if "avx512dq" in features else "avx2" if triple.startswith("x86_64") else "neon"
     name = os.environ.get("HEEDFUL_ISA") or best
     if name not in TILE_SHAPES:

@@ -38,8 +38,9 @@ def _machine(target: Target) -> Any:
     llvm.initialize_native_asmparser()
     # The CPU's name sets the tuning. It also implies features that a hypervisor may hide, so list those exactly.
     features = ["-sse3", "-prefer-256-bit"] if target.is_x86 and target.features else []
-    features += [f"-{feature}" for feature in sorted(target.absent_features)]
     features += [f"+{feature}" for feature in sorted(target.features)]
+    # These come last, since adding a feature brings back whatever LLVM knows it to be built on.
+    features += [f"-{feature}" for feature in sorted(target.absent_features)]
     triple = target.triple + "-elf" if "windows" in target.triple else target.triple  # the JIT loads only ELF there
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=target.cpu, features=",".join(features), opt=2, codemodel="jitdefault", jit=True
