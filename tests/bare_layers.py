@@ -5,7 +5,7 @@ import math
 
 import ml_dtypes  # noqa: F401  # it teaches NumPy the name "bfloat16"
 import numpy as np
-from bare_products import HADAMARD, InElements
+from bare_products import MIXING, InElements
 
 from heedful._cpu.products.choice import PRODUCTS, ROTATED, int8_format, product_for
 from heedful._ops.transformer import spec
@@ -81,9 +81,9 @@ class Layer:
             return Weights(rows, 0, self.keep(self.draw(rows, columns, scale=columns**-0.5)), None, bias)
         levels, offset = int8_format()
         mixed = self.random.integers(-levels, levels + 1, (rows, columns))
-        scales = (self.random.uniform(1, 2, rows) / (levels * math.sqrt(ROTATED * columns))).astype(np.float32)
+        scales = (self.random.uniform(1, 2, rows) / (levels * math.sqrt(MIXING[0].sum() * columns))).astype(np.float32)
         name = self.keep((mixed + offset).astype(np.uint8))
-        self.exact[name] = (mixed.reshape(-1, ROTATED) @ HADAMARD).reshape(mixed.shape) * scales[:, None]
+        self.exact[name] = (mixed.reshape(-1, ROTATED) @ MIXING).reshape(mixed.shape) * scales[:, None]
         return Weights(rows, 0, name, self.keep(scales), bias)
 
     def norm(self, kind, size=DIM):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from heedful._cpu.products.choice import ROTATED, int8_format
+from heedful._cpu.products.choice import ROTATED, int8_format, sums_pairs
 from heedful._frameworks.torch import arrays, private
 from heedful._models.layer import is_conv1d
 from heedful._models.patches import memory_of
@@ -25,16 +25,19 @@ _WATCHED_BYTES = 64
 _copies: "weakref.WeakValueDictionary[int, Int8Copy]" = weakref.WeakValueDictionary()  # by their original's id
 
 
-def _hadamard() -> Tensor:
-    index = torch.arange(ROTATED, device="cpu")
-    shared_bits: Any = sum((index[:, None] & index) >> bit & 1 for bit in range(ROTATED.bit_length()))
-    return torch.where(shared_bits % 2 == 0, 1.0, -1.0).float()
+def _mixing() -> Tensor:
+    """The inverse of the kernels' transform."""
+    factors = [[[1.0, 1.0], [1.0, -1.0]]] * (ROTATED.bit_length() - 1)
+    if sums_pairs():
+        factors[-1] = [[1.0, 0.0], [0.0, 1.0]]
+    transform = functools.reduce(torch.kron, torch.tensor(factors, dtype=torch.float32, device="cpu"))
+    return transform / transform[0].sum()
 
 
 def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     (rows, columns), (levels, offset) = weight.shape, int8_format()
     values = weight.new_empty(rows, columns + -columns % ROTATED, dtype=torch.uint8)
-    scales, mixing = weight.new_empty(rows, dtype=torch.float32), _hadamard() / ROTATED
+    scales, mixing = weight.new_empty(rows, dtype=torch.float32), _mixing()
     step = max(_ELEMENTS_AT_ONCE // columns, 1)
     for given, target, target_scales in zip(weight.split(step), values.split(step), scales.split(step), strict=True):
         padded = nn.functional.pad(given.float(), (0, -columns % ROTATED))

@@ -48,7 +48,13 @@ class Int8Format(NamedTuple):
 
 
 def int8_format() -> Int8Format:
-    instruction = instruction_for("int8")
-    if instruction == "vpmaddubsw":  # it adds two products in 16 bits, and 2 * 180 * 90 still fits
-        return Int8Format(90, 90)
-    return Int8Format(127, 128 if instruction == "vpdpbusd" else 0)
+    return Int8Format(127, 128 if instruction_for("int8") in ("vpdpbusd", "vpmaddubsw") else 0)
+
+
+def sums_pairs() -> bool:
+    """Whether two neighbours' int8 products are added in 16 bits. With weights up to 255, that holds a sum of 128.
+
+    A token's scale then keeps its neighbours' sums within the levels too. And neighbours are not mixed with each other,
+    which would put an outlier into both.
+    """
+    return instruction_for("int8") == "vpmaddubsw"

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from heedful._cpu.compiler.language import I8, I16, I32, Builder, helper, inline, intrinsic, primitive
-from heedful._cpu.products.choice import GROUP, ROTATED, instruction_for, int8_format
+from heedful._cpu.products.choice import GROUP, ROTATED, instruction_for, int8_format, sums_pairs
 from heedful._cpu.products.instructions import PAIRS
 from heedful._cpu.products.product import INT8_HEADER, multiply_add
 from heedful._cpu.products.views import Rows
@@ -34,6 +34,7 @@ from heedful._cpu.simd.vectors import (
 from heedful._cpu.target import LANES, PANEL
 
 _LEVELS, _WEIGHT_OFFSET = int8_format()
+_SUMS_PAIRS = sums_pairs()
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LEAST_NORMAL = 1e-35
 
@@ -74,12 +75,13 @@ def pack_pairs(target: Rows, source: Rows, rows: int, columns: int) -> None:
 
 
 @inline
-def _butterflies(target: Rows, source: Rows) -> tuple[Vec, Vec]:
+def _butterflies(target: Rows, source: Rows, mixes_neighbours: bool) -> tuple[Vec, Vec]:
     """A Hadamard transform of eight rows of one vector. Return its first, and its largest magnitudes."""
     (start, step), (out, out_step) = source, target
     a, b, c, d = load(start, 0), load(start, step), load(start, 2 * step), load(start, 3 * step)
     e, f, g, h = load(start, 4 * step), load(start, 5 * step), load(start, 6 * step), load(start, 7 * step)
-    a, b, c, d, e, f, g, h = a + b, a - b, c + d, c - d, e + f, e - f, g + h, g - h
+    if mixes_neighbours:
+        a, b, c, d, e, f, g, h = a + b, a - b, c + d, c - d, e + f, e - f, g + h, g - h
     a, b, c, d, e, f, g, h = a + c, b + d, a - c, b - d, e + g, f + h, e - g, f - h
     # The larger of |x + y| and |x - y| is |x| + |y|.
     largest = maximum(
@@ -98,6 +100,16 @@ def _butterflies(target: Rows, source: Rows) -> tuple[Vec, Vec]:
 
 
 @inline
+def _largest_of_pairs(run: Floats) -> Vec:
+    """Among its rows, and the sums of rows 0 and 1, 2 and 3, and so on."""
+    largest = splat(0.0)
+    for row in range(0, ROTATED, 2):
+        a, b = load(run, row * LANES), load(run, (row + 1) * LANES)
+        largest = maximum(maximum(maximum(absolute(a), absolute(b)), absolute(a + b)), largest)
+    return largest
+
+
+@inline
 def _rotate(target: Floats, source: Floats, rows: int) -> Vec:
     """One vector's lanes of a panel, into consecutive vectors. Return their largest magnitudes, or NaN."""
     largest = check = splat(0.0)
@@ -108,11 +120,16 @@ def _rotate(target: Floats, source: Floats, rows: int) -> Vec:
                 store(run, row * LANES, load(given.start, row * PANEL) if first + row < rows else splat(0.0))
             given = Rows(run, LANES)
         for row in range(0, ROTATED, 8):
-            _butterflies(Rows(run + row * LANES, LANES), Rows(given.start + row * given.stride, given.stride))
+            eight = Rows(given.start + row * given.stride, given.stride)
+            _butterflies(Rows(run + row * LANES, LANES), eight, not _SUMS_PAIRS)
         for row in range(8):
             apart = Rows(run + row * LANES, 8 * LANES)
-            total, own_largest = _butterflies(apart, apart)
-            largest, check = maximum(own_largest, largest), fma(total, splat(0.0), check)
+            total, own_largest = _butterflies(apart, apart, True)
+            check = fma(total, splat(0.0), check)
+            if not _SUMS_PAIRS:
+                largest = maximum(own_largest, largest)
+        if _SUMS_PAIRS:
+            largest = maximum(_largest_of_pairs(run), largest)
     return fma(largest, splat(0.0), check) + largest
 
 
@@ -144,10 +161,15 @@ def pack_quads(target: Floats, source: Floats, rows: int, columns: int, spare: F
 
 @primitive
 def _butterflies_in_lanes(b: Builder, x: Vec) -> Vec:
-    for size in (1 << level for level in range(LANES.bit_length() - 1)):
+    for size in (1 << level for level in range(1 if _SUMS_PAIRS else 0, LANES.bit_length() - 1)):
         partners = b.shuffle_vector(x, x, WORDS([lane ^ size for lane in range(LANES)]))
         x = emit_fma(b, x, FLOATS([-1.0 if lane & size else 1.0 for lane in range(LANES)]), partners)
     return x
+
+
+@primitive
+def _neighbours(b: Builder, x: Vec) -> Vec:
+    return b.shuffle_vector(x, x, WORDS([lane ^ 1 for lane in range(LANES)]))
 
 
 @primitive
@@ -171,7 +193,9 @@ def _rotate_along(target: Floats, source: Floats, count: int) -> Vec:
         size *= 2
     largest = check = splat(0.0)
     for index in range(0, count, LANES):
-        largest, check = maximum(absolute(load(target, index)), largest), fma(load(target, index), splat(0.0), check)
+        x = load(target, index)
+        own_largest = maximum(absolute(x), absolute(x + _neighbours(x))) if _SUMS_PAIRS else absolute(x)
+        largest, check = maximum(own_largest, largest), fma(x, splat(0.0), check)
     return splat(lane_maximum(largest) + lane_sum(check))
 
 
