@@ -1,24 +1,92 @@
 """All that heedful takes from Transformers' private API. A test names whichever of these a new release lacks.
 
-Importing this does not import Transformers.
+Importing this imports neither Transformers nor PyTorch.
 """
 
 import copy
 import functools
 import inspect
+import pkgutil
+import re
 import traceback
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+if TYPE_CHECKING:
+    from torch import Tensor
 
 IMPLEMENTATION_PROPERTY = "_attn_implementation"
 IMPLEMENTATION = "_attn_implementation_internal"  # in a config; the property would set it in sub-configs too
 # What continuous batching hands down to every layer, beside the boundaries. Only its cache reads them.
 BATCHING_KEYWORDS = frozenset({"read_index", "write_index", "logits_indices", "logits_processor_args"})
+_CONFIG_READER = "_dict_from_json_file"
 _UPDATE_PARAMETERS = "self", "key_states", "value_states", "layer_idx", "kwargs"
 Sides = tuple[int | None, int | None]
+
+_OLDEST_RELEASE = 5, 17
+# Without any of these, heedful leaves Transformers' attention and layers alone.
+NEEDED_NAMES = {
+    "": ("AttentionInterface", "AttentionMaskInterface"),
+    ".cache_utils": (
+        *("CacheLayerMixin", "DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer"),
+        *("DynamicCache", "EncoderDecoderCache", "StaticCache"),
+    ),
+    ".configuration_utils": (f"PreTrainedConfig.{IMPLEMENTATION_PROPERTY}",),
+    ".integrations.sdpa_attention": ("sdpa_attention_forward",),
+    ".masking_utils": (
+        *("ALL_MASK_ATTENTION_FUNCTIONS", "sdpa_mask", "eager_mask", "prepare_padding_mask"),
+        *("causal_mask_function", "bidirectional_mask_function"),
+    ),
+    ".modeling_utils": ("ALL_ATTENTION_FUNCTIONS.get_interface", "PreTrainedModel._supports_sdpa"),
+    ".utils.output_capturing": ("_active_collector",),
+}
+
+
+def _find(module: str, name: str) -> Any:
+    """In `transformers` or a module of it, such as ".cache_utils"; None if this release has no such thing."""
+    try:
+        return pkgutil.resolve_name(f"transformers{module}:{name}")
+    except (ImportError, AttributeError):
+        return None
+
+
+def release_refusal() -> str | None:
+    """Why heedful cannot serve the attention and the layers of the Transformers that is installed, or None."""
+    import transformers
+
+    release = transformers.__version__
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_RELEASE:
+        return f"heedful needs Transformers {'.'.join(map(str, _OLDEST_RELEASE))} or later, and this is {release}"
+    lacking = [name for module, names in NEEDED_NAMES.items() for name in names if _find(module, name) is None]
+    if not lacking and not _keeps_implementation_as_known(transformers.PreTrainedConfig):
+        lacking = [IMPLEMENTATION]
+    return f"heedful needs `{lacking[0]}`, which Transformers {release} lacks" if lacking else None
+
+
+@functools.cache
+def _keeps_implementation_as_known(config_class: Any) -> bool:
+    return implementation_of(with_implementation(config_class(), "heedful")) == "heedful"
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """For a method that Transformers offers no way to extend. The wrapper gets the original first."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return wrapper(stock, *arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def filter_config_files(configuration_utils: Any, change: Callable[[Any], Any]) -> None:
+    """Every config that is read from a file passes through `change`, as parsed JSON."""
+    names = vars(configuration_utils)
+    kind = names.get("PreTrainedConfig") or names.get("PretrainedConfig")  # the latter before release 5
+    stock = vars(kind).get(_CONFIG_READER) if kind else None
+    if isinstance(stock, classmethod):
+        setattr(kind, _CONFIG_READER, classmethod(lambda *args, **kwargs: change(stock.__func__(*args, **kwargs))))
 
 
 def implementation_of(config: Any) -> Any:
@@ -34,7 +102,7 @@ def with_implementation(config: Any, name: str) -> Any:
 
 
 def uses_attention_interface(model: Any) -> bool:
-    return model._can_set_attn_implementation()
+    return hasattr(model, "_can_set_attn_implementation") and model._can_set_attn_implementation()
 
 
 def supports_sdpa(model_class: Any) -> bool:
@@ -42,10 +110,12 @@ def supports_sdpa(model_class: Any) -> bool:
 
 
 def has_model_for(auto_class: Any, config: Any) -> bool:
-    return type(config) in auto_class._model_mapping
+    return hasattr(auto_class, "_model_mapping") and type(config) in auto_class._model_mapping
 
 
-def t5_buckets(attention: Any, offsets: torch.Tensor) -> torch.Tensor:
+def t5_buckets(attention: Any, offsets: "Tensor") -> "Tensor":
+    if not hasattr(attention, "_relative_position_bucket"):
+        raise RuntimeError("heedful needs T5's `_relative_position_bucket`, which this release of Transformers lacks")
     sizes = attention.relative_attention_num_buckets, attention.relative_attention_max_distance
     return attention._relative_position_bucket(offsets, not attention.is_decoder, *sizes)
 
@@ -71,11 +141,11 @@ def is_generating() -> bool:
 
 
 @functools.cache
-def _mask_codes() -> tuple[CodeType, CodeType, CodeType]:
-    from transformers import masking_utils as masks
-
-    functions = masks.and_masks(), masks.sliding_window_overlay(1), masks.sliding_window_bidirectional_overlay(1)
-    return functions[0].__code__, functions[1].__code__, functions[2].__code__
+def _mask_codes() -> tuple[CodeType, ...]:
+    """Of the functions that join masks, look back, and look both ways; none in a release that lacks one."""
+    names = "and_masks", "sliding_window_overlay", "sliding_window_bidirectional_overlay"
+    join, *windows = makers = [_find(".masking_utils", name) for name in names]
+    return (join().__code__, *(window(1).__code__ for window in windows)) if all(makers) else ()
 
 
 def window_of(mask_function: Any) -> Sides | None:
@@ -84,6 +154,7 @@ def window_of(mask_function: Any) -> Sides | None:
     This reads closures, because the public interface cannot tell: its `local_size` is the same for a window and for
     chunks, and says nothing of the packed sequences that may have been folded into the function.
     """
+    import torch
     from transformers import masking_utils
 
     if mask_function is masking_utils.causal_mask_function:
@@ -106,55 +177,56 @@ def window_of(mask_function: Any) -> Sides | None:
 
 
 def is_continuous_batch(keywords: dict[str, Any]) -> bool:
-    """Of a release whose cache is updated before the attention is called, and not by it."""
-    return "read_index" in keywords and keywords.get("cache") is None
+    return "read_index" in keywords
 
 
 def wrap_continuous_batching(update: Callable[..., Any], choose_attention: Callable[..., None]) -> None:
-    """Continuous batching has no registry, so wrap two of its methods. Each wrapper gets the original first.
+    """Continuous batching has no registry, so wrap two of its methods.
 
-    In a release where they are not as expected, nothing changes.
+    In a release where they are not as expected, or whose batches `is_continuous_batch` would miss, nothing changes.
+    Transformers then refuses the name "heedful", and runs an accelerated model's own attention.
     """
-    try:
-        from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
-        from transformers.generation.continuous_batching.cache_allocators import full_attention  # noqa: F401
-    except ImportError:
+    home = ".generation.continuous_batching"
+    cache, manager = _find(home, "PagedAttentionCache"), _find(home, "ContinuousBatchingManager")
+    keywords = getattr(_find(f"{home}.input_outputs", "PagedAttentionArgs"), "__annotations__", {})
+    if not (hasattr(cache, "update") and hasattr(manager, "switch_to_cb_friendly_attn")):
         return
-    stock_update = getattr(PagedAttentionCache, "update", None)
-    stock_choice = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
-    if not (stock_update and stock_choice) or tuple(inspect.signature(stock_update).parameters) != _UPDATE_PARAMETERS:
-        return
+    if tuple(inspect.signature(cache.update).parameters) == _UPDATE_PARAMETERS and is_continuous_batch(keywords):
+        wrap(cache, "update", update)
+        wrap(manager, "switch_to_cb_friendly_attn", choose_attention)
 
-    @functools.wraps(stock_update)
-    def wrapped_update(self: Any, key_states: Any, value_states: Any, layer_idx: int, kwargs: dict[str, Any]) -> Any:
-        return update(stock_update, self, key_states, value_states, layer_idx, kwargs)
 
-    @functools.wraps(stock_choice)
-    def wrapped_choice(*arguments: Any, **options: Any) -> None:
-        choose_attention(stock_choice, *arguments, **options)
+def is_wrapped_cache(cache: Any) -> bool:
+    """A paged cache whose `update` takes and changes the attention's keywords."""
+    return type(cache).__name__ == "PagedAttentionCache" and hasattr(type(cache).update, "__wrapped__")
 
-    PagedAttentionCache.update = wrapped_update
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = wrapped_choice
+
+@functools.cache
+def _full_attention_allocator() -> Any:
+    return _find(".generation.continuous_batching.cache_allocators.full_attention", "FullAttentionCacheAllocator")
 
 
 def is_known_batch(cache: Any, keywords: dict[str, Any]) -> bool:
     """The cache and the keywords of its `update` are those that the functions below can read."""
-    has_indices = keywords.keys() >= {"read_index", "cu_seq_lens_q"} and keywords.get("block_table") is None
-    return has_indices and hasattr(cache, "layer_to_allocator")
+    has_indices = keywords.keys() >= {"read_index", "write_index", "cu_seq_lens_q", "cu_seq_lens_k"}
+    return has_indices and keywords.get("block_table") is None and hasattr(cache, "layer_to_allocator")
 
 
-def pages_to_read(cache: Any, layer: int, keywords: dict[str, Any]) -> tuple[torch.Tensor, ...] | None:
+def pages_to_read(cache: Any, layer: int, keywords: dict[str, Any]) -> "tuple[Tensor, ...] | None":
     """The layer's key and value pages, and the rows that the batch reads; each request's start at a page's first.
 
     None if it reads none, or if the layer keeps anything but all its keys in order, as a sliding window's does.
     """
-    from transformers.generation.continuous_batching.cache_allocators.full_attention import FullAttentionCacheAllocator
-
     allocator = cache.layer_to_allocator[layer]
-    if type(allocator) is not FullAttentionCacheAllocator:
+    if type(allocator) is not _full_attention_allocator() or not hasattr(allocator, "get_cache_for_block_table"):
         return None
     rows = keywords["read_index"][allocator.index]
     return (*allocator.get_cache_for_block_table(layer), rows) if len(rows) else None
+
+
+def first_row_written(cache: Any, layer: int, keywords: dict[str, Any]) -> int:
+    """Where the batch's first token goes, counted through all the pages."""
+    return int(keywords["write_index"][cache.layer_to_allocator[layer].index][0])
 
 
 def store_only(
@@ -167,6 +239,13 @@ def store_only(
     keywords["read_index"] = rows
 
 
+def has_known_rule(cache: Any, layer: int) -> bool:
+    """A query of this layer sees all earlier keys, or those in `cached_window`."""
+    allocator = cache.layer_to_allocator[layer]
+    kind = "full_attention" if cached_window(cache, layer) is None else "sliding_attention"
+    return getattr(allocator, "layer_type", None) == kind and hasattr(allocator, "index")
+
+
 def cached_window(cache: Any, layer: int) -> int | None:
     """How many keys a query of this layer sees, its own included; None for all."""
     return getattr(cache.layer_to_allocator[layer], "sliding_window", None)
@@ -174,10 +253,12 @@ def cached_window(cache: Any, layer: int) -> int | None:
 
 @functools.cache
 def _function_of_class(kind: Any) -> Any:
-    return inspect.getclosurevars(kind.forward).nonlocals.get("func") if kind.__name__ == "Func" else None
+    import torch
+
+    return inspect.getclosurevars(kind.forward).nonlocals.get("func") if issubclass(kind, torch.nn.Module) else None
 
 
 def function_behind(value: Any) -> Any:
     """With the `kernels` package installed, a model's replaceable function is a module around it."""
     kind: Any = type(value)
-    return (issubclass(kind, torch.nn.Module) and _function_of_class(kind)) or value
+    return (kind.__name__ == "Func" and _function_of_class(kind)) or value

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from heedful._frameworks.transformers import release_refusal
 from heedful._models.layer import Cross, Layer, Projection, Recurrent, Undescribed
 from heedful._models.patches import original_class
 
@@ -302,6 +303,8 @@ def family_of(module: nn.Module) -> Family | None:
     Only a known library's classes have one: in someone's own copy, a trial could miss what was changed.
     """
     home = original_class(module).__module__
+    if home.startswith("transformers.") and release_refusal():
+        return None
     if decoder := _DECODERS.get(home):
         with contextlib.suppress(AttributeError):
             layer = decoder(module)

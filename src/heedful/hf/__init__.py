@@ -1,14 +1,20 @@
 """Importing this module lets Transformers accept `attn_implementation="heedful"`."""
 
-from transformers import AttentionInterface, AttentionMaskInterface
+import warnings
 
-from heedful._frameworks.transformers import wrap_continuous_batching
-from heedful.hf import _batching
-from heedful.hf._attend import attend
-from heedful.hf._mask import describe_mask
+from heedful._frameworks.transformers import release_refusal, wrap_continuous_batching
 
 __all__: list[str] = []
 
-AttentionInterface.register("heedful", attend)
-AttentionMaskInterface.register("heedful", describe_mask)  # without it, Transformers silently drops the padding
-wrap_continuous_batching(_batching.update, _batching.choose_attention)  # both leave other models as they were
+if _reason := release_refusal():
+    warnings.warn(f'Transformers will refuse attn_implementation="heedful", because {_reason}', stacklevel=2)
+else:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from heedful.hf import _batching
+    from heedful.hf._attend import attend
+    from heedful.hf._mask import describe_mask
+
+    AttentionInterface.register("heedful", attend)
+    AttentionMaskInterface.register("heedful", describe_mask)  # without it, Transformers silently drops the padding
+    wrap_continuous_batching(_batching.update, _batching.choose_attention)  # both leave other models as they were

@@ -25,6 +25,7 @@ from heedful.hf._takes import refusal, sinks_in, wants_weights
 
 _BATCH = "heedful_batch"  # the keyword under which the cache describes the batch to the attention
 _checked = threading.local()  # `masks`: by window, the last mask that was found to be the usual one, and its batch
+_is_readable: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()  # whether a cache's pages are
 
 
 class Batch(NamedTuple):
@@ -74,21 +75,44 @@ def _runs_eagerly_on_cpu(rows: Tensor) -> bool:
     return not arrays.is_compiling() and rows.is_cpu and not rows.requires_grad and not stand_in.observer_refusal()
 
 
-def update(
+def _left_in_pages(
     stock: Callable[..., Any], cache: Any, key: Tensor, value: Tensor, layer: int, keywords: dict[str, Any]
+) -> tuple[Tensor, Tensor] | None:
+    """Store the new keys and values, and copy none out. None if heedful cannot read this layer's pages."""
+    if not (found := private.pages_to_read(cache, layer, keywords)):
+        return None
+    k_pages, v_pages, rows = found
+    if cache not in _is_readable:  # another release may lay its pages out differently
+        private.store_only(stock, cache, key, value, layer, dict(keywords))
+        row = private.first_row_written(cache, layer, keywords)
+        _is_readable[cache] = all(
+            torch.equal(pages.flatten(0, 1)[row : row + 1], new[:, :, 0])
+            for pages, new in ((k_pages, key), (v_pages, value))
+        )
+    if not _is_readable[cache]:
+        return None
+    private.store_only(stock, cache, key, value, layer, keywords)
+    return _cached_rows(key, k_pages, rows), _cached_rows(value, v_pages, rows)
+
+
+def update(
+    stock: Callable[..., Any],
+    cache: Any,
+    key_states: Tensor,
+    value_states: Tensor,
+    layer_idx: int,
+    kwargs: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
-    """In place of the cache's own `update`, which changes the keywords too."""
-    if private.implementation_of(cache.config) != NAME or not private.is_known_batch(cache, keywords):
+    """In place of the cache's own `update`, whose parameters these are. It changes the keywords too."""
+    key, value, layer, keywords = key_states, value_states, layer_idx, kwargs
+    is_ours = private.implementation_of(cache.config) == NAME
+    if not (is_ours and private.is_known_batch(cache, keywords) and private.has_known_rule(cache, layer)):
         return stock(cache, key, value, layer, keywords)
     is_eager = _runs_eagerly_on_cpu(key)
     if stood_in_for(cache.config) and not is_eager:
         return stock(cache, key, value, layer, keywords)
-    if is_eager and (found := private.pages_to_read(cache, layer, keywords)):
-        k_pages, v_pages, rows = found
-        private.store_only(stock, cache, key, value, layer, keywords)
-        key, value = _cached_rows(key, k_pages, rows), _cached_rows(value, v_pages, rows)
-    else:
-        key, value = stock(cache, key, value, layer, keywords)
+    in_pages = _left_in_pages(stock, cache, key, value, layer, keywords) if is_eager else None
+    key, value = in_pages or stock(cache, key, value, layer, keywords)
     window = private.cached_window(cache, layer)
     reach = None if window is None else window - 1
     keywords[_BATCH] = Batch(keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"], (reach, 0))
@@ -160,11 +184,15 @@ def attend(
     by_own_code: Callable[..., Any],
 ) -> tuple[Tensor, Tensor | None]:
     """`keywords` include the dropout and the scaling."""
+    if _BATCH not in keywords and private.is_wrapped_cache(keywords.get("cache")):  # the layer has left this to us
+        key, value = keywords.pop("cache").update(*inputs[1:], module.layer_idx, keywords)
+        inputs = inputs[0], key, value
     batch = keywords.pop(_BATCH, None)
     if own is None and (batch is None or "heedful_attend" in keywords):
         raise ValueError(
             f"heedful cannot serve {type(module).__name__} in continuous batching, since it does not attend to a cache "
-            "of its own keys; load the model without attn_implementation, and call heedful.accelerate on it"
+            "of its own keys in a way that heedful knows; load the model without attn_implementation, and call "
+            "heedful.accelerate on it"
         )
     out = None if batch is None else _attend(batch, own, module, inputs, mask, keywords)
     stand_in.note_call(module, "heedful does not take this call of continuous batching" if out is None else None)
