@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from neighborhood_oracle import dense, maps
 from processes import python, run
 
@@ -98,6 +99,14 @@ def test_a_missing_name_says_who_lacks_it(code):
         exec(code)
 
 
+def test_a_missing_module_is_not_found():
+    compat.install(force=True)
+    for name in "flash_attn.losses", "xformers.ops.sp24", "natten.libnatten", "fla.layers":
+        assert importlib.util.find_spec(name) is None
+        with pytest.raises(ModuleNotFoundError, match="is not provided by heedful"):
+            importlib.import_module(name)
+
+
 @pytest.mark.parametrize(
     ("release", "meaning"), [(None, "stride"), ("0.21", "stride"), ("0.17", "dilation"), ("0.14", "dilation")]
 )
@@ -139,6 +148,49 @@ def test_the_command_runs_a_script_as_python_would(tmp_path):
     assert 'script.py", line 13' in finished.stderr
 
 
+OUTLIVES = """
+import atexit, multiprocessing, pickle, sys, threading
+
+class Result:
+    pass
+
+def report(when):
+    print(when, pickle.loads(pickle.dumps(Result())).__module__, sys.argv, sys.path[0], flush=True)
+
+if __name__ == "__main__":
+    print(sorted(globals()), __file__, __package__, __spec__ and __spec__.name, type(__loader__), type(__builtins__))
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        print(type(pool.apply_async(Result).get(60)) is Result)
+    atexit.register(report, "at exit")
+    threading.Thread(target=lambda: (threading.main_thread().join(), report("in a thread"))).start()
+"""
+
+
+@pytest.mark.parametrize("command", [["script.py"], ["-m", "script"]], ids=" ".join)
+def test_the_script_stays_main_as_under_python(command, tmp_path, monkeypatch):
+    (tmp_path / "script.py").write_text(OUTLIVES)
+    monkeypatch.chdir(tmp_path)
+    expected, found = run(*command, "--", "x"), run("-m", "heedful", "run", *command, "--", "x")
+    assert len(expected.stdout.splitlines()) == 4
+    assert (found.stdout, found.stderr) == (expected.stdout, expected.stderr)
+
+
+def test_transformers_takes_flash_attention_2_on_a_cpu(kernels):
+    assert not transformers.utils.is_flash_attn_2_available()
+    compat.install("flash_attn")
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 32}
+    config = transformers.MistralConfig(**sizes, num_hidden_layers=2, vocab_size=99, sliding_window=5)
+    model = transformers.MistralForCausalLM(config).eval()
+    inputs = {"input_ids": torch.randint(3, 99, (2, 9)), "attention_mask": torch.arange(9) >= torch.tensor([[0], [4]])}
+    results = []
+    for name in "eager", "flash_attention_2":
+        model.set_attn_implementation(name)
+        steps = model.generate(**inputs, max_new_tokens=4, output_logits=True, return_dict_in_generate=True).logits
+        results.append((model(**inputs).logits[inputs["attention_mask"]], steps))
+        assert bool(kernels) == (name != "eager")
+    torch.testing.assert_close(*results)
+
+
 def test_the_libraries_that_probe_for_these_packages_still_work():
     python("""
         import heedful
@@ -154,6 +206,9 @@ def test_the_libraries_that_probe_for_these_packages_still_work():
         stock, fast = pair("qwen3.5")
         inputs = prompt_for(stock)
         assert_same_generation(generated(fast, inputs), generated(stock, inputs))
+        from transformers import AutoModel, BertConfig
+        config = BertConfig(hidden_size=24, num_hidden_layers=1, intermediate_size=8, vocab_size=9)
+        AutoModel.from_config(config, attn_implementation="flash_attention_2")
         from transformers.models.dinat import modeling_dinat
         assert modeling_dinat.natten2dav.__module__.startswith("heedful.")
     """)

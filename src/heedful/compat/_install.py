@@ -5,14 +5,17 @@ import importlib
 import importlib.abc
 import importlib.metadata
 import importlib.util
+import itertools
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from heedful.compat import _transformers
 from heedful.compat._packages import NATTEN_RELEASES, Package, packages
 
 
@@ -26,6 +29,12 @@ DEFAULT_NATTEN = _Default("0.21")
 def _lacks(name: str) -> str:
     package = name.partition(".")[0]
     return f"{name} is not provided by heedful, which stands in for {package} here; see heedful's docs/migrating.md"
+
+
+def _is_importing() -> bool:
+    """Python asks a finder in the same way to import a module and to look for one. Only the caller tells which."""
+    callers = [frame.f_code.co_name for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(2)), 2)]
+    return callers == ["_find_spec", "_find_and_load_unlocked"]
 
 
 def _normalized(distribution: str) -> str:
@@ -54,14 +63,19 @@ class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     def __init__(self) -> None:
         self.packages: dict[str, Package] = {}
 
+    def has_flash_attn(self) -> bool:
+        return "flash_attn" in self.packages
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package = self.packages.get(name.partition(".")[0])
         if package is None:
-            return None
-        if name not in package.modules:
+            return _transformers.adapting_spec(name, path, self.has_flash_attn) if self.has_flash_attn() else None
+        if name in package.modules:
+            return ModuleSpec(name, self, origin=__file__, is_package=True)
+        if _is_importing():
             # With a `name`, `from package import x` would put a message of its own in the place of this one.
             raise ModuleNotFoundError(_lacks(name))
-        return ModuleSpec(name, self, origin=__file__, is_package=True)
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         package = self.packages[module.__name__.partition(".")[0]]
@@ -121,6 +135,8 @@ def install(*names: str, natten_version: str = DEFAULT_NATTEN, force: bool = Fal
     _FINDER.packages |= chosen
     if chosen and _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+    if "flash_attn" in chosen:
+        _transformers.adapt_imported(_FINDER.has_flash_attn)
     return list(chosen)
 
 

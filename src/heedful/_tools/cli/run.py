@@ -1,11 +1,15 @@
 """`heedful run`."""
 
+import builtins
 import functools
 import multiprocessing.spawn
+import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -35,6 +39,39 @@ def _install_here_and_in_workers(**options: Any) -> None:
         _RunWhenUnpickled(_install_here_and_in_workers, **options),
     )
     multiprocessing.spawn.get_preparation_data = lambda name: usual(name) | {"heedful": extra}
+    multiprocessing.set_forkserver_preload([])  # a fork server is sent nothing, so it cannot import the script
+
+
+def _put_first_on_path(folder: Path, always: bool = False) -> None:
+    """Unless it was started with -P, Python has put this command's own folder there."""
+    if not sys.flags.safe_path:
+        sys.path[0] = str(folder)
+    elif always:
+        sys.path.insert(0, str(folder))
+
+
+def _run_as_main(script: str, arguments: list[str], is_module: bool) -> None:
+    """The script stays `__main__` after its last line, for its threads and exit handlers, which runpy's public
+    functions would not let it. `_run_module_as_main` is what the interpreter itself calls.
+    """
+    main, path = ModuleType("__main__"), Path(script).absolute()
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # spawned workers know it by the second name
+    sys.argv = ["-m" if is_module else script, *arguments]
+    if is_module:
+        _put_first_on_path(Path.cwd())
+        runpy._run_module_as_main(script)  # type: ignore[attr-defined]
+    elif pkgutil.get_importer(str(path)) is not None:  # a folder or an archive
+        _put_first_on_path(path, always=True)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    else:
+        _put_first_on_path(path.resolve().parent)
+        is_compiled = path.suffix == ".pyc"
+        loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)("__main__", str(path))
+        vars(main).update(__file__=str(path), __cached__=None, __loader__=loader)
+        # A source file's loader would cache its bytecode, which Python does not do for a script.
+        code: Any = loader.get_code("__main__") if is_compiled else compile(path.read_bytes(), path, "exec")
+        exec(code, vars(main))
 
 
 def run(
@@ -51,10 +88,5 @@ def run(
     """Run a script with heedful standing in for flash_attn, xformers, natten and fla."""
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"there is no file {script}")
-    sys.argv, sys.path[0] = (
-        [script, *(arguments or ())],
-        str(Path.cwd() if is_module else Path(script).resolve().parent),
-    )
     _install_here_and_in_workers(force=force, **{"natten_version": natten_version} if natten_version else {})
-    start = functools.partial(runpy.run_module, alter_sys=True) if is_module else runpy.run_path
-    raise Script(functools.partial(start, script, run_name="__main__"))
+    raise Script(functools.partial(_run_as_main, script, arguments or [], is_module))
