@@ -85,7 +85,7 @@ def test_kvcache_reads_in_place_and_gathers_only_for_what_needs_it(name, kernels
     assert_close(out, dense(q, k[order, 2:9], v[order, 2:9])[0])
     with torch.autocast("cpu"):
         out = flash.flash_attn_with_kvcache(q.detach(), k, v, **options)
-    assert_close(out, expected[0].bfloat16(), atol=0.03, rtol=0.03)
+    assert_close(out, expected[0])
 
 
 def test_kvcache_without_new_rows():
@@ -209,3 +209,41 @@ def test_the_separate_passes(is_packed, dropout):
     assert_close(found, torch.autograd.grad(out, qkv, d_out))
     if not (dropout or is_packed):
         assert_close(out, exact(*qkv, scale=0.4, causal=True, window=(6, None)))
+
+
+@pytest.mark.parametrize("kind", ["result", "leaf", "unbound"])
+@pytest.mark.parametrize("parts", [2, 3])
+def test_rotation_in_place_with_gradients(parts, kind):
+    source, angles = torch.randn(1, 5, parts, 2, 8, requires_grad=True), torch.randn(5, 4)
+    *rows, v = source.clone().unbind(2)
+    expected = torch.stack([*(rotated(x, angles, False) for x in rows), v], 2)
+    given = {"result": source * 1, "leaf": source, "unbound": (source[None] * 1).unbind()[0]}[kind]
+    function = rotary.apply_rotary_emb_qkv_ if parts == 3 else rotary.apply_rotary_emb_kv_
+    found = function(given, angles.cos(), angles.sin())
+    assert found.data_ptr() == given.data_ptr()
+    assert_close(given, expected)
+    assert_close(*(torch.autograd.grad(x.sin().sum(), source) for x in (found, expected)))
+
+
+def test_rotation_promotes_only_in_plain_pytorch_and_spares_unused_rows():
+    x, angles = torch.randn(6, 2, 8).bfloat16(), torch.randn(6, 4)
+    assert_close(rotary.apply_rotary_emb_torch(x, angles.cos(), angles.sin()), rotated(x.float(), angles, False))
+    found = rotary.apply_rotary(x, angles.cos(), angles.sin(), 0, torch.tensor([0, 4]), 4)
+    assert_close(found, torch.cat([rotated(x[:4].float(), angles[:4], False).bfloat16(), x[4:]]))
+
+
+def test_a_query_that_sees_no_key_has_an_lse_of_plus_infinity():
+    q, k = torch.randn(1, 4, 2, 8, requires_grad=True), torch.randn(1, 2, 2, 8)
+    bounds, options = torch.tensor([[0, 4], [0, 2]]).int(), (0.0, None, True, -1, -1, 0.0, None, False)
+    out, lse, _, _ = interface._flash_attn_forward(q, k, k, *options)
+    expected = torch.cat([torch.full((1, 2, 2), math.inf), dense(q[:, 2:], k, k, causal=True)[1]], -1)
+    for found in (
+        lse,
+        flash.flash_attn_func(q, k, k, causal=True, return_attn_probs=True)[1],
+        flash.flash_attn_varlen_func(q[0], k[0], k[0], *bounds, 4, 2, causal=True, return_attn_probs=True)[1][None],
+        flash.flash_attn_with_kvcache(q, k, k, causal=True, return_softmax_lse=True)[1],
+    ):
+        assert_close(found, expected)
+    d_q = torch.empty_like(q)
+    interface._flash_attn_backward(q, q, k, k, out, lse, d_q, None, None, *options)
+    assert_close(d_q, torch.autograd.grad(out, q, q)[0])

@@ -5,6 +5,7 @@ import torch
 from oracle import formula
 from torch.testing import assert_close
 
+from heedful._frameworks.torch import arrays
 from heedful.compat import xformers as xops
 
 QUERIES, KEYS = [2, 3], [3, 4]
@@ -158,3 +159,76 @@ def test_only_xformers_own_ops_are_taken():
     assert torch.equal(found, xops.memory_efficient_attention(x, x, x, op=(xops.cutlass.FwOp, None)))
     with pytest.raises(ValueError, match="op must be None or"):
         xops.memory_efficient_attention(x, x, x, op=(object(), None))
+
+
+@pytest.mark.parametrize(("bias", "picture"), BIASES, ids=[picture for _, picture in BIASES])
+def test_each_bias_where_its_lengths_cannot_be_read(bias, picture, monkeypatch):
+    """As on a GPU, and in a compiled function."""
+    monkeypatch.setattr(arrays, "has_values", lambda tensor: False)
+    test_the_separate_passes_under_each_bias(bias, picture)
+
+
+CACHES = {
+    "padded": lambda q, keys: xops.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(q, 4, keys),
+    "gappy": lambda q, keys: xops.BlockDiagonalCausalWithOffsetGappyKeysMask.from_seqlens(q, [4, 1, 8], keys),
+    "paged": lambda q, keys: xops.PagedBlockDiagonalPaddedKeysMask.from_seqlens(q, keys, PAGES, 2),
+    "paged gappy": lambda q, keys: xops.PagedBlockDiagonalGappyKeysMask.from_seqlens(q, [1, 0], keys, PAGES, 2),
+}
+
+
+@pytest.mark.parametrize("is_readable", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("kind", CACHES)
+def test_lengths_that_are_advanced_in_place(kind, trains, is_readable, monkeypatch):
+    bias, q, k = CACHES[kind]([1, 2], [1, 2]), torch.randn(1, 3, 2, 8, requires_grad=trains), torch.randn(1, 8, 2, 8)
+    masks = [CACHES[kind](queries, [3, 4]).materialize((sum(queries), 8)) for queries in ([1, 2], [1, 1])]
+    if not is_readable:
+        monkeypatch.setattr(arrays, "has_values", lambda tensor: False)
+    bias.k_seqinfo.seqlen.add_(2)
+    assert_close(xops.memory_efficient_attention(q, k, k, bias), dense(q, k, k, bias=masks[0]))
+    bias.q_seqinfo.from_seqlens_inplace([1, 1])
+    expected = torch.cat([dense(q[:, :2], k, k, bias=masks[1]), torch.zeros(1, 1, 2, 8)], 1)
+    assert_close(xops.memory_efficient_attention(q, k, k, bias), expected)
+    assert_close(xops.memory_efficient_attention(q[:, :2], k, k, bias), expected[:, :2])
+    if is_readable:
+        bias.k_seqinfo.seqlen.add_(2)
+        with pytest.raises(ValueError, match=r"must lie within|must be from 0"):
+            xops.memory_efficient_attention(q, k, k, bias)
+
+
+def test_updates_in_place_reach_the_biases_that_share_their_lengths():
+    padded, square = CACHES["padded"]([1, 1], [4, 1]), blocks(keys=None)
+    paged, causal = padded.make_paged(PAGES, 2, xops.PagedBlockDiagonalPaddedKeysMask), square.make_causal()
+    padded.k_seqinfo.from_seqlens_padded_inplace([2, 3])
+    square.q_seqinfo.from_seqlens_inplace([3, 2])
+    assert paged.k_seqinfo.seqlen_py == paged.k_seqinfo.seqlen.tolist() == [2, 3]
+    assert torch.equal(causal.materialize((5, 5)), blocks([3, 2], None).make_causal().materialize((5, 5)))
+    with pytest.raises(ValueError, match="2 lengths of at most max_seqlen = 3"):
+        square.q_seqinfo.from_seqlens_inplace([4, 1])
+    moved = paged.to("meta")
+    assert {x.device.type for x in (moved.q_seqinfo.seqstart, moved.k_seqinfo.seqlen, moved.block_tables)} == {"meta"}
+    assert paged.k_seqinfo.seqlen.is_cpu
+
+
+def test_a_bias_of_the_callers_own_class_is_refused():
+    class Own(xops.AttentionBias):
+        pass
+
+    with pytest.raises(TypeError, match="got Own"):
+        xops.memory_efficient_attention(*torch.zeros(3, 1, 5, 2, 8), Own())
+
+
+def test_wide_outputs_have_all_their_digits():
+    q, k, v = torch.randn(3, 1, 20, 2, 8).bfloat16()
+    expected = dense(q.float(), k.float(), v.float())
+    assert_close(xops.memory_efficient_attention(q, k, v, output_dtype=torch.float32), expected)
+    halves = list(zip(k.chunk(2, 1), v.chunk(2, 1), strict=True))
+    parts = [xops.memory_efficient_attention_partial(q, *half, op=xops.triton_splitk.FwOp) for half in halves]
+    out, lse = xops.merge_attentions(*zip(*parts, strict=True))
+    assert_close(out, expected)
+    assert lse.dtype == torch.float64
+
+    outs, lses = zip(*(xops.memory_efficient_attention_partial(q, *half) for half in halves), strict=True)
+    assert (outs[0].dtype, lses[0].dtype) == (torch.bfloat16, torch.float32)
+    merged = (torch.stack(lses).softmax(0).mT[..., None] * torch.stack(outs)).sum(0)
+    assert_close(xops.merge_attentions(outs, lses, output_dtype=torch.float32)[0], merged)

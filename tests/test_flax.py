@@ -207,6 +207,7 @@ def test_rotary_angles_stay_exact_far_along():
         {"local_window_size": (3, 1)},
         {"local_window_size": 2, "implementation": "xla"},
         {"query_seq_lengths": jnp.array([5, 12]), "key_value_seq_lengths": jnp.array([15, 2])},
+        {"mask": normal(2, 1, 12, 1) > 0, "key_value_seq_lengths": jnp.array([15, 0])},
     ],
     ids=lambda options: "+".join(options),
 )
@@ -221,6 +222,12 @@ def test_compat_dot_product_attention(options):
 def test_compat_without_a_batch_axis():
     attend = [functools.partial(m.dot_product_attention, return_residual=True) for m in (compat, jax.nn)]
     assert_close(*(function(*normal(3, 12, 4, 8)) for function in attend))
+
+
+def test_compat_residual_of_queries_that_see_no_key():
+    options = {"local_window_size": 1, "query_seq_lengths": jnp.array([2, 12]), "return_residual": True}
+    rows = normal(2, 12, 4, 8), *normal(2, 2, 5, 2, 8)
+    assert_close(*(jax.jit(functools.partial(m.dot_product_attention, **options))(*rows) for m in (compat, jax.nn)))
 
 
 def test_compat_flash_attention_jax():

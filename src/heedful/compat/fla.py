@@ -7,79 +7,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
-from heedful._ops.delta.api import delta_outputs
+from heedful.compat._autocast import without_autocast
+from heedful.compat._fla_recurrence import Results, run
 
 __all__ = [
     "chunk_delta_rule",
     "chunk_gated_delta_rule",
+    "chunk_gdn",
     "chunk_gla",
     "chunk_kda",
     "chunk_linear_attn",
     "chunk_simple_gla",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn",
     "fused_recurrent_gla",
     "fused_recurrent_kda",
     "fused_recurrent_linear_attn",
     "fused_recurrent_simple_gla",
 ]
-Results = tuple[Tensor, Any]
-# They tune its GPU kernels, or repeat `cu_seqlens`.
-_WITHOUT_EFFECT = [
-    "chunk_size",
-    "cu_seqlens_cpu",
-    "chunk_indices",
-    "disable_recompute",
-    "safe_gate",
-    "use_graph",
-    "max_num_seqs",
-]
 
 
-def _heads_first(gate: Tensor | None) -> Tensor | None:
-    return None if gate is None else gate.transpose(1, 2)
-
-
-def _run(
-    qkv: tuple[Tensor, Tensor, Tensor],
-    gates: tuple[Tensor | None, Tensor | None, Tensor | None],
-    scale: float | None,
-    state: Tensor | None,
-    with_state: bool,
-    cu_seqlens: Tensor | None,
-    *,
-    erases: bool,
-    normalize_qk: bool = False,
-    state_v_first: bool = False,
-    **others: Any,
-) -> Results:
-    """`gates` are beta, the log decay and the channels'."""
-    for name, value in others.items():
-        if name not in _WITHOUT_EFFECT and value is not None and value is not False:
-            raise ValueError(f"heedful.compat.fla does not take {name}; leave it out")
-    if state is not None:
-        state = state.mT if state_v_first else state
-        state = state.float() if state.itemsize < 4 else state
-    beta, log_decay, channel_log_decay = map(_heads_first, gates)
-    found = delta_outputs(
-        *qkv,
-        beta=qkv[0].new_ones(()) if beta is None and erases else beta,
-        log_decay=log_decay,
-        channel_log_decay=channel_log_decay,
-        scale=scale,
-        normalize_qk=normalize_qk,
-        cu_seqlens=cu_seqlens,
-        state=state,
-        return_state=with_state,
-        layout="blhd",
-        erases=erases,
-        backend=None,
-    )
-    if not with_state:
-        return found, None
-    return found[0], found[1].mT.contiguous() if state_v_first else found[1]
+def _known(keywords: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Several of fla's functions take any keyword, and read only a few."""
+    return {name: value for name, value in keywords.items() if name in (*names, "head_first")}
 
 
 def _gated(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None = None) -> Tensor:
@@ -105,25 +58,28 @@ def fused_recurrent_gated_delta_rule(
     allow_neg_eigval: bool = False, state_v_first: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
     g = _gated(g, A_log, dt_bias) if use_gate_in_kernel and g is not None else g
-    gates, states = (
-        (_beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), g, gk),
-        (initial_state, output_final_state),
-    )
-    options = {"normalize_qk": use_qk_l2norm_in_kernel, "state_v_first": state_v_first, "gv": gv, **kwargs}
-    return _run((q, k, v), gates, scale, *states, cu_seqlens, erases=True, **options)
+    gates = _beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), g, gk, gv
+    kwargs |= {"normalize_qk": use_qk_l2norm_in_kernel, "state_v_first": state_v_first, "dtype": v.dtype}
+    return run(q, k, v, gates, scale, initial_state, output_final_state, cu_seqlens, erases=True, **kwargs)
 
 
 def chunk_gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None = None,
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
     use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False, state_v_first: bool = False,
-    cu_seqlens: Tensor | None = None, **kwargs: Any,
+    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, chunk_indices: Tensor | None = None,
+    cp_context: Any = None, return_intermediate_states: bool = False, disable_recompute: bool = False,
+    use_graph: bool = False, max_num_seqs: int | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
-    return fused_recurrent_gated_delta_rule(
-        q, k, v, g, None, None, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first, cu_seqlens=cu_seqlens, **kwargs,
-    )  # fmt: skip
+    g = _gated(g, kwargs.get("A_log"), kwargs.get("dt_bias")) if kwargs.get("use_gate_in_kernel") else g
+    gates = _beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), g, None, None
+    options = _known(kwargs, "transpose_state_layout")
+    options |= {"cp_context": cp_context, "return_intermediate_states": return_intermediate_states}
+    options |= {"normalize_qk": use_qk_l2norm_in_kernel, "state_v_first": state_v_first, "dtype": q.dtype}
+    return run(q, k, v, gates, scale, initial_state, output_final_state, cu_seqlens, erases=True, **options)
+
+
+chunk_gdn, fused_recurrent_gdn = chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 
 
 def fused_recurrent_delta_rule(
@@ -131,11 +87,18 @@ def fused_recurrent_delta_rule(
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
-    states, options = (initial_state, output_final_state), {"normalize_qk": use_qk_l2norm_in_kernel, **kwargs}
-    return _run((q, k, v), (beta, None, None), scale, *states, cu_seqlens, erases=True, **options)
+    gates, states = (beta, None, None, None), (initial_state, output_final_state)
+    kwargs |= {"normalize_qk": use_qk_l2norm_in_kernel, "dtype": q.dtype}
+    return run(q, k, v, gates, scale, *states, cu_seqlens, erases=True, **kwargs)
 
 
-chunk_delta_rule = fused_recurrent_delta_rule
+def chunk_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None, scale: float | None = None,
+    initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, **kwargs: Any,
+) -> Results:  # fmt: skip
+    others = initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    return fused_recurrent_delta_rule(q, k, v, beta, scale, *others, **_known(kwargs))
 
 
 def fused_recurrent_kda(
@@ -146,85 +109,95 @@ def fused_recurrent_kda(
     state_v_first: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
     g = _gated(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g
-    gates, states = (
-        (_beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), None, g),
-        (initial_state, output_final_state),
-    )
-    options = {"normalize_qk": use_qk_l2norm_in_kernel, "state_v_first": state_v_first, **kwargs}
-    return _run((q, k, v), gates, scale, *states, cu_seqlens, erases=True, **options)
+    gates = _beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), None, g, None
+    options = _known(kwargs, "transpose_state_layout")
+    options |= {"normalize_qk": use_qk_l2norm_in_kernel, "state_v_first": state_v_first, "dtype": v.dtype}
+    return run(q, k, v, gates, scale, initial_state, output_final_state, cu_seqlens, erases=True, **options)
 
 
 def chunk_kda(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None = None,
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
     use_gate_in_kernel: bool = False, use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False,
-    safe_gate: bool = False, lower_bound: float | None = None, *, A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None, **kwargs: Any,
+    safe_gate: bool = False, lower_bound: float | None = None, disable_recompute: bool = False,
+    return_intermediate_states: bool = False, state_v_first: bool = False, cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None, cp_context: Any = None, use_graph: bool = False,
+    max_num_seqs: int | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
-    return fused_recurrent_kda(
-        q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, **kwargs,
-    )  # fmt: skip
+    g = _gated(g, kwargs.get("A_log"), kwargs.get("dt_bias"), lower_bound) if use_gate_in_kernel else g
+    gates = _beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval), None, g, None
+    options = _known(kwargs, "transpose_state_layout")
+    options |= {"cp_context": cp_context, "return_intermediate_states": return_intermediate_states}
+    options |= {"normalize_qk": use_qk_l2norm_in_kernel, "state_v_first": state_v_first, "dtype": q.dtype}
+    return run(q, k, v, gates, scale, initial_state, output_final_state, cu_seqlens, erases=True, **options)
 
 
 def fused_recurrent_gla(
     q: Tensor, k: Tensor, v: Tensor, gk: Tensor | None = None, gv: Tensor | None = None, scale: float | None = None,
     initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
-    state_v_first: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
+    state_v_first: bool = False, cu_seqlens: Tensor | None = None, out: Tensor | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
-    options = {"state_v_first": state_v_first, "gv": gv, "reverse": reverse, **kwargs}
-    return _run(
-        (q, k, v), (None, None, gk), scale, initial_state, output_final_state, cu_seqlens, erases=False, **options
-    )
+    gates, states = (None, None, gk, gv), (initial_state, output_final_state)
+    kwargs |= {"state_v_first": state_v_first, "reverse": reverse, "out": out, "dtype": q.dtype}
+    return run(q, k, v, gates, scale, *states, cu_seqlens, erases=False, **kwargs)
 
 
 def chunk_gla(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, state_v_first: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
+    output_final_state: bool = False, state_v_first: bool = False, cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None, return_intermediate_states: bool = False, **kwargs: Any,
 ) -> Results:  # fmt: skip
-    states = initial_state, output_final_state
-    return fused_recurrent_gla(q, k, v, g, None, scale, *states, False, state_v_first, cu_seqlens, **kwargs)
+    gates, states = (None, None, g, None), (initial_state, output_final_state)
+    kwargs |= {"state_v_first": state_v_first, "return_intermediate_states": return_intermediate_states}
+    return run(q, k, v, gates, scale, *states, cu_seqlens, erases=False, dtype=v.dtype, **kwargs)
 
 
 def fused_recurrent_simple_gla(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, g_gamma: Tensor | None = None, scale: float | None = None,
     initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
-    state_v_first: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
+    state_v_first: bool = False, cu_seqlens: Tensor | None = None, out: Tensor | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
     if g_gamma is not None:
         g = g_gamma.reshape(1, 1, -1) + (0 if g is None else g)
-    options = {"state_v_first": state_v_first, "reverse": reverse, **kwargs}
-    return _run(
-        (q, k, v), (None, g, None), scale, initial_state, output_final_state, cu_seqlens, erases=False, **options
-    )
+    gates, states = (None, g, None, None), (initial_state, output_final_state)
+    kwargs |= {"state_v_first": state_v_first, "reverse": reverse, "out": out, "dtype": q.dtype}
+    return run(q, k, v, gates, scale, *states, cu_seqlens, erases=False, **kwargs)
 
 
 def chunk_simple_gla(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, g_gamma: Tensor | None = None, scale: float | None = None,
     initial_state: Tensor | None = None, output_final_state: bool = False, state_v_first: bool = False,
-    cu_seqlens: Tensor | None = None, **kwargs: Any,
+    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
-    states = initial_state, output_final_state
-    return fused_recurrent_simple_gla(q, k, v, g, g_gamma, scale, *states, False, state_v_first, cu_seqlens, **kwargs)
+    others = initial_state, output_final_state, False, state_v_first, cu_seqlens
+    return fused_recurrent_simple_gla(q, k, v, g, g_gamma, scale, *others, **_known(kwargs))
 
 
+@without_autocast
 def fused_recurrent_linear_attn(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: Any = None,
     output_final_state: bool = False, reverse: bool = False, normalize: bool = False, cu_seqlens: Tensor | None = None,
-    **kwargs: Any,
+    out: Tensor | None = None, **kwargs: Any,
 ) -> Results:  # fmt: skip
-    """With `normalize`, a state is a pair: the values' sums, and the keys', (samples, 1, heads, dim)."""
+    """With `normalize`, a state is a pair: the values' sums, and the keys', (samples, 1, heads, dim).
+
+    The second is returned even without `output_final_state`.
+    """
     state, key_sums = initial_state if isinstance(initial_state, tuple) else (initial_state, None)
-    options = {"erases": False, "reverse": reverse, **kwargs}
     if not normalize:
-        return _run((q, k, v), (None, None, None), scale, state, output_final_state, cu_seqlens, **options)
-    if state is not None:
-        column = torch.zeros_like(state[..., :1]) if key_sums is None else key_sums[:, 0, :, :, None].to(state.dtype)
-        state = torch.cat([state, column], -1)
-    rows = q.float(), k.float(), torch.cat([v, torch.ones_like(v[..., :1])], -1).float()
-    sums, last = _run(rows, (None, None, None), scale, state, output_final_state, cu_seqlens, **options)
-    out = (sums[..., :-1] / (sums[..., -1:] + 1e-10)).to(v.dtype)
-    return out, (last[..., :-1], last[:, None, :, :, -1]) if output_final_state else None
+        others = output_final_state, reverse, False, cu_seqlens, out
+        return fused_recurrent_simple_gla(q, k, v, None, None, scale, state, *others, **kwargs)
+    if out is not None:
+        raise ValueError("as in fla, out needs normalize=False")
+    if key_sums is not None:
+        column = key_sums[:, 0, :, :, None].float()
+        state = torch.cat([column.new_zeros(*column.shape[:-1], v.shape[-1]) if state is None else state, column], -1)
+    elif state is not None:
+        state = pad(state, (0, 1))
+    rows = q.float(), k.float(), pad(v.float(), (0, 1), value=1.0)
+    sums, last = fused_recurrent_simple_gla(*rows, None, None, scale, state, True, reverse, False, cu_seqlens, **kwargs)
+    found = (sums[..., :-1] / (sums[..., -1:] + 1e-10)).to(q.dtype)
+    return found, (last[..., :-1] if output_final_state else None, last[:, None, :, :, -1])
 
 
 def chunk_linear_attn(

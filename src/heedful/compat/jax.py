@@ -13,6 +13,7 @@ from heedful._ops.attention import attention
 from heedful._ops.cosine import cosine_attention
 
 __all__ = ["causal_flash_attention", "cosine_sim_flash_attention", "dot_product_attention", "flash_attention"]
+_HIDDEN_SCORE = -0.7 * float(np.finfo(np.float32).max)  # what JAX gives a pair that is masked
 
 
 def _within(name: str, lengths: Array, rows: Array) -> Array:
@@ -22,6 +23,13 @@ def _within(name: str, lengths: Array, rows: Array) -> Array:
         raise ValueError(f"{name} must be integers of shape {rows.shape[:1]}, got {lengths.dtype} {lengths.shape}")
     longest = min(rows.shape[1], jnp.iinfo(lengths.dtype).max)  # so that unsigned lengths fit in int32
     return jnp.arange(rows.shape[1], dtype=jnp.int32)[None] < jnp.clip(lengths, 0, longest).astype(jnp.int32)[:, None]
+
+
+def _with_empty_rows_averaged(out: Array, lse: Array, v: Array) -> Array:
+    """JAX hides a pair with a finite score, so a query that sees no key weighs all the values alike."""
+    mean = v.mean(1, keepdims=True)
+    mean = jnp.repeat(mean, out.shape[2] // v.shape[2], axis=2)
+    return jnp.where(jnp.isneginf(lse)[..., None], mean, out)
 
 
 def dot_product_attention(
@@ -47,6 +55,8 @@ def dot_product_attention(
         raise ValueError(f"query must be (B, L, H, D) or (L, H, D), got {jnp.shape(query)}")
     q, k, v, bias, mask = (x if x is None else with_rank(as_jax(x), 4) for x in (query, key, value, bias, mask))
     key_mask = None if key_value_seq_lengths is None else _within("key_value_seq_lengths", key_value_seq_lengths, k)
+    may_be_empty = mask is not None or key_mask is not None or local_window_size is not None
+    averages = may_be_empty and implementation != "cudnn" and jnp.size(value) > 0
     found = attention(
         q,
         k,
@@ -59,15 +69,18 @@ def dot_product_attention(
         q_offset=0,
         scale=scale,
         layout="blhd",
-        return_lse=return_residual,
+        return_lse=return_residual or averages,
         backend="native" if implementation == "cudnn" else None,
     )
-    out = found[0] if return_residual else found
+    out, lse = (found[0], jax.lax.stop_gradient(found[1].mT)) if return_residual or averages else (found, -jnp.inf)
+    if averages:
+        out = _with_empty_rows_averaged(out, lse, v)
     if query_seq_lengths is not None:
-        out = jnp.where(_within("query_seq_lengths", query_seq_lengths, q)[..., None, None], out, 0)
+        is_real = _within("query_seq_lengths", query_seq_lengths, q)[..., None]
+        out, lse = jnp.where(is_real[..., None], out, 0), jnp.where(is_real, lse, -jnp.inf)
     if not return_residual:
         return out[0] if rank == 3 else out
-    residual = jax.lax.stop_gradient(found[1].swapaxes(-1, -2)).astype(out.dtype)
+    residual = jnp.maximum(lse, _HIDDEN_SCORE).astype(out.dtype)
     return (out[0], residual[0]) if rank == 3 else (out, residual)
 
 

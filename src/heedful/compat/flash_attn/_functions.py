@@ -1,5 +1,6 @@
 """The dense and packed functions. Results are always deterministic, and no longest length is needed."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from heedful._frameworks.torch import arrays
 from heedful._ops.attention import attention, varlen_attention
 from heedful._ops.paged import paged_attention
+from heedful.compat._autocast import without_autocast
 
 
 def translated(
@@ -25,6 +27,12 @@ def translated(
     }
 
 
+def with_flash_lse(results: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """For a query that sees no key, flash-attn's lse is +inf where heedful's is -inf."""
+    out, lse = results
+    return out, lse.masked_fill(lse.isneginf(), math.inf)
+
+
 def _unpacked(name: str, packed: Tensor, parts: int) -> tuple[Tensor, ...]:
     if packed.ndim < 4 or packed.shape[-3] != parts:
         raise ValueError(f"{name} must have shape (..., {parts}, heads, dim), got {tuple(packed.shape)}")
@@ -33,13 +41,20 @@ def _unpacked(name: str, packed: Tensor, parts: int) -> tuple[Tensor, ...]:
 
 def _gathered(pages: Tensor, table: Tensor, bounds: Tensor) -> Tensor:
     """Packed keys or values. Paged attention has no gradients."""
-    size, lengths = pages.shape[1], bounds.diff()
-    if (lengths > table.shape[1] * size).any():
-        raise ValueError(f"block_table has room for {table.shape[1] * size} keys, got lengths {lengths.tolist()}")
-    samples, places = (torch.arange(table.shape[1] * size, device=table.device) < lengths[:, None]).nonzero().unbind(1)
+    size, room = pages.shape[1], table.shape[1] * pages.shape[1]
+    total = len(table) * room  # on a device, whose lengths are not read
+    if arrays.has_values(bounds):
+        total, lengths = int(bounds[-1]), bounds.diff()
+        if (lengths > room).any():
+            raise ValueError(f"block_table has room for {room} keys, got lengths {lengths.tolist()}")
+    rows = torch.arange(total, device=table.device)
+    rows = rows.where(rows < bounds[-1], 0)
+    samples = torch.bucketize(rows, bounds[1:-1].long(), right=True)
+    places = rows - bounds[samples]
     return pages[table[samples, places // size], places % size]
 
 
+@without_autocast
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -56,9 +71,10 @@ def flash_attn_func(
     """With `return_attn_probs`, the result is (out, lse, None)."""
     options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
     result = attention(q, k, v, dropout=dropout_p, layout="blhd", return_lse=return_attn_probs, **options)
-    return (*result, None) if return_attn_probs else result
+    return (*with_flash_lse(result), None) if return_attn_probs else result
 
 
+@without_autocast
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -87,7 +103,7 @@ def flash_attn_varlen_func(
         result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, dropout=dropout_p, **options)
     else:
         result = paged_attention(q, k, v, block_table, cu_seqlens_k.diff(), cu_seqlens_q=cu_seqlens_q, **options)
-    return (*result, None) if return_attn_probs else result
+    return (*with_flash_lse(result), None) if return_attn_probs else result
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.storage import check_has_values
 from heedful._ops.attention import attention, explain
 from heedful._ops.paged import paged_attention
-from heedful.compat.flash_attn._functions import translated
+from heedful.compat._autocast import without_autocast
+from heedful.compat.flash_attn._functions import translated, with_flash_lse
 from heedful.compat.flash_attn.layers.rotary import apply_rotary_emb_torch
 
 
@@ -32,13 +33,25 @@ def _check_new_rows(name: str, rows: Tensor, cache: Tensor, batch: int, count: i
 
 
 def _can_read_in_place(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> bool:
-    """Paged attention has no gradients, and never casts a cache."""
+    """Paged attention has no gradients."""
     if arrays.under_transform() or any(map(arrays.requires_gradient, (q, k_cache, v_cache))):
         return False
-    is_cast = arrays.is_autocasting(q) and torch.get_autocast_dtype(arrays.device_type(q)) != k_cache.dtype
-    return not is_cast and k_cache.dtype == v_cache.dtype and k_cache.shape[1] > 0
+    return k_cache.dtype == v_cache.dtype and k_cache.shape[1] > 0
 
 
+def _filled(cache_seqlens: Any, q: Tensor, highest: int, meaning: str) -> Tensor:
+    """One count for each sample. A number is checked as a number, and is not copied to the device."""
+    if arrays.is_integer(cache_seqlens):
+        if not 0 <= cache_seqlens <= highest:
+            raise ValueError(f"cache_seqlens must be from 0 to {highest}, {meaning}, got {cache_seqlens}")
+        return torch.full(q.shape[:1], cache_seqlens, device=q.device)
+    filled = torch.as_tensor(cache_seqlens, device=q.device)
+    filled = filled.expand(len(q)) if filled.ndim == 0 else filled
+    _check_range("cache_seqlens", filled, q.shape[:1], highest, meaning)
+    return filled
+
+
+@without_autocast
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -64,7 +77,7 @@ def flash_attn_with_kvcache(
 
     A call that raises leaves the caches as they were. heedful splits the keys over threads by itself, so `num_splits`
     has no effect. With `cache_batch_idx` or `block_table` the caches are read in place, unless the call has
-    `cache_leftpad`, needs gradients, or is cast by autocast: then their rows are gathered into a copy.
+    `cache_leftpad` or needs gradients: then their rows are gathered into a copy.
     """
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
         raise ValueError("k, v and cache_seqlens must be given together, to say what is appended and where")
@@ -84,9 +97,9 @@ def flash_attn_with_kvcache(
     if table is None and pages < batch:
         raise ValueError(f"the caches must hold q's {batch} samples, got {pages}; or pass cache_batch_idx")
     room = page_size * (1 if table is None else table.shape[-1])
-    filled = torch.as_tensor(room if cache_seqlens is None else cache_seqlens, device=q.device)
-    filled = filled.expand(batch) if filled.ndim == 0 else filled
-    _check_range("cache_seqlens", filled, (batch,), room - new, f"leaving room for {new} new rows")
+    filled = _filled(
+        room if cache_seqlens is None else cache_seqlens, q, room - new, f"leaving room for {new} new rows"
+    )
     lengths = filled + new
     if table is not None:
         in_use = torch.arange(table.shape[-1], device=q.device) * page_size < lengths[:, None]
@@ -108,7 +121,7 @@ def flash_attn_with_kvcache(
             span = queries if causal or options["window"] != (None, None) else 1  # or all queries share the first
             _check_range("cache_seqlens", filled, (batch,), len(rotary_cos) - max(new, span), "within rotary_cos")
             q, k = (
-                apply_rotary_emb_torch(x, rotary_cos[at], rotary_sin[at], rotary_interleaved)
+                apply_rotary_emb_torch(x, rotary_cos[at], rotary_sin[at], rotary_interleaved).to(x.dtype)
                 for x, at in ((q, filled[:, None] + torch.arange(span, device=q.device)), (k, positions))
             )
         samples = torch.arange(batch, device=q.device)[:, None]
@@ -118,10 +131,12 @@ def flash_attn_with_kvcache(
         with torch.no_grad():
             k_cache[places], v_cache[places] = k, v
     if table is not None and cache_leftpad is None and _can_read_in_place(q, k_cache, v_cache):
-        return paged_attention(q, k_cache, v_cache, table, lengths, **options)
-    index = torch.arange(room, device=q.device)
-    key_mask = index < lengths[:, None]
-    if cache_leftpad is not None:
-        key_mask &= index >= cache_leftpad[:, None]
-    keys, values = (cache[:batch] if table is None else cache[table].flatten(1, 2) for cache in (k_cache, v_cache))
-    return attention(q, keys, values, key_mask=key_mask, q_offset=lengths - queries, layout="blhd", **options)
+        result = paged_attention(q, k_cache, v_cache, table, lengths, **options)
+    else:
+        index = torch.arange(room, device=q.device)
+        key_mask = index < lengths[:, None]
+        if cache_leftpad is not None:
+            key_mask &= index >= cache_leftpad[:, None]
+        keys, values = (cache[:batch] if table is None else cache[table].flatten(1, 2) for cache in (k_cache, v_cache))
+        result = attention(q, keys, values, key_mask=key_mask, q_offset=lengths - queries, layout="blhd", **options)
+    return with_flash_lse(result) if return_softmax_lse else result

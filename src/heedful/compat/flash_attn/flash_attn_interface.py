@@ -9,9 +9,10 @@ from torch import Tensor
 
 from heedful._ops.attention import attention, varlen_attention
 from heedful.compat import flash_attn as _public
+from heedful.compat._autocast import without_autocast
 from heedful.compat._gradients import gradients_of_part
 from heedful.compat.flash_attn import *  # noqa: F403
-from heedful.compat.flash_attn._functions import flash_attn_varlen_func, translated
+from heedful.compat.flash_attn._functions import flash_attn_varlen_func, translated, with_flash_lse
 
 __all__ = [
     "_flash_attn_backward",
@@ -36,8 +37,9 @@ def _attend(bounds: tuple[Tensor, Tensor] | None, dropout_p: float, *scores: Any
 
 
 def _forward(attend: Attend, qkv: tuple[Tensor, ...], dropout_p: float) -> Forward:
-    rng_state = (torch.randint(2**62, (2,)) if dropout_p else torch.zeros(2, dtype=torch.int64)).to(qkv[0].device)
-    return *attend(*qkv, seed=rng_state[0] if dropout_p else None), None, rng_state
+    device = qkv[0].device
+    rng_state = torch.randint(2**62, (2,), device=device) if dropout_p else qkv[0].new_zeros(2, dtype=torch.int64)
+    return *with_flash_lse(attend(*qkv, seed=rng_state[0] if dropout_p else None)), None, rng_state
 
 
 def _backward(
@@ -55,6 +57,7 @@ def _backward(
         return (d_out.float() * out.float()).sum(-1).mT
 
 
+@without_autocast
 def _flash_attn_forward(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, softmax_scale: float | None, causal: bool, window_size_left: int,
     window_size_right: int, softcap: float, alibi_slopes: Tensor | None, return_softmax: bool,
@@ -63,6 +66,7 @@ def _flash_attn_forward(
     return _forward(_attend(None, dropout_p, *scores), (q, k, v), dropout_p)
 
 
+@without_autocast
 def _flash_attn_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, dq: Tensor | None,
     dk: Tensor | None, dv: Tensor | None, dropout_p: float, softmax_scale: float | None, causal: bool,
@@ -75,6 +79,7 @@ def _flash_attn_backward(
     return _backward(_attend(None, dropout_p, *scores), tensors, (dq, dk, dv), dropout_p, rng_state)
 
 
+@without_autocast
 def _flash_attn_varlen_forward(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     dropout_p: float, softmax_scale: float | None, causal: bool, window_size_left: int = -1,
@@ -92,6 +97,7 @@ def _flash_attn_varlen_forward(
     return found[0], found[1], None, q.new_zeros(2, dtype=torch.int64)
 
 
+@without_autocast
 def _flash_attn_varlen_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, dq: Tensor | None,
     dk: Tensor | None, dv: Tensor | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int,

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from heedful._frameworks.torch import arrays
 from heedful._ops import attention as exact
 from heedful._ops.merge import merge_attention
 from heedful._ops.neighborhood import PerAxis, neighborhood_attention
+from heedful.compat._autocast import without_autocast
 
 _TUNING = frozenset(
     {
@@ -27,6 +29,8 @@ _TUNING = frozenset(
         *("backward_kv_splits", "backward_use_pt_reduction"),
     }
 )
+# Its kernels ignore autocast. On a CPU it runs PyTorch's FlexAttention, which does not.
+_autocast_as_in_0_21 = functools.partial(without_autocast, except_on_cpu=True)
 
 
 def _check_tuning(function: str, keywords: Collection[str]) -> None:
@@ -52,6 +56,7 @@ def warning_of_stride(function: Callable[..., Any], position: int) -> Callable[.
 
 
 def fused_function(axes: int) -> Callable[..., Any]:
+    @_autocast_as_in_0_21
     def attend(
         query: Tensor,
         key: Tensor,
@@ -80,6 +85,18 @@ def fused_function(axes: int) -> Callable[..., Any]:
     return attend
 
 
+def _check_square(query_bounds: Tensor, key_bounds: Tensor) -> None:
+    message = "with is_causal, heedful needs each packed sequence to have as many keys as queries"
+    if query_bounds.shape != key_bounds.shape:
+        raise ValueError(message)
+    are_equal = (query_bounds == key_bounds).all()
+    if not arrays.has_values(are_equal):
+        torch._assert_async(are_equal, message)
+    elif not are_equal:
+        raise ValueError(message)
+
+
+@_autocast_as_in_0_21
 def attention(
     query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False, scale: float | None = None,
     seqlens_Q: Tensor | None = None, seqlens_KV: Tensor | None = None, cumulative_seqlen_Q: Tensor | None = None,
@@ -98,8 +115,8 @@ def attention(
         return (found[0], found[1].mT.contiguous()) if return_lse else found
     if bounds[0] is None or bounds[1] is None or not len(query) == len(key) == len(value) == 1:
         raise ValueError("packed sequences need the lengths of both the queries and the keys, and a batch of 1")
-    if is_causal and not torch.equal(bounds[0].long(), bounds[1].long()):
-        raise ValueError("with is_causal, heedful needs each packed sequence to have as many keys as queries")
+    if is_causal:
+        _check_square(bounds[0], bounds[1])
     found = exact.varlen_attention(query[0], key[0], value[0], bounds[0], bounds[1], **options)
     return (found[0][None], found[1].mT.contiguous()[None]) if return_lse else found[None]
 

@@ -10,6 +10,7 @@ from heedful._core.checks import check_array
 from heedful._frameworks.torch import arrays
 from heedful._ops.neighborhood.options import check_fit, check_rpb, check_windows
 from heedful._ops.neighborhood.spec import Window, key_range
+from heedful.compat._autocast import without_autocast
 from heedful.compat.natten._products import Windows, multiply, neighbors
 
 _PERHAPS_HEADS_LAST = ". This function is heads-first, (batch, heads, *spatial, dim), unlike the fused ones"
@@ -67,6 +68,7 @@ def _extra(name: str, extra: Any, rows: Tensor) -> Tensor:
     return extra
 
 
+@without_autocast
 def scores(
     axes: int, query: Tensor, key: Tensor, rpb: Tensor | None, window: tuple[Any, ...], extra: Any = None
 ) -> Tensor:
@@ -76,7 +78,6 @@ def scores(
         raise ValueError(f"key must have query's shape, {tuple(query.shape)}, got {tuple(key.shape)}")
     if rpb is not None:
         check_rpb(arrays, rpb, query, query.shape[1], tuple(window.kernel for window in windows[-axes:]))
-    query, key, _ = arrays.autocast(query, key, key)
     pairs = multiply(windows, _as_map(query), _as_map(key), None)
     if rpb is not None:
         is_ours = not (
@@ -93,13 +94,13 @@ def scores(
     return torch.cat([pairs, beside.unflatten(2, query.shape[2:-1])], -1)
 
 
+@without_autocast
 def weigh(axes: int, attn: Tensor, value: Tensor, window: tuple[Any, ...], extra: Any = None) -> Tensor:
     windows = _windows(axes, "value", value, *window)
     size = math.prod([each.kernel for each in windows])
     expected = *value.shape[:-1], size + (0 if extra is None else _extra("additional_values", extra, value).shape[2])
     if check_array(arrays, "attn", attn, value, "value").shape != expected:
         raise ValueError(f"attn must have one weight for each key of each window, {expected}, got {tuple(attn.shape)}")
-    value = arrays.autocast(value, value, value)[0]
     pairs = _without_future(windows, _as_map(attn if extra is None else attn[..., :size]), 0.0)
     out = multiply(windows, None, _as_map(value), pairs).reshape(value.shape)
     return out if extra is None else out + (attn[..., size:].flatten(2, -2).to(extra.dtype) @ extra).view(value.shape)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from heedful._ops.neighborhood import PerAxis
+from heedful.compat._autocast import without_autocast
 from heedful.compat.natten._fused import fused_function
 from heedful.compat.natten._modules import NeighborhoodAttention
 
@@ -15,6 +16,7 @@ __all__ = ["NeighborhoodAttention1D", "NeighborhoodAttention2D", "NeighborhoodAt
 def _function(axes: int) -> Callable[..., Tensor]:
     newer = fused_function(axes)
 
+    @without_autocast
     def attend(
         query: Tensor, key: Tensor, value: Tensor, kernel_size: PerAxis, dilation: PerAxis | None = 1,
         is_causal: Any = False, rpb: Tensor | None = None, scale: float | None = None,

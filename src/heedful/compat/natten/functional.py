@@ -1,9 +1,12 @@
 """Stands for `natten.functional`. The unfused functions are heads-first, (batch, heads, *spatial, dim)."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from heedful._frameworks.torch import arrays
 from heedful._ops.neighborhood import PerAxis
 from heedful.compat.natten._fused import attention, fused_function, merge_attentions, warning_of_stride
 from heedful.compat.natten._unfused import scores, weigh
@@ -54,19 +57,32 @@ def _av(axes: int) -> Callable[..., Tensor]:
     return av
 
 
+def _autocasting(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The functions of 0.14 run in half precision under autocast. Their successors keep their inputs' dtype."""
+
+    def cast(x: Any) -> Any:
+        return arrays.autocast(x, x, x)[0] if isinstance(x, Tensor) else x
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Tensor:
+        return function(*map(cast, arguments), **{name: cast(x) for name, x in keywords.items()})
+
+    return call
+
+
 na1d, na2d, na3d = (warning_of_stride(fused_function(axes), position=4) for axes in (1, 2, 3))
 na1d_qk, na2d_qk, na3d_qk = map(_qk, (1, 2, 3))
 na1d_av, na2d_av, na3d_av = map(_av, (1, 2, 3))
-natten1dqk, natten2dqk, natten1dav, natten2dav = na1d_qk, na2d_qk, na1d_av, na2d_av
+natten1dqk, natten2dqk, natten1dav, natten2dav = map(_autocasting, (na1d_qk, na2d_qk, na1d_av, na2d_av))
 
 
 def natten1dqkrpb(
     query: Tensor, key: Tensor, rpb: Tensor | None, kernel_size: PerAxis, dilation: PerAxis = 1
 ) -> Tensor:
-    return na1d_qk(query, key, kernel_size, dilation, rpb=rpb)
+    return natten1dqk(query, key, kernel_size, dilation, rpb=rpb)
 
 
 def natten2dqkrpb(
     query: Tensor, key: Tensor, rpb: Tensor | None, kernel_size: PerAxis, dilation: PerAxis = 1
 ) -> Tensor:
-    return na2d_qk(query, key, kernel_size, dilation, rpb=rpb)
+    return natten2dqk(query, key, kernel_size, dilation, rpb=rpb)

@@ -3,6 +3,7 @@
 An lse is (B, H, M), or (B, G, H, M). Under a block-diagonal bias, B is 1.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from heedful._ops.attention import attention
 from heedful._ops.merge import merge_attention
+from heedful.compat._autocast import without_autocast
 from heedful.compat._gradients import gradients_of_part
-from heedful.compat.xformers._ops import check_op
+from heedful.compat.xformers._ops import check_op, is_split_k
 from heedful.compat.xformers.attn_bias import AttentionBias, LowerTriangularMaskWithTensorBias
 
 __all__ = [
@@ -46,9 +48,19 @@ def _per_head(bias: Tensor, query: Tensor) -> Tensor:
     return bias[:, None] if bias.ndim == query.ndim == 3 else bias
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, attn_bias: Bias, **options: Any) -> Any:
-    """Its output has four axes, whatever the inputs have."""
+def _widened(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """So that a result in `dtype` has all its digits."""
+    return [x.to(torch.promote_types(x.dtype, dtype)) for x in tensors]
+
+
+@without_autocast
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_bias: Bias, dtype: torch.dtype | None = None, **options: Any
+) -> Any:
+    """Its output has four axes, whatever the inputs have, and is at least as wide as `dtype`."""
     q, k, v = _four_axes(query, key, value)
+    if dtype is not None and q.dtype == k.dtype == v.dtype:
+        q, k, v = _widened((q, k, v), dtype)
     if attn_bias is None or isinstance(attn_bias, Tensor):
         bias = None if attn_bias is None else _per_head(attn_bias, query)
         return attention(q, k, v, bias=bias, layout="blhd", **options)
@@ -77,7 +89,7 @@ def memory_efficient_attention(
 ) -> Tensor:  # fmt: skip
     if op is not None:
         check_op(op)
-    return _like(query, _attend(query, key, value, attn_bias, dropout=p, scale=scale), output_dtype)
+    return _like(query, _attend(query, key, value, attn_bias, output_dtype, dropout=p, scale=scale), output_dtype)
 
 
 def memory_efficient_attention_forward(
@@ -89,15 +101,25 @@ def memory_efficient_attention_forward(
         return memory_efficient_attention(query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype)
 
 
+def _with_lse(
+    qkv: tuple[Tensor, Tensor, Tensor], attn_bias: Bias, p: float, scale: float | None, op: Any,
+    dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    check_op(op)
+    _check_no_dropout(p)
+    out, lse = _attend(*qkv, attn_bias, dtype, scale=scale, return_lse=True)
+    out, lse = _like(qkv[0], out, dtype), lse.unflatten(1, qkv[0].shape[2:4]) if qkv[0].ndim == 5 else lse
+    return out, lse.double() if is_split_k(op) and out.itemsize >= 4 else lse
+
+
 def memory_efficient_attention_partial(
     query: Tensor, key: Tensor, value: Tensor, attn_bias: Bias = None, p: float = 0.0, scale: float | None = None, *,
     op: Any = None, output_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output and its lse, for `merge_attentions`. Both are differentiable."""
-    check_op(op)
-    _check_no_dropout(p)
-    out, lse = _attend(query, key, value, attn_bias, scale=scale, return_lse=True)
-    return _like(query, out, output_dtype), lse.unflatten(1, query.shape[2:4]) if query.ndim == 5 else lse
+    """The output and its lse, for `merge_attentions`. Both are differentiable. Split-K's output is float32."""
+    if output_dtype is None and is_split_k(op):
+        output_dtype = torch.promote_types(query.dtype, torch.float32)
+    return _with_lse((query, key, value), attn_bias, p, scale, op, output_dtype)
 
 
 def memory_efficient_attention_forward_requires_grad(
@@ -106,15 +128,14 @@ def memory_efficient_attention_forward_requires_grad(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and its lse, for `memory_efficient_attention_backward`."""
     with torch.no_grad():
-        return memory_efficient_attention_partial(
-            query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype
-        )
+        return _with_lse((query, key, value), attn_bias, p, scale, op, output_dtype)
 
 
 def _with_one_head_axis(out: Tensor) -> Tensor:
     return out[:, :, None] if out.ndim == 3 else out.flatten(2, -2)
 
 
+@without_autocast
 def memory_efficient_attention_backward(
     grad: Tensor, output: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, attn_bias: Bias = None,
     p: float = 0.0, scale: float | None = None, *, op: Any = None,
@@ -137,5 +158,7 @@ def merge_attentions(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """The parts come in lists, or stacked along a first axis."""
     outputs, lses = [_with_one_head_axis(x) for x in attn_split], [x.flatten(1, -2) for x in lse_split]
-    out, lse = merge_attention(outputs, lses, layout="blhd")
-    return _like(attn_split[0], out, output_dtype), lse.reshape(lse_split[0].shape) if write_lse else None
+    widest = functools.reduce(torch.promote_types, [x.dtype for x in outputs], output_dtype or torch.bool)
+    out, lse = merge_attention(_widened(outputs, widest), lses, layout="blhd")
+    out = _like(attn_split[0], out, output_dtype or attn_split[0].dtype)
+    return out, lse.reshape(lse_split[0].shape) if write_lse else None

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
+from heedful.compat._autocast import without_autocast
+
 __all__ = ["SwiGLU", "index_select_cat", "scaled_index_add", "swiglu", "unbind"]
 
 
@@ -20,6 +22,7 @@ def scaled_index_add(
     return input.index_add_(0, index, (source if scaling is None else source * scaling).to(input.dtype), alpha=alpha)
 
 
+@without_autocast
 def index_select_cat(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
     """Each source's chosen rows, flattened and joined."""
     return torch.cat([x.index_select(0, rows).flatten() for x, rows in zip(sources, indices, strict=True)])

@@ -1,4 +1,4 @@
-"""The values of `op`. Each names one of xformers' kernels, so none has an effect here."""
+"""The values of `op`. Each names one of xformers' kernels, and here only the dtypes of split-K's differ."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -37,6 +37,10 @@ MemoryEfficientAttentionCutlassFwdFlashBwOp = cutlass.FwOp, flash.BwOp
 MemoryEfficientAttentionCutlassOp = cutlass.FwOp, cutlass.BwOp
 MemoryEfficientAttentionFlashAttentionOp = flash.FwOp, flash.BwOp
 MemoryEfficientAttentionSplitKCkOp = ck_splitk.FwOp, ck.BwOp
+
+
+def is_split_k(op: Any) -> bool:
+    return (op[0] if isinstance(op, tuple | list) else op) == triton_splitk.FwOp
 
 
 def check_op(op: Any) -> None:

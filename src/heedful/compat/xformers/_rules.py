@@ -24,7 +24,7 @@ def last_keys(window_size: int) -> dict[str, Any]:
 class AttentionBias:
     def _rule(self) -> dict[str, Any]:
         """The options of `heedful.attention` for one block."""
-        return {}
+        raise TypeError(f"attn_bias must be a tensor or one of xformers' own biases, got {type(self).__name__}")
 
     def _blocks(self, queries: int, keys: int) -> list[tuple[slice, Any]]:
         return [(slice(0, queries), slice(0, keys))]

@@ -20,6 +20,7 @@ from heedful.compat.xformers._caches import (
     PagedBlockDiagonalGappyKeysMask,
     PagedBlockDiagonalPaddedKeysMask,
 )
+from heedful.compat.xformers._lengths import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
 from heedful.compat.xformers._rules import (
     AttentionBias,
     LocalAttentionFromBottomRightMask,
@@ -29,7 +30,15 @@ from heedful.compat.xformers._rules import (
     LowerTriangularMaskWithTensorBias,
 )
 
+VARLEN_BIASES = (
+    BlockDiagonalMask,
+    BlockDiagonalGappyKeysMask,
+    BlockDiagonalPaddedKeysMask,
+    PagedBlockDiagonalGappyKeysMask,
+    PagedBlockDiagonalPaddedKeysMask,
+)
 __all__ = [
+    "VARLEN_BIASES",
     "AttentionBias",
     "BlockDiagonalCausalFromBottomRightMask",
     "BlockDiagonalCausalLocalAttentionFromBottomRightMask",
@@ -51,4 +60,7 @@ __all__ = [
     "PagedBlockDiagonalCausalWithOffsetPaddedKeysMask",
     "PagedBlockDiagonalGappyKeysMask",
     "PagedBlockDiagonalPaddedKeysMask",
+    "_GappySeqInfo",
+    "_PaddedSeqLenInfo",
+    "_SeqLenInfo",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from heedful._frameworks.torch import arrays
 from heedful._layers.rotary import rotate
+from heedful.compat._autocast import without_autocast
 
 __all__ = [
     "RotaryEmbedding",
@@ -29,14 +30,17 @@ def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
     return torch.stack([-second, first], -1 if interleaved else -2).flatten(-2)
 
 
+@without_autocast
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """x is (..., length, heads, dim), and the tables have a row for each of its tokens."""
-    width, dtype = 2 * cos.shape[-1], torch.promote_types(x.dtype, torch.float32)
+    """x is (..., length, heads, dim), and the tables have a row for each of its tokens. The dtypes promote."""
+    width = 2 * cos.shape[-1]
     if width > x.shape[-1] or cos.shape != sin.shape:
         raise ValueError(
             f"cos and sin must have one shape, at most half as wide as x's {x.shape[-1]}, "
             f"got {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
+    x = x.to(torch.promote_types(x.dtype, cos.dtype))
+    dtype = torch.promote_types(x.dtype, torch.float32)
     turned = rotate(x[..., :width], cos[..., None, :].to(dtype), sin[..., None, :].to(dtype), interleaved)
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
 
@@ -54,6 +58,28 @@ def _positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> T
     return positions.where(tokens < cu_seqlens[-1], 0)
 
 
+class _Overwrite(torch.autograd.Function):
+    """Writes the values where autograd does not see it. The result is that memory, with the values' gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, target: Tensor, values: Tensor) -> Tensor:
+        return target.data.copy_(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
+def _written_to(x: Tensor, turned: Tensor) -> Tensor:
+    if not arrays.requires_gradient(x):
+        return x.copy_(turned)
+    try:
+        return x.copy_(turned)
+    except RuntimeError:  # autograd refuses that for a leaf, or a view from `unbind`. The original takes those too
+        return _Overwrite.apply(x.detach(), turned)
+
+
+@without_autocast
 def apply_rotary(
     x: Tensor, cos: Tensor, sin: Tensor, seqlen_offsets: int | Tensor = 0, cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None, interleaved: bool = False, inplace: bool = False, conjugate: bool = False,
@@ -64,18 +90,10 @@ def apply_rotary(
         reach = f"{int(positions.min())} to {int(positions.max())}"
         raise ValueError(f"cos and sin must have a row for each of the positions {reach}, got {len(cos)} rows")
     cos, sin = cos.detach()[positions], sin.detach()[positions]
-    turned = apply_rotary_emb_torch(x, cos, -sin if conjugate else sin, interleaved)
-    if not inplace:
-        return turned
-    if not (x.requires_grad and torch.is_grad_enabled()):
-        return x.copy_(turned)
-    try:
-        return x.copy_(turned)
-    except (
-        RuntimeError
-    ):  # autograd refuses that for a leaf, or a view from `unbind`. The original writes behind its back
-        x.data.copy_(turned.detach())
-        return turned
+    turned = apply_rotary_emb_torch(x, cos, -sin if conjugate else sin, interleaved).to(x.dtype)
+    if cu_seqlens is not None:  # rows after the last sequence stay as they are
+        turned = turned.where(torch.arange(len(x), device=x.device)[:, None, None] < cu_seqlens[-1], x)
+    return _written_to(x, turned) if inplace else turned
 
 
 def apply_rotary_emb(
@@ -89,11 +107,10 @@ apply_rotary_emb_func = apply_rotary_emb
 
 
 def _in_place_of(packed: Tensor, parts: list[Tensor]) -> Tensor:
-    """With gradients, only the result is turned."""
-    joined = torch.stack(parts, 2) if packed.ndim == 5 else torch.cat(parts, 2)
-    return joined if joined.requires_grad else packed.copy_(joined)
+    return _written_to(packed, torch.stack(parts, 2) if packed.ndim == 5 else torch.cat(parts, 2))
 
 
+@without_autocast
 def apply_rotary_emb_qkv_(
     qkv: Tensor, cos: Tensor, sin: Tensor, cos_k: Tensor | None = None, sin_k: Tensor | None = None,
     interleaved: bool = False, seqlen_offsets: int | Tensor = 0, num_heads_q: int | None = None,
@@ -110,6 +127,7 @@ def apply_rotary_emb_qkv_(
     return _in_place_of(qkv, [q, apply_rotary(k, *tables, seqlen_offsets, interleaved=interleaved), v])
 
 
+@without_autocast
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
@@ -158,13 +176,20 @@ class RotaryEmbedding(nn.Module):
             self._cos_cached, self._sin_cached = ((x * growth).to(dtype) for x in (angles.cos(), angles.sin()))
         self._seq_len_cached = seqlen
 
+    def _reach(self, length: int, offsets: int | Tensor) -> int:
+        """Once there are tables, offsets on a device are not read: as in the original, the tables must hold them."""
+        if not isinstance(offsets, Tensor):
+            return length + offsets
+        is_read = offsets.is_cpu or self._cos_cached is None
+        return length + int(offsets.max()) if is_read else self._seq_len_cached
+
     def forward(
         self, qkv: Tensor, kv: Tensor | None = None, seqlen_offset: int | Tensor = 0, max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Any:  # fmt: skip
         """With `kv`, the first argument is q alone, and both are returned."""
         if max_seqlen is None:
-            max_seqlen = qkv.shape[1] + int(seqlen_offset.max() if isinstance(seqlen_offset, Tensor) else seqlen_offset)
+            max_seqlen = self._reach(qkv.shape[1], seqlen_offset)
         self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
         of_q = self._cos_cached, self._sin_cached
         of_k = of_q if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
