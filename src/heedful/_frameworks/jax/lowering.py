@@ -4,7 +4,7 @@ Their arrays go by name, have one rank, and have batch axes that broadcast. The 
 caller has them, so that XLA never transposes one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from heedful._core.operation import OPERATIONS, Operation, Wanted
 from heedful._core.signature import Signature, lies_heads_last, own_name
 from heedful._cpu.runtime.plans import CpuPath, plans_of
 from heedful._frameworks.jax import arrays
+from heedful._frameworks.jax.batch_loop import loop_over_batch, sums_dtype
 from heedful._frameworks.jax.ffi import View, XlaLauncher
 
 Named = dict[str, Array]  # without those that are absent
@@ -31,6 +32,7 @@ class Setup(NamedTuple):
     precision: str | None  # JAX's setting for products when the call was traced
     wanted: Wanted
     gradient_shapes: tuple[tuple[str, Shape], ...] = ()  # backward: of the inputs that need one
+    may_be_on_cpu: bool = True  # the device is known only when a primitive is lowered
 
     @property
     def operation(self) -> Operation:
@@ -82,8 +84,15 @@ def _call(setup: Setup, given: Named, batch: Shape, in_place: bool) -> Any:
     return setup.signature.call_of(given | whole, setup.scalars)
 
 
-def _sums_dtype(array: Array) -> Any:
-    return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
+def _at_low_rank(compute: Callable[..., Named], setup: Setup, types: Named, *groups: Named) -> Named:
+    """`compute(setup, *groups)`, for array operations, which on the CPU get one batch axis at most."""
+    batch = jnp.broadcast_shapes(batch_of(setup, *groups), batch_of(setup, types))
+    keeps_last = batch[-1:] != (1,) or bool(setup.signature.with_own_axis)
+    axes = len(batch[:-1] if keeps_last else batch)
+    if not (axes and setup.may_be_on_cpu):
+        return compute(setup, *groups)
+    inner = setup._replace(gradient_shapes=tuple([(name, shape[axes:]) for name, shape in setup.gradient_shapes]))
+    return loop_over_batch(lambda parts: compute(inner, *parts), groups, types, axes)
 
 
 def output_types(setup: Setup, given: Named) -> Named:
@@ -91,15 +100,18 @@ def output_types(setup: Setup, given: Named) -> Named:
     call = _call(setup._replace(gradient_shapes=()), given, batch_of(setup, given), in_place=True)
     return {
         name: jax.ShapeDtypeStruct(
-            setup.flipped_shape(name, shape), first.dtype if signature.outputs[name].main else _sums_dtype(first)
+            setup.flipped_shape(name, shape), first.dtype if signature.outputs[name].main else sums_dtype(first)
         )
         for name, shape in signature.output_shapes(call, setup.wanted).items()
     }
 
 
 def forward(setup: Setup, on_cpu: bool, given: Named) -> Named:
-    outputs = setup.path(on_cpu).forward(_call(setup, given, batch_of(setup, given), on_cpu), setup.wanted)
-    return setup.flipped({name: outputs[name] for name in output_types(setup, given)})
+    def compute(setup: Setup, given: Named) -> Named:
+        outputs = setup.path(on_cpu).forward(_call(setup, given, batch_of(setup, given), on_cpu), setup.wanted)
+        return setup.flipped({name: outputs[name] for name in output_types(setup, given)})
+
+    return compute(setup, given) if on_cpu else _at_low_rank(compute, setup, output_types(setup, given), given)
 
 
 def differentiable(setup: Setup, outputs: Named) -> Named:
@@ -108,8 +120,13 @@ def differentiable(setup: Setup, outputs: Named) -> Named:
 
 def formula(setup: Setup, given: Named) -> Named:
     """The outputs that take gradients, in operations that JAX can differentiate in every way."""
-    outputs = setup.path(on_cpu=False).formula(arrays, _call(setup, given, batch_of(setup, given), in_place=False))
-    return setup.flipped({name: getattr(outputs, name) for name in differentiable(setup, output_types(setup, given))})
+    types = differentiable(setup, output_types(setup, given))
+
+    def compute(setup: Setup, given: Named) -> Named:
+        outputs = setup.path(on_cpu=False).formula(arrays, _call(setup, given, batch_of(setup, given), in_place=False))
+        return setup.flipped({name: getattr(outputs, name) for name in types})
+
+    return _at_low_rank(compute, setup, types, given)
 
 
 def gradient_types(setup: Setup, given: Named, *others: Named) -> Named:
@@ -120,7 +137,7 @@ def gradient_types(setup: Setup, given: Named, *others: Named) -> Named:
 def summed_to(gradient: Array, wanted: Any) -> Array:
     axes = [axis for axis, size in enumerate(wanted.shape) if size != gradient.shape[axis]]
     if axes:
-        gradient = gradient.sum(axes, _sums_dtype(gradient), keepdims=True)
+        gradient = gradient.sum(axes, sums_dtype(gradient), keepdims=True)
     return gradient.astype(wanted.dtype)
 
 
@@ -142,11 +159,16 @@ def backward(
 ) -> Named:
     """With the tangents of the inputs and the outputs, on the CPU kernels, it gives those of the gradients."""
     known, types = saved | _prefixed("d_", upstream) | _prefixed("t_", tangents or {}), gradient_types(setup, given)
-    batch, wanted = batch_of(setup, given, known), tuple(x for x in setup.signature.optional_gradients if x in types)
-    call = _call(setup, given, batch, on_cpu)
-    found = setup.path(on_cpu).backward(call, _beside_call(setup, known, batch, on_cpu), wanted)
-    gradients = setup.flipped({name: found[name] for name in types})
-    return {name: summed_to(gradients[name], kind) for name, kind in types.items()}
+    wanted = tuple(x for x in setup.signature.optional_gradients if x in types)
+
+    def compute(setup: Setup, given: Named, known: Named) -> Named:
+        batch = batch_of(setup, given, known)
+        call = _call(setup, given, batch, on_cpu)
+        found = setup.path(on_cpu).backward(call, _beside_call(setup, known, batch, on_cpu), wanted)
+        gradients = setup.flipped({name: found[name] for name in types})
+        return {name: summed_to(gradients[name], kind) for name, kind in gradient_types(setup, given).items()}
+
+    return compute(setup, given, known) if on_cpu else _at_low_rank(compute, setup, types, given, known)
 
 
 def cpu_tangents(setup: Setup, given: Named, saved: Named, tangents: Named) -> Named:

@@ -46,7 +46,7 @@ class TreePrimitive:
         return [first.update(shape=kind.shape, dtype=kind.dtype, weak_type=False) for kind in kinds]
 
     def _lowered(self, is_cpu: bool, *leaves: Array, setup: Setup, tree: Any) -> list[Array]:
-        trees = tree.unflatten(leaves)
+        trees, setup = tree.unflatten(leaves), setup._replace(may_be_on_cpu=is_cpu)
         with jax.default_matmul_precision(setup.precision), usual_promotion():
             if is_cpu and setup.backend == "cpu":
                 with contextlib.suppress(HandshakeRefused):

@@ -14,9 +14,11 @@ from heedful._ops.dispatch import choose, compute
 
 def _unit_rows(framework: Framework, rows: Array, heads_last: bool, backend: Any) -> Array:
     call = UnitRowsCall(rows, heads_last)
-    if backend not in (None, "cpu") or choose(framework, UNIT_ROWS, call, (), None) != "cpu":
+    if backend in (None, "cpu"):
+        backend = choose(framework, UNIT_ROWS, call, (), None)
+    if backend not in ("cpu", "xla"):
         return UNIT_ROWS.reference(framework, call).out
-    out = compute(framework, UNIT_ROWS, call, (), None).out
+    out = compute(framework, UNIT_ROWS, call, (), backend).out
     return out.swapaxes(-2, -3) if heads_last else out
 
 

@@ -54,11 +54,14 @@ def advance(arrays: Arrays, erases: bool, state: Array, *chunk: Array) -> tuple[
 
 
 def _chunk_by_chunk(arrays: Arrays, erases: bool, state: Array, *tokens: Array) -> tuple[Array, Array]:
-    size, outputs = chunk_size(tokens[-1]), []
+    size, outputs, heads = chunk_size(tokens[-1]), [], state.shape[:-2]
+    # One axis for all the heads, since XLA crashes on arrays of seven: see `_frameworks/jax/batch_loop.py`.
+    state, *rows = [x.reshape((math.prod(heads), *x.shape[-2:])) for x in (state, *tokens)]
     for start in range(0, tokens[0].shape[-2], size):
-        out, state = advance(arrays, erases, state, *[x[..., start : start + size, :] for x in tokens])
+        out, state = advance(arrays, erases, state, *[x[..., start : start + size, :] for x in rows])
         outputs.append(out)
-    return arrays.xp.concat(outputs, axis=-2), state
+    out = arrays.xp.concat(outputs, axis=-2)
+    return out.reshape((*heads, *out.shape[-2:])), state.reshape((*heads, *state.shape[-2:]))
 
 
 def _tokens(arrays: Arrays, call: DeltaCall, real: Array) -> list[Array]:
