@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 # pip compiles no bytecode, since most modules are never imported. Those that are must keep theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-arm test-windows lint
+.PHONY: demo test test-processors test-arm test-windows lint
 
 demo: $(VENV)/bench.installed
 	$(BIN)/heedful bench --quick
@@ -17,6 +17,9 @@ demo: $(VENV)/bench.installed
 test: $(VENV)/dev.installed $(VENV)/natten.built $(VENV)/timm
 	@# Two processes share the cores, so neither's idle threads may spin. Inductor compiles scalar code much sooner.
 	OMP_WAIT_POLICY=passive TORCHINDUCTOR_VEC_ISA_OK=0 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-processors: $(VENV)/dev.installed
+	OMP_WAIT_POLICY=passive $(BIN)/python tests/other_processors.py $(ARGS)
 
 # Each of these two installs its own Python, in .emulated. The second Arm core runs even if the first fails.
 test-arm:

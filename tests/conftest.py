@@ -39,6 +39,7 @@ _OPERATIONS = "attention", "varlen_attention", "paged_attention", "linear_attent
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="Leave out none of the tests that take long.")
     parser.addoption("--sample-seed", help="Take the sample of the run that printed this seed. Default: the commit.")
+    parser.addoption("--at-most", type=int, help="Run only this many of the selected cases, drawn by the same seed.")
     parser.addoption("--gpu-covering", action="store_true", help="Run only the cases of `gpu_covering.py`, in order.")
     parser.addoption("--own-pool", action="store_true", help="Run tensors on heedful's portable thread pool too.")
 
@@ -75,16 +76,22 @@ def _sampling_group(item):
     return f"{item.parent.nodeid} {backend}", by_backend
 
 
-def pytest_collection_modifyitems(config, items):
-    if config.option.gpu_covering:
-        items[:] = gpu_covering.chosen(items, _backend_of)
-        return
-    if config.option.every_case:
-        return
-    cases = {item.nodeid: _sampling_group(item) for item in items if not item.get_closest_marker("exhaustive")}
-    taken = sampling.sample(cases, config.option.sample_seed)
+def _keep(taken, config, items):
     config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in taken])
     items[:] = [item for item in items if item.nodeid in taken]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    seed = config.option.sample_seed
+    if config.option.gpu_covering:
+        items[:] = gpu_covering.chosen(items, _backend_of)
+    elif not config.option.every_case:
+        cases = {item.nodeid: _sampling_group(item) for item in items if not item.get_closest_marker("exhaustive")}
+        _keep(sampling.sample(cases, seed), config, items)
+    yield  # to -k and -m
+    if config.option.at_most:
+        _keep(sampling.at_most(config.option.at_most, [item.nodeid for item in items], seed), config, items)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -26,3 +26,7 @@ def sample(cases, seed):
     for (name, one_in), members in groups.items():
         taken.update(random.Random(f"{seed} {name}").sample(sorted(members), math.ceil(len(members) / one_in)))
     return taken
+
+
+def at_most(count, cases, seed):
+    return set(random.Random(seed).sample(sorted(cases), min(count, len(cases))))

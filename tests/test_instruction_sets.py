@@ -6,39 +6,11 @@ from unittest import mock
 
 import llvmlite.binding
 import pytest
-from processes import python, run
+from processes import python
 
 from heedful._cpu import target
 from heedful._cpu.compiler import build
-from heedful._cpu.target import TARGET, TILE_SHAPES
-
-SUITE = [
-    "tests/test_attention.py::test_extreme_head_sizes",
-    "tests/test_attention.py::test_one_problem_shared_among_threads",
-    "tests/test_attention.py::test_one_query_for_each_key_head",
-    "tests/test_guarantees.py::test_padding_may_hold_anything",
-    "tests/test_linear.py::test_ragged_sizes",
-    "tests/test_neighborhood.py::test_every_option_at_once",
-    "tests/test_neighborhood_quads.py::test_groups_sizes_and_dtypes",
-]
-
-
-@pytest.mark.one_in(2)
-@pytest.mark.parametrize("shape", [name for name in TILE_SHAPES if name != TARGET.shape.name])
-def test_the_suite_passes_with_each_tile_shape_on_the_portable_pool(shape):
-    finished = run(
-        "-m",
-        "pytest",
-        "-qx",
-        "--own-pool",
-        "-p",
-        "no:cacheprovider",
-        *SUITE,
-        "-k",
-        "not (reference or jax or triton)",
-        HEEDFUL_ISA=shape,
-    )
-    assert finished.returncode == 0, finished.stdout
+from heedful._cpu.target import TARGET
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an older x86")

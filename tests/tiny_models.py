@@ -110,7 +110,7 @@ DECODERS = {
         num_attention_heads=2,
         hidden_size=44,
         intermediate_size=52,
-        head_dim=24,
+        head_dim=26,  # like the other sizes, it fills no tile shape's vectors
         linear_key_head_dim=9,
         linear_value_head_dim=7,
     ),
