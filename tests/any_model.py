@@ -42,7 +42,7 @@ class Unbuildable(Exception):
     pass
 
 
-def _shrunk(settings):
+def shrunk(settings):
     depth = next((value for name, value in settings.items() if _DEPTH.search(name) and type(value) is int), 0)
     # One layer of each kind stays, such as sliding and full attention.
     kinds = settings.get("layer_types") if len(settings.get("layer_types") or ()) == depth > 0 else range(depth)[:2]
@@ -52,7 +52,7 @@ def _shrunk(settings):
         if name in ("model_type", "transformers_version", "per_layer_config", "stage_names") or name.startswith("out_"):
             continue
         if isinstance(value, dict) and "model_type" in value:
-            value = _shrunk(value) | {"model_type": value["model_type"]}
+            value = shrunk(value) | {"model_type": value["model_type"]}
         elif isinstance(value, list) and len(value) == depth > 4:
             value = [value[layer] for layer in layers]
         elif re.search("token_(id|index)$", name) and value is not None:
@@ -77,7 +77,7 @@ def build(kind, implementation):
     name = _CLASS_NAMES[kind]
     try:
         model_class = getattr(hf, name if isinstance(name, str) else name[0])
-        settings = _shrunk(model_class.config_class().to_dict())
+        settings = shrunk(model_class.config_class().to_dict())
 
         def make():
             return model_class._from_config(model_class.config_class(**settings), attn_implementation=implementation)

@@ -156,8 +156,8 @@ def test_inner_results_are_those_of_every_position(output):
     torch.testing.assert_close(found[output], expected[output], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("padding", "skips"), [(None, True), ("skip", True), ("keep", False)])
-def test_generate_skips_padding_on_the_left_and_leaves_zeros_in_the_cache(padding, skips):
+@pytest.mark.parametrize(("padding", "skips"), [(None, False), ("skip", True), ("keep", False)])
+def test_only_skipped_padding_leaves_zeros_in_a_cache_that_generate_returns(padding, skips):
     _, fast = pair("llama", padding=padding)
     inputs = prompt_for(fast, 4, 40)
     values = cache_of(generated(fast, inputs)).layers[1].values[:, :, 1:40].transpose(1, 2)

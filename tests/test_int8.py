@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import transformers as hf
-from tiny_models import ENCODERS, build, inputs_for
+from tiny_models import ENCODERS, GENERATORS, build, inputs_for
 from torch import nn
 
 import heedful
@@ -200,3 +200,17 @@ def test_pretrained_embeddings_keep_their_direction():
     )
     assert 0.999 < cosines.mean() < 1 - 1e-6
     assert cosines.min() > 0.996
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_call_with_gradients_runs_in_float32_and_that_is_said_once(family):
+    original = build((ENCODERS | GENERATORS)[family])
+    fast, inputs = heedful.accelerate(copy.deepcopy(original), quantize="int8"), inputs_for(original)
+    with torch.no_grad():
+        fast(**inputs)
+    assert "float32" not in str(heedful.acceleration_report(fast))
+    with torch.enable_grad(), pytest.warns(UserWarning, match="ran in float32 and not in int8.*no_grad") as said:
+        found = [fast(**inputs)[0] for _ in range(2)]
+    assert len(said) == 1
+    torch.testing.assert_close(found[1], original(**inputs)[0], rtol=1e-4, atol=1e-4)
+    assert "ran in float32 and not in int8, because gradients" in heedful.acceleration_report(fast).notes[""]

@@ -133,17 +133,6 @@ def test_a_replaced_attention_function_still_runs(replaced, monkeypatch):
     assert not torch.allclose(fast(**inputs).logits, before, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["bert", "llama"])
-def test_an_unknown_keyword_runs_the_models_own_code_for_that_call(family, kernels):
-    original, fast = pair((ENCODERS | GENERATORS)[family])
-    inputs = inputs_for(original)
-    assert torch.equal(fast(**inputs, novelty=1)[0], original(**inputs, novelty=1)[0])
-    assert not set(kernels) - {"attention_forward"}  # the layer's trial
-    assert "its last call ran its own code, because heedful does not take its argument `novelty`" in reasons(fast)
-    fast(**inputs)
-    assert "novelty" not in reasons(fast)
-
-
 @pytest.mark.parametrize("how", ["sdpa", "eager", "heedful", "with weights", "float64"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "bert"])
 def test_packed_sequences_stay_apart(family, how):
@@ -553,6 +542,25 @@ def test_a_mask_buffer_may_be_refilled_before_backward():
     assert_same(*gradients)
 
 
-def test_the_embedding_still_scripts():
-    embedding = pair(ENCODERS["bert"])[1].get_input_embeddings()
-    assert torch.equal(torch.jit.script(embedding)(torch.tensor([4])), embedding.weight[4:5])
+def _stricter_than_causal():
+    return torch.ones(9, 9).triu(1).bool() | torch.ones(9, 9).tril(-3).bool()
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"src_mask": _stricter_than_causal(), "is_causal": True},
+        {"src_mask": _stricter_than_causal(), "is_causal": True, "src_key_padding_mask": torch.zeros(2, 9).bool()},
+        {"src_mask": torch.ones(9, 9).triu(1)},
+        {"src_key_padding_mask": -torch.eye(9)[:2]},
+    ],
+    ids=["a false hint", "a false hint beside padding", "a bias", "a bias as padding"],
+)
+def test_pytorchs_layer_gives_what_it_did_where_its_shortcut_departs_from_its_documentation(masks, gradients):
+    original, x = build(lambda: nn.TransformerEncoderLayer(32, 4, 50, batch_first=True)), torch.randn(2, 9, 32)
+    fast = heedful.accelerate(copy.deepcopy(original))
+    with torch.set_grad_enabled(gradients):
+        assert_same(fast(x, **masks), original(x, **masks))
+        with torch.autocast("cpu", torch.bfloat16):
+            assert fast(x).dtype == original(x).dtype

@@ -100,6 +100,14 @@ def test_a_pickled_timm_model():
     """)
 
 
+@pytest.mark.parametrize(("file", "skips"), [("bert", False), ("bert_keep", False), ("bert_skip", True)])
+@torch.no_grad()
+def test_a_pickled_model_keeps_its_choice_of_padding(file, skips):
+    record = load(f"accelerated/{file}.pt")
+    _, tokens, real = record["inputs"]
+    assert torch.equal(record["model"](tokens, real.long())[0].any(-1), real | (not skips))
+
+
 @pytest.mark.parametrize("file", cases_v2.CACHES)
 def test_generation_continues_from_a_pickled_cache(file):
     name, _ = cases_v2.CACHES[file]

@@ -43,6 +43,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def can_read(values: torch.Tensor) -> bool:
+    """On the host: not in a graph that is being compiled or captured."""
+    return not (torch.compiler.is_compiling() or is_capturing(values.device))
+
+
 def can_wait_for(device: torch.device) -> bool:
     return device.type == "cuda" and not is_capturing(device)
 

@@ -23,11 +23,10 @@ def accelerate(
         quantize: "int8" keeps int8 copies of the linear layers' weights, and uses them whenever no gradient is needed.
             It needs no calibration. The copies follow every change that PyTorch records; after an edit through `.data`,
             call `accelerate` again. Only `restore` drops them.
-        padding: whether encoder layers compute the positions whose mask is 0. With "skip", their states are finite and
-            unspecified. None skips them under a reader known to ignore them (classification and masked-LM heads,
-            masked pooling, cross attention) and keeps them under one known to read them (question answering). Under any
-            other, it skips them unless their token is known and is not the pad token. A decoder skips only
-            left padding, and with None, only inside `generate`.
+        padding: whether fused layers compute the positions whose mask is 0. With "skip", their states are finite and
+            unspecified. None skips them only in a call where nothing that is returned, or that a hook sees, depends on
+            them: under a sequence-classification head, in sentence-transformers' `encode`, and in a `generate` that
+            returns tokens. A decoder skips only left padding.
     """
     from heedful._models import survey
 

@@ -17,14 +17,17 @@ from heedful._models.layer import Layer
 from heedful._models.packing import CAUSAL, OWN_ATTENTION, WHOLE, Context, Encoded, Packing, Past
 from heedful._models.patches import original_class
 from heedful._models.steps import Step, with_fast_path
-from heedful._models.vetting import Vetted, input_refusal, vetted
+from heedful._models.vetting import Vetted, capture_refusal, input_refusal, vetted
 from heedful._ops import stand_in
 from heedful.hf._attend import is_causal_without_mask
 from heedful.hf._implementation import NAME, code_of, stood_in_for
+from heedful.hf._keywords import keyword_refusal, keywords_read_by
 from heedful.hf._mask import MaskRule
-from heedful.hf._takes import UNREAD_KEYWORDS, keyword_refusal, replacement_refusal, wants_weights
+from heedful.hf._takes import PACKING_KEYWORDS, replacement_refusal, wants_weights
 
-_TAKEN = UNREAD_KEYWORDS | {"hidden_states", "attention_mask", "is_causal", *CACHE_KEYWORDS}
+# The arguments that the fast path obeys as a layer's own code does.
+_TAKEN = frozenset({"hidden_states", "attention_mask", "is_causal", "position_embeddings", "output_attentions"})
+_TAKEN |= {"use_cache", *CACHE_KEYWORDS}
 _NO_KEY = "a query sees no key, and its own code then averages the hidden values"
 _OF_CROSS = "encoder_hidden_states", "encoder_attention_mask", "encoder_decoder_position_bias"
 
@@ -37,6 +40,17 @@ def _parameters(kind: Any) -> tuple[str, ...]:
 @functools.cache
 def _taken(kind: Any) -> frozenset[str]:
     return _TAKEN | {"position_bias", *_OF_CROSS}.intersection(_parameters(kind))
+
+
+@functools.lru_cache(256)
+def _read_by_own_code(classes: frozenset[Any], attend: Any) -> frozenset[str]:
+    """Or by heedful's attention within it, which keeps packed sequences apart."""
+    return PACKING_KEYWORDS.union(keywords_read_by(attend), *(keywords_read_by(kind.forward, kind) for kind in classes))
+
+
+def _keyword_refusal(kind: type, state: Vetted, arguments: dict[str, Any]) -> str | None:
+    attend = code_of(state.attention).function(_own_implementation(state.attention) or "eager")
+    return keyword_refusal(arguments, _taken(kind), _read_by_own_code(state.classes, attend).__contains__)
 
 
 def _is_t5(layer: Layer) -> bool:
@@ -103,10 +117,7 @@ def _masking(module: nn.Module, layer: Layer, mask: Any, x: Tensor, cache: Any) 
         return None
     if mask.packing is None:
         own = None if real is None or rows else real[:, :length]
-        if layer.is_decoder:
-            keeps = padding.kept_in_a_decoder(module, own)
-        else:
-            keeps = padding.take_kept_positions(module, own, getattr(mask.config, "pad_token_id", None))
+        keeps = padding.kept_positions(module, own, mask.config, layer.is_decoder)
         mask.packing = Packing(batch, length, own, is_causal, keeps)
     if cache is not None and not (real is None or is_cpu_memory(real)):
         return None
@@ -164,14 +175,19 @@ def _rotary_refusal(layer: Layer, x: Tensor, tables: Any) -> str | None:
 
 def _softmax(module: Any, layer: Layer, x: Tensor, cache: Any, arguments: dict[str, Any]) -> tuple[Context, Any] | str:
     """How a layer attends to its own tokens, and the position bias that it hands on."""
-    mask, bias = arguments.get("attention_mask"), arguments.get("position_bias")
+    mask: Any = arguments.get("attention_mask")
+    bias = arguments.get("position_bias")
     if _is_t5(layer) and caches.is_static(cache):
         return "its position bias spans a static cache"
     context = _without_mask(layer, x, cache, arguments) if mask is None else _masking(module, layer, mask, x, cache)
     if context is None or isinstance(context, str):
         return context or "its mask is more than padding and a window"
     if _averages_hidden_values(layer, mask) and not (layer.is_decoder and context.packing.skips_all_padding):
-        return _NO_KEY
+        if _is_t5(layer) or bias is not None:
+            return _NO_KEY
+        # With the additive mask in place of all else, the kernel averages them too.
+        past = context.past and context.past._replace(key_mask=None)
+        return Context(Packing(*x.shape[:2], None, False), WHOLE, mask.dense(), past=past), None
     if bias is None and layer.beside:
         rows, length = context.past.rows if context.past else 0, x.shape[1]
         bias = layer.attention.compute_bias(length, rows + length, x.device, rows).contiguous()
@@ -198,7 +214,7 @@ def _recurrent_step(module: Any, state: Vetted, layer: Layer, x: Tensor, mask: A
     if not is_plain:
         return "its mask is not a 0 or a 1 for each token"
     real = None if mask is None else mask != 0
-    packing = Packing(len(x), x.shape[1], real, True, padding.kept_in_a_decoder(module, real))
+    packing = Packing(len(x), x.shape[1], real, True, padding.kept_positions(module, real, None, is_decoder=True))
     stand_in.note_call(layer.attention, None)
     context = Context(packing, past=None if cache is None else Past(cache, 0, None))
     return Step(state, layer, x, context, module.training, extras=() if layer.returns_tuple else None)
@@ -210,13 +226,15 @@ def _step(module: Any, *args: Any, **kwargs: Any) -> Step | str:
         return "it was being compiled"
     kind = original_class(module)
     arguments = dict(zip(_parameters(kind), args), **kwargs)  # noqa: B905
-    x, mask = arguments.get("hidden_states"), arguments.get("attention_mask")
-    if reason := input_refusal(x) or keyword_refusal(arguments, _taken(kind)):
+    x: Any = arguments.get("hidden_states")
+    mask = arguments.get("attention_mask")
+    if reason := input_refusal(x) or capture_refusal(x, mask, arguments.get("encoder_attention_mask")):
         return reason
-    assert x is not None
     state, is_causal = vetted(module), isinstance(mask, MaskRule) and mask.options().get("window", WHOLE)[1] == 0
     if isinstance(layer := _described(state, is_causal), str):
         return layer
+    if reason := _keyword_refusal(kind, state, arguments):
+        return reason
     cache = arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
     if layer.recurrent:
         return _recurrent_step(module, state, layer, x, mask, cache)

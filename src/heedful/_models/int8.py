@@ -7,6 +7,7 @@ alike, which leaves the products as they were, and spreads an outlier so thin th
 import ctypes
 import functools
 import math
+import warnings
 import weakref
 from typing import Any
 
@@ -20,9 +21,14 @@ from heedful._models.layer import is_conv1d
 from heedful._models.patches import memory_of
 
 QUANTIZES = "_heedful_quantizes"  # set on each module whose weights get copies
+_UNUSED = (
+    "ran in {} and not in int8, because gradients were enabled; for int8, call it under torch.no_grad() or "
+    "torch.inference_mode()"
+)
 _ELEMENTS_AT_ONCE = 1 << 18
 _WATCHED_BYTES = 64
 _copies: "weakref.WeakValueDictionary[int, Int8Copy]" = weakref.WeakValueDictionary()  # by their original's id
+_unsaid_of_copies = [True]  # the warning of all the models that were copied or unpickled
 
 
 def _mixing() -> Tensor:
@@ -112,3 +118,25 @@ def int8_copy(owner: nn.Module, name: str) -> Int8Copy:
 def wants_int8(owner: nn.Module) -> bool:
     """For a call that needs no gradient. A reentrant checkpoint's only seems so, and must match its repeat."""
     return vars(owner).get(QUANTIZES, False) and not (owner.training and private.is_inside_function())
+
+
+def expect_int8(modules: list[nn.Module]) -> None:
+    """These are one model's, and share one warning."""
+    unsaid = [True]
+    for memory in map(memory_of, modules):
+        memory["unsaid"] = unsaid
+        memory.pop("unused_int8", None)
+
+
+def note_gradients(owner: nn.Module, dtype: torch.dtype) -> None:
+    """A call that could have used its int8 copy needs gradients."""
+    memory = memory_of(owner)
+    memory["unused_int8"] = _UNUSED.format(arrays.DTYPE_NAMES[dtype])
+    if unsaid := memory.get("unsaid", _unsaid_of_copies):
+        unsaid.clear()
+        warnings.warn(f"a model that heedful has quantised {memory['unused_int8']}", stacklevel=2)
+
+
+def note_on(model: nn.Module) -> str | None:
+    notes = (memory_of(module).get("unused_int8") for module in model.modules() if vars(module).get(QUANTIZES))
+    return next((f"a call {note}" for note in notes if note), None)

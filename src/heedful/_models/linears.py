@@ -10,7 +10,7 @@ from heedful._cpu.products.choice import product_for
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.storage import PLAIN_TYPES, is_cpu_memory
 from heedful._models import products
-from heedful._models.int8 import int8_copy, outdate, wants_int8
+from heedful._models.int8 import int8_copy, note_gradients, outdate, wants_int8
 from heedful._models.layer import is_conv1d
 from heedful._ops import stand_in
 
@@ -54,6 +54,8 @@ def on_our_products(owner: nn.Module, name: str, x: Any, bias: Tensor | None) ->
     trains = any(arrays.requires_gradient(each) for each in (x, weight, bias) if each is not None)
     if may_be_int8 and not trains:
         return products.multiply("int8", x, int8_copy(owner, name), bias, dtype)
+    if may_be_int8:
+        note_gradients(owner, dtype)
     if not (is_large and products.products_are_faster(dtype, x.numel() // x.shape[-1], weight, trains)):
         return None
     if trains:

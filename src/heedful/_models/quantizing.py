@@ -9,7 +9,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from heedful._cpu.runtime.notice import notify
 from heedful._frameworks.torch import private
-from heedful._models.int8 import QUANTIZES, int8_copy, outdate
+from heedful._models.int8 import QUANTIZES, expect_int8, int8_copy, outdate
 from heedful._models.layer import is_conv1d
 from heedful._models.linears import is_plain_matrix
 from heedful._models.patches import Changes, original_class
@@ -50,6 +50,7 @@ def choose(changes: Changes, model: nn.Module, quantize: str | None) -> None:
         for _, module, name in weights
         if vars(module).get(QUANTIZES) and is_plain_matrix(getattr(module, name))
     ]
+    expect_int8([module for module, _ in copied])
     size = sum(copy.values.nbytes for copy in {int8_copy(*each) for each in copied})
     if (seconds := time.perf_counter() - start) > _NOTICEABLE_SECONDS and copied:
         notify(f"made int8 copies of {len(copied)} weights in {seconds:.1f} s; they take {size / 1e6:,.0f} MB")

@@ -6,15 +6,14 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from heedful._frameworks.transformers import implementation_of
-from heedful._models import hybrids, linears, padding, quantizing, stacks, torch_layers
+from heedful._models import hybrids, int8, linears, padding, quantizing, stacks, torch_layers
 from heedful._models.families import family_of, is_pretrained
-from heedful._models.int8 import QUANTIZES
 from heedful._models.layer import is_conv1d
 from heedful._models.patches import (
     Changes,
@@ -32,7 +31,8 @@ from heedful._models.vetting import vetted, weights_refusal
 from heedful._ops import stand_in
 
 _KNOWN_LIBRARIES = "builtins", "typing", "torch.", "transformers."
-_PADDING = {True: "computes its padding", False: "skips padding", None: "skips padding that holds no real token"}
+_PADDING = {True: "computes its padding", False: "skips padding", None: "skips padding only if nothing reads it"}
+_IN_INT8 = "in int8, if gradients are off"
 
 
 class _Finding(NamedTuple):
@@ -43,14 +43,15 @@ class _Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class AccelerationReport:
-    """By the modules' names: what runs on heedful, and what does not, with the reason."""
+    """By the modules' names: what runs on heedful; what does not, with the reason; and what calls have missed."""
 
     changed: dict[str, str]
     left: dict[str, str]
+    notes: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = []
-        for title, entries in ("changed", self.changed), ("left", self.left):
+        for title, entries in ("changed", self.changed), ("left", self.left), ("note on", self.notes):
             groups = Counter((re.sub(r"\b\d+\b", "*", name) or "the model", text) for name, text in entries.items())
             lines += [f"{title} {name}{f' ({count})' * (count > 1)}: {text}" for (name, text), count in groups.items()]
         return "\n".join(lines) or "heedful found no attention in this model"
@@ -85,21 +86,15 @@ def _layer_finding(module: nn.Module, for_report: bool) -> _Finding:
     layer = layers.described(module)
     if reason := layer if isinstance(layer, str) else weights_refusal(layer):
         return _Finding(f"it takes the ordinary path, because {reason}")
-    is_int8 = vars(layer.qkvo[0].module).get(QUANTIZES, False)
+    is_int8 = vars(layer.qkvo[0].module).get(int8.QUANTIZES, False)
     bound = bound_layer(vetted(module), layer, is_int8)
     if layer.is_decoder and isinstance(bound, str):
         return _Finding(f"it takes the ordinary path, because {bound}")
-    products = (
-        f"runs unfused, because {bound}" if isinstance(bound, str) else "runs fused in inference" + " in int8" * is_int8
-    )
-    keeps = padding.keeps_padding(module)
-    return _patched(
-        module,
-        patch,
-        products
-        if is_block or layer.is_decoder
-        else f"{_PADDING[keeps if is_of_transformers else bool(keeps)]}, and {products}",
-    )
+    summary = f"runs unfused, because {bound}" if isinstance(bound, str) else "runs fused in inference"
+    summary += f" {_IN_INT8}" * (is_int8 and not isinstance(bound, str))
+    if not (is_block or layer.is_decoder):
+        summary = f"{_PADDING[padding.keeps_padding(module)]}, and {summary}"
+    return _patched(module, patch, summary)
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -107,11 +102,11 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _linear_finding(module: nn.Module) -> _Finding:
-    is_int8 = vars(module).get(QUANTIZES, False)
+    is_int8 = vars(module).get(int8.QUANTIZES, False)
     return _patched(
         module,
         linears.fast_conv1d if is_conv1d(module) else linears.fast_linear,
-        "runs in int8 in inference" if is_int8 else "runs on heedful's products where those are faster",
+        f"runs {_IN_INT8}" if is_int8 else "runs on heedful's products where those are faster",
     )
 
 
@@ -120,7 +115,7 @@ def _nesting_finding(encoder: nn.TransformerEncoder) -> _Finding | None:
     nests = getattr(encoder, "use_nested_tensor", False)
     if not nests and "use_nested_tensor" not in changed_names(encoder):
         return None
-    should = not all(family_of(layer) and not padding.keeps_padding(layer) for layer in encoder.layers)
+    should = not all(family_of(layer) and padding.keeps_padding(layer) is False for layer in encoder.layers)
     if should and nests:
         return None
     change = functools.partial(Changes.set, owner=encoder, target=encoder, name="use_nested_tensor", value=should)
@@ -207,7 +202,11 @@ def report(model: nn.Module) -> AccelerationReport:
     layers = tuple(f"{name}." for name in changed if hasattr(type(model.get_submodule(name)), STEP_OF))
     unlisted = {name for name, module in model.named_modules() if _is_linear(module)}
     changed = {name: text for name, text in changed.items() if not (name in unlisted and name.startswith(layers))}
-    return AccelerationReport(changed, {name: text for name, text in left.items() if name not in unlisted})
+    notes = {"": int8.note_on(model)}
+    for name, module in model.named_modules():
+        notes[name] = "; ".join(filter(None, (notes.get(name), padding.note_on(module))))
+    left = {name: text for name, text in left.items() if name not in unlisted}
+    return AccelerationReport(changed, left, {name: text for name, text in notes.items() if text})
 
 
 def accelerate(model: nn.Module, quantize: str | None, padding_choice: str | None) -> None:

@@ -10,20 +10,43 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from heedful._frameworks.torch import private
+from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.private import SDPA
 from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._gpu import devices
 from heedful._models import linears
 from heedful._models.layer import NOT_PLAIN, Layer
 from heedful._models.packing import CAUSAL, WHOLE, Context, Packing
-from heedful._models.padding import keeps_padding
-from heedful._models.steps import Step, with_fast_path
-from heedful._models.vetting import input_refusal, vetted
+from heedful._models.padding import kept_positions
+from heedful._models.steps import Step, run_step, with_fast_path
+from heedful._models.vetting import capture_refusal, input_refusal, vetted
 from heedful._ops import stand_in
 from heedful._ops.attention import attention
 
 _SDPA_NAMES = frozenset({"scaled_dot_product_attention", "dispatch_attention_fn"})  # the second is diffusers' way to it
-_UNUSUAL_MASKS = "its masks are not of the documented kinds and shapes"
+_UNUSUAL_MASKS = "its masks are not of the documented kinds and shapes, or belie `is_causal`"
+
+
+def _may_take_shortcut(module: Any, attention: Any) -> bool:
+    """PyTorch's own modules have a shortcut for inference, which departs from their documentation."""
+    trains = module.training or (torch.is_grad_enabled() and attention.out_proj.weight.requires_grad)
+    return attention.batch_first and not trains
+
+
+def _obeys_hint(mask: Any, padding: Any, may_take_shortcut: bool) -> bool | None:
+    """Whether causality may stand for a mask that came with `is_causal`; None if that cannot be told.
+
+    PyTorch trusts the hint, except beside padding and in its shortcut.
+    """
+    if type(mask) not in PLAIN_TYPES or mask.ndim < 2:
+        return None
+    if padding is None and not may_take_shortcut:
+        return True
+    if devices.can_read(mask) and not mask.requires_grad:
+        causal = mask.new_full(mask.shape[-2:], -math.inf if mask.is_floating_point() else 1).triu_(1)
+        if torch.equal(mask, causal.expand_as(mask)):
+            return True
+    return None if padding is None else False
 
 
 def _visibility(
@@ -45,7 +68,7 @@ def _visibility(
     if padding is not None:
         key_mask = padding != -math.inf if padding.is_floating_point() else ~padding
         if padding.is_floating_point():  # containers turn a bool mask into zeros and -inf
-            unknown = padding.requires_grad or torch.compiler.is_compiling()
+            unknown = padding.requires_grad or not devices.can_read(padding)
             if unknown or padding.masked_fill(~key_mask, 0).any():
                 bias = padding[:, None, None] if bias is None else bias + padding[:, None, None]
     return {"key_mask": key_mask, "bias": bias}
@@ -82,12 +105,14 @@ def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is
     batched, is_one_input = inputs[0].ndim == 3, inputs[0] is inputs[1] is inputs[2]
     inputs = [x[None] if not batched else x if module.batch_first else x.transpose(0, 1) for x in inputs]
     padding = padding if batched or padding is None else padding[None]
-    options = _visibility(inputs[0], inputs[1].shape[1], module.num_heads, None if is_causal else mask, padding)
-    if options is None or (is_causal and mask is None) or any(len(x) != len(inputs[0]) for x in inputs):
+    is_bool = isinstance(mask, Tensor) and not mask.is_floating_point()  # its shortcut takes no other
+    causal = _obeys_hint(mask, padding, is_bool and _may_take_shortcut(module, module)) if is_causal else False
+    options = _visibility(inputs[0], inputs[1].shape[1], module.num_heads, None if causal else mask, padding)
+    if options is None or causal is None or any(len(x) != len(inputs[0]) for x in inputs):
         return _UNUSUAL_MASKS
     q, k, v = (x.unflatten(-1, (module.num_heads, -1)) for x in _project_inputs(module, inputs, is_one_input))
     dropout = module.dropout if module.training else 0.0
-    out = attention(q, k, v, causal=bool(is_causal), q_offset=0, dropout=dropout, layout="blhd", **options).flatten(2)
+    out = attention(q, k, v, causal=causal, q_offset=0, dropout=dropout, layout="blhd", **options).flatten(2)
     out = out[0] if not batched else out if module.batch_first else out.transpose(0, 1)
     return linears.project(module.out_proj, "weight", out, module.out_proj.bias).contiguous()
 
@@ -124,29 +149,64 @@ def described(module: nn.Module) -> Layer | str:
     return vetted(module).layer(_ordinary, False)
 
 
+def _does_more_than_hide(bias: Tensor | None) -> bool:
+    return bias is not None and bool(bias.nan_to_num(1.0, neginf=0.0).any())
+
+
 def _step(
     module: Any, src: Tensor, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False
 ) -> Step | str:
     """Or the reason why this call needs the ordinary path."""
-    if reason := input_refusal(src):
+    if reason := input_refusal(src) or capture_refusal(src, src_mask, src_key_padding_mask):
         return reason
     state = vetted(module)
     if isinstance(layer := state.layer(_ordinary, False), str):
         return layer
     x = src if layer.attention.batch_first else src.transpose(0, 1)
-    options = _visibility(
-        x, x.shape[1], layer.attention.num_heads, None if is_causal else src_mask, src_key_padding_mask
-    )
-    if options is None or (is_causal and src_mask is None):
+    may_take_shortcut = _may_take_shortcut(module, layer.attention)
+    causal = _obeys_hint(src_mask, src_key_padding_mask, may_take_shortcut) if is_causal else False
+    mask = None if causal else src_mask
+    options = _visibility(x, x.shape[1], layer.attention.num_heads, mask, src_key_padding_mask)
+    if options is None or causal is None:
         return _UNUSUAL_MASKS
-    packing = Packing(len(x), x.shape[1], options["key_mask"], bool(is_causal), bool(keeps_padding(module)))
+    if may_take_shortcut and _does_more_than_hide(options["bias"]):
+        return "PyTorch's inference shortcut may take its float mask for a bool one"
+    if may_take_shortcut and x.is_cpu and arrays.is_autocasting(x):
+        return "under autocast, PyTorch's inference shortcut may choose the result's dtype"
+    real = options["key_mask"]
+    packing = Packing(len(x), x.shape[1], real, causal, kept_positions(module, real, None, is_decoder=False))
     stand_in.note_call(layer.attention, None)
-    step = Step(state, layer, x, Context(packing, CAUSAL if is_causal else WHOLE, options["bias"]), module.training)
+    step = Step(state, layer, x, Context(packing, CAUSAL if causal else WHOLE, options["bias"]), module.training)
     return step._replace(is_length_first=not layer.attention.batch_first)
 
 
+def _on_nested(module: Any, src: Tensor) -> Tensor | str:
+    """In inference, PyTorch's encoder hands its layers only the real tokens, and puts zeros at the padding itself."""
+    x, lengths = src.to_padded_tensor(0.0), [len(sample) for sample in src.unbind()]
+    if isinstance(step := _step(module, x), str):
+        return step
+    real = torch.arange(x.shape[1], device=x.device) < torch.tensor(lengths, device=x.device)[:, None]
+    if isinstance(out := run_step(step._replace(context=Context(Packing(*real.shape, real, False)))), str):
+        return out
+    return torch.nested.as_nested_tensor([sample[:length] for sample, length in zip(out, lengths, strict=True)])
+
+
 def fast_layer(base: Any) -> dict[str, Any]:
-    return with_fast_path(base, _step)
+    patch = with_fast_path(base, _step)
+
+    @functools.wraps(base.forward)
+    def forward(
+        module: Any, src: Any, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False
+    ) -> Any:
+        is_nested = type(src) is Tensor and src.is_nested and src.dim() == 3 and devices.can_read(src)
+        is_unmasked = src_mask is None and src_key_padding_mask is None and not is_causal
+        if is_nested and is_unmasked and _may_take_shortcut(module, module.self_attn) and not src.requires_grad:
+            found = stand_in.observer_refusal() or _on_nested(module, src)
+            stand_in.note_call(module, found if isinstance(found, str) else None)
+            return base.forward(module, src) if isinstance(found, str) else found
+        return patch["forward"](module, src, src_mask, src_key_padding_mask, is_causal)
+
+    return patch | {"forward": forward}
 
 
 def _block_step(module: Any, x: Any = None, *args: Any, **kwargs: Any) -> Step | str:

@@ -11,6 +11,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._frameworks.transformers import implementation_of
+from heedful._gpu import devices
 from heedful._models.families import Family, family_of
 from heedful._models.layer import NOT_PLAIN, Layer, Undescribed
 from heedful._models.packing import CAUSAL, WHOLE
@@ -23,6 +24,7 @@ _LINEARS = nn.Linear, NonDynamicallyQuantizableLinear, nn.MultiheadAttention
 _LIBRARIES = (
     "torch.nn.",
     "transformers.",
+    "sentence_transformers.",
     "kernels.",
     "timm.",
     "peft.",
@@ -36,7 +38,7 @@ def _is_ours(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("heedful.")
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     if private.has_backward_hooks(module):
         return True
     if not all(map(_is_ours, private.pre_hooks_of(module).values())):
@@ -63,9 +65,14 @@ def are_stock(*functions: Any) -> bool:
     return all(map(is_stock, functions))
 
 
+def is_stock_class(kind: Any) -> bool:
+    """Its `forward` too, as it is now."""
+    return kind.__module__.startswith(_LIBRARIES) and is_stock(vars(kind).get("_heedful_base", kind).forward)
+
+
 def _part_refusal(module: nn.Module, part: nn.Module) -> str | None:
     kind: Any = original_class(part)
-    if part is not module and _has_hooks(part):
+    if part is not module and has_hooks(part):
         return "a module in it has hooks"
     if part.training != module.training:
         return "only some of it is in training mode"
@@ -138,6 +145,10 @@ class Vetted:
         shapes = [x.shape for x in self._module.parameters()]
         return _kinds.setdefault((*classes, *(kind.forward for kind in classes), *flags, *functions, *shapes), object())
 
+    @functools.cached_property
+    def classes(self) -> frozenset[type]:
+        return frozenset(map(original_class, self._parts))
+
     def layer(self, ordinary: Ordinary, is_causal: bool) -> Layer | str:
         """Its description, once a trial has borne that out; or the reason why it takes the ordinary path."""
         layer, module = self.description, self._module
@@ -187,3 +198,9 @@ def input_refusal(x: Any) -> str | None:
     if reason := stand_in.observer_refusal() or stand_in.tensor_refusal(x):
         return reason
     return None if x.ndim == 3 and arrays.holds_its_values(x) else "its input is not a dense batch of sequences"
+
+
+def capture_refusal(x: torch.Tensor, *masks: Any) -> str | None:
+    """The fast path reads its masks on the host."""
+    is_masked = any(mask is not None for mask in masks)
+    return "it had a mask while a CUDA graph was captured" if is_masked and devices.is_capturing(x.device) else None

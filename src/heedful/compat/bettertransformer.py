@@ -13,8 +13,11 @@ class BetterTransformer:
     def transform(
         model: Model, keep_original_model: bool = False, max_memory: Any = None, offload_dir: Any = None
     ) -> Model:
-        """`heedful.accelerate`, on a copy if asked. No weight moves, so the last two arguments have no effect."""
-        return accelerate(copy.deepcopy(model) if keep_original_model else model)
+        """`heedful.accelerate`, on a copy if asked. Like the original, it skips padding.
+
+        No weight moves, so the last two arguments have no effect.
+        """
+        return accelerate(copy.deepcopy(model) if keep_original_model else model, padding="skip")
 
     @staticmethod
     def reverse(bt_model: Model) -> Model:

@@ -13,6 +13,7 @@ from heedful._core.checks import with_rank
 from heedful._frameworks.torch.arrays import is_compiling, random_seed
 from heedful._frameworks.torch.private import SDPA
 from heedful._frameworks.transformers import is_continuous_batch
+from heedful._gpu import devices
 from heedful._ops import stand_in
 from heedful._ops.attention import attention, attention_weights, varlen_attention
 from heedful.hf import _batching as batching
@@ -57,7 +58,7 @@ def _visibility(own: str | None, module: Any, mask: Any, queries: int, keywords:
 
 def _packs_as_it_is(bounds: packed.Bounds, options: dict[str, Any]) -> bool:
     """Beside the boundaries, only causality and a window hide anything."""
-    if is_compiling() or "window" not in options or not torch.equal(*bounds):
+    if not devices.can_read(bounds[0]) or "window" not in options or not torch.equal(*bounds):
         return False
     padding, offset = options.get("key_mask"), options["q_offset"]
     return (offset is None or bool(offset == 0)) and (padding is None or bool(padding.all()))

@@ -76,14 +76,16 @@ class MaskRule:
             open_ended = (
                 isinstance(offset, int) and left is None and (right is None or offset + right >= self.shape[3] - 1)
             )
-            self._hides_nothing = open_ended and (padding is None or (padding.is_cpu and bool(padding.all())))
+            self._hides_nothing = open_ended and (
+                padding is None or (padding.is_cpu and devices.can_read(padding) and bool(padding.all()))
+            )
         return self._hides_nothing and not self._may_be_edited()
 
     def has_empty_row(self) -> bool:
         """Whether some query may see no key, as left padding in a decoder does."""
         if "mask" not in self._options and self._options["key_mask"] is None:
             return False
-        if torch.compiler.is_compiling():
+        if not devices.can_read(self._options.get("mask", self._options.get("key_mask"))):
             return True
         if self._has_empty_row is None:
             self._has_empty_row = not self._rows_with_keys().all()

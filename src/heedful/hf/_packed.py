@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch import arrays
+from heedful._gpu import devices
 from heedful.hf._mask import MaskRule
 
 Bounds = tuple[Tensor, Tensor]
@@ -22,7 +22,7 @@ def bounds_in(keywords: dict[str, Any], query: Tensor, key: Tensor, mask: Any) -
     for ends, rows in zip(bounds, (query, key), strict=True):
         if not (isinstance(ends, Tensor) and ends.ndim == 1 and len(ends) > 1 and rows.ndim == 4):
             return None
-        if not arrays.is_compiling() and ends[-1] != rows.shape[0] * rows.shape[2]:
+        if devices.can_read(ends) and ends[-1] != rows.shape[0] * rows.shape[2]:
             return None
     q_bounds, k_bounds = (ends.to(query.device) for ends in bounds)  # type: ignore[union-attr]
     return (q_bounds, k_bounds) if len(q_bounds) == len(k_bounds) else None
@@ -35,7 +35,7 @@ def as_mask(bounds: Bounds, query: Tensor, key: Tensor, mask: MaskRule | None, i
         torch.bucketize(torch.arange(batch * length, device=ends.device), ends, right=True).view(batch, 1, length)
         for ends, length in zip(bounds, (queries, keys), strict=True)
     )
-    # While compiling, `bounds_in` could not look at the values.
+    # `bounds_in` may not have been able to look at the values.
     are_ours = (bounds[0][-1] == batch * queries) & (bounds[1][-1] == batch * keys)
     hidden = (q_sequence[..., None] != k_sequence[..., None, :]) & are_ours
     additive = query.new_zeros(())

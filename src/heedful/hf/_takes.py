@@ -12,30 +12,35 @@ from heedful._core.checks import broadcasts_to
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._frameworks.transformers import collected_outputs
+from heedful._gpu import devices
 from heedful._ops import stand_in
 from heedful._ops.attention import attention
 from heedful.hf._implementation import code_of
+from heedful.hf._keywords import keyword_refusal, keywords_read_by
 from heedful.hf._mask import MaskRule
 
-# Models hand these down to every layer, and neither "sdpa" nor "eager" reads them.
-UNREAD_KEYWORDS = frozenset(
-    {"position_ids", "cache_position", "position_embeddings", "token_type_ids", "use_cache", "deterministic"}
-    | {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
-    | {"labels", "shift_labels", "num_items_in_batch", "max_length_q", "max_length_k", "seq_idx"}
-    | {"special_tokens_mask", "offset_mapping", "overflow_to_sample_mapping", "length"}
-    | {"interpolate_pos_encoding", "grid_thw", "mm_token_type_ids"}
-)
-_SDPA_KEYWORDS = UNREAD_KEYWORDS | {"is_causal", "position_bias", "sliding_window", "cu_seq_lens_q", "cu_seq_lens_k"}
-_KEYWORDS = _SDPA_KEYWORDS | {"softcap", "s_aux", "sinks"}
+PACKING_KEYWORDS = frozenset({"cu_seq_lens_q", "cu_seq_lens_k"})
+# The keywords that heedful obeys in place of "sdpa", and in place of any other attention.
+_TAKEN = PACKING_KEYWORDS | {"is_causal", "position_bias", "output_attentions"}
+_BEYOND_SDPA = frozenset({"softcap", "s_aux", "sinks"})
+_TAKEN_IN_FULL = _TAKEN | _BEYOND_SDPA | {"sliding_window"}
+_CHOSEN_KEYS = "indices", "block_indices"  # a model may fold these into its mask under its own names only
 _overheard = threading.local()  # `ids`: of the modules whose parent is running, and has hooks on its output
 _eager_verdicts: dict[tuple[Any, ...], bool] = {}
 
 
-def keyword_refusal(keywords: dict[str, Any], known: frozenset[str]) -> str | None:
-    for name, value in keywords.items():
-        if value is not None and name not in known:
-            return f"heedful does not take its argument `{name}`"
-    return None
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _reads(function: Any, name: str) -> bool:
+    return name in keywords_read_by(function)
+
+
+def _keyword_refusal(own: str | None, module: Any, keywords: dict[str, Any]) -> str | None:
+    def is_read(name: str) -> bool:
+        if name in _BEYOND_SDPA or (own is None and name in _CHOSEN_KEYS):
+            return True
+        return _reads(code_of(module).function(own or "eager"), name)
+
+    return keyword_refusal(keywords, _TAKEN if own == "sdpa" else _TAKEN_IN_FULL, is_read)
 
 
 def wants_weights(module: Any, keywords: dict[str, Any]) -> bool:
@@ -150,6 +155,8 @@ def _eager_refusal(module: Any, query: Tensor, key: Tensor, mask: Any, keywords:
     flags = keywords["scaling"], keywords.get("is_causal"), getattr(module, "is_causal", None)
     trial = (eager, type(module), query.shape[1], key.shape[1], query.shape[3], has_mask, *flags, *given)
     if trial not in _eager_verdicts:
+        if devices.is_capturing(query.device):
+            return "its first call was captured in a CUDA graph, where no trial can run"
         _eager_verdicts[trial] = _agrees_on_trial(eager, module, query, key, has_mask, keywords)
     return None if _eager_verdicts[trial] else "its eager function computes something other than softmax attention"
 
@@ -171,7 +178,7 @@ def refusal(
         if reason := stand_in.observer_refusal() or replacement_refusal(own, module):
             return reason
     reason = (
-        keyword_refusal(keywords, _SDPA_KEYWORDS if own == "sdpa" else _KEYWORDS)
+        _keyword_refusal(own, module, keywords)
         or (stand_in.tensor_refusal(*inputs) if own is not None or 0 in key.shape else None)
         or _shape_refusal(query, key, value)
         or _score_refusal(own, query, key, mask, keywords)
