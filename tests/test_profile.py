@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tiny_models import ENCODERS, build
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -371,3 +372,23 @@ def test_sentence_transformers_models_take_texts_or_their_features():
         assert 0 < report.to_dict()["difference"]["relative"] < 1e-4
     with pytest.raises(ValueError, match="neither trains nor generates"):
         heedful.profile(encoder, texts, train=True)
+
+
+def padded_bert():
+    mask = (torch.arange(40) < torch.tensor([[40], [10]])).long()
+    return build(ENCODERS["bert"]), {"input_ids": torch.randint(3, 98, (2, 40)), "attention_mask": mask}
+
+
+def test_it_measures_what_skipping_the_padding_would_gain():
+    report = heedful.profile(*padded_bert())
+    (message,) = [finding.message for finding in report.findings if finding.code == "padding-waste"]
+    assert f'padding="skip") gives {report.to_dict()["skipping_speedup"]:.2f}x in place of' in message
+    assert "with the same outputs" in report.verdict
+
+
+def test_outputs_that_differ_only_at_the_padding_are_not_called_the_same():
+    model, inputs = padded_bert()
+    report = heedful.profile(model, inputs, candidate=heedful.accelerate(copy.deepcopy(model), padding="skip"))
+    assert "changes the outputs at the padding" in report.verdict
+    assert report.findings[0].code == "outputs-differ"
+    assert report.to_dict()["skipping_speedup"] is None

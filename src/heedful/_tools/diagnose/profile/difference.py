@@ -1,9 +1,12 @@
 """How far the candidate's outputs are from the baseline's."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from heedful._tools.diagnose.profile.measurements import Difference
+from heedful._tools.diagnose.profile.subject import Output, at_real_tokens
 
 # Above what another order of additions does to a deep model, as a share of an output's largest value.
 _TOLERANCES = {torch.bfloat16: 8e-2, torch.float16: 1e-2}
@@ -28,7 +31,7 @@ def _between(name: str, old: Tensor, new: Tensor) -> Difference:
     return Difference(relative, tolerance, f"{name} differs by up to {relative:.1e} of its largest value")
 
 
-def difference(old: dict[str, Tensor], new: dict[str, Tensor]) -> Difference:
+def _largest(old: dict[str, Tensor], new: dict[str, Tensor]) -> Difference:
     """That of the output which is furthest beyond its tolerance."""
     if not old and not new:
         return Difference(0.0, 0, "neither returns a tensor to compare")
@@ -36,3 +39,15 @@ def difference(old: dict[str, Tensor], new: dict[str, Tensor]) -> Difference:
         return Difference(None, 0, f"the candidate returns {len(new)} tensors, not {len(old)}")
     found = [_between(name, old[name], other) for name, other in zip(old, new.values(), strict=True)]
     return max(found, key=lambda each: (each.is_significant, each.relative is None, each.relative or 0))
+
+
+def difference(old: dict[str, Output], new: dict[str, Output]) -> Difference:
+    """Over every position. If that is significant, it also says how the real tokens alone differ."""
+    whole = _largest(*({name: x.values for name, x in side.items()} for side in (old, new)))
+    if not whole.is_significant:
+        return whole
+    real = _largest(*({name: at_real_tokens(*x) for name, x in side.items()} for side in (old, new)))
+    if real.is_significant:
+        return whole
+    detail = f"{whole.detail}, but only at the padding; at real tokens, {real.detail}"
+    return dataclasses.replace(whole, detail=detail, is_only_at_padding=True)

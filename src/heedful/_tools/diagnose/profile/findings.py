@@ -35,6 +35,11 @@ def _on_either_side(rule: Callable[[Side], str | None]) -> Rule:
 def _outputs_differ(found: Measurements) -> str | None:
     if not found.difference.is_significant:
         return None
+    if found.difference.is_only_at_padding:
+        return (
+            f"The candidate changes the results: {found.difference.detail}. That is harmless if your code masks those "
+            'positions; otherwise do not pass padding="skip".'
+        )
     return (
         f"The candidate changes the results: {found.difference.detail}, where rounding explains "
         f"{found.difference.tolerance:.0e}. Check its masks and weights; if it approximates attention, fine-tune it "
@@ -196,7 +201,7 @@ def _has_padding(found: Measurements) -> bool:
 
 
 def _padding_waste(found: Measurements) -> str | None:
-    if not _has_padding(found):
+    if not (_has_padding(found) or (found.skipping_speedup or 0) > 1.03 * found.speedup):
         return None
     skipping = [name for name, side in found.sides.items() if side.skips_padding]
     step = {
@@ -206,6 +211,11 @@ def _padding_waste(found: Measurements) -> str | None:
     }[len(skipping)]
     if found.sorted_batches:
         step = "The batches are sorted already, so only smaller ones would have less."
+    if found.skipping_speedup is not None:
+        step += (
+            f' If your code never reads the padded positions, accelerate(model, padding="skip") gives '
+            f"{found.skipping_speedup:.2f}x in place of {found.speedup:.2f}x."
+        )
     share = found.padded_tokens / found.tokens
     return f"{share:.0%} of the tokens are padding ({found.padded_tokens:,} of {found.tokens:,}). {step}"
 
@@ -274,6 +284,7 @@ def verdict_of(found: Measurements, findings: list[Finding]) -> str:
         verdict = f"The candidate is slower, at {found.speedup:.2f}x the speed ({low:.2f} to {high:.2f})"
     verdict += " on batches sorted by length" * bool(found.sorted_batches)
     verdict += ", and changes the outputs" if "outputs-differ" in codes else ", with the same outputs"
+    verdict += " at the padding" * found.difference.is_only_at_padding
     reasons = [reason for code in codes if (reason := RULES[code][1])]
     gained = found.speedup > 1.1 and "within-noise" not in codes
     return f"{verdict}: {reasons[0]}." if reasons and not gained else f"{verdict}."

@@ -87,6 +87,7 @@ class Difference:
     relative: float | None  # the largest, as a share of an output's largest value; None if they cannot be compared
     tolerance: float
     detail: str
+    is_only_at_padding: bool = False
 
     @property
     def is_significant(self) -> bool:
@@ -127,6 +128,7 @@ class Measurements:
     sorted_batches: int = 0  # if a run is several
     has_fast_bfloat16: bool = False
     missed: dict[str, str] = field(default_factory=dict)  # the candidate's modules that heedful left, and why
+    skipping_speedup: float | None = None  # with padding="skip", if the candidate computes padding that it could skip
     options: tuple[Option, ...] = ()
     failed_options: dict[str, str] = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from heedful._models import accelerate
+from heedful._models import accelerate, padding
 from heedful._tools.diagnose.profile.difference import difference
 from heedful._tools.diagnose.profile.measurements import AS_IT_IS, Option
 from heedful._tools.diagnose.profile.subject import Subject, stand_in
@@ -20,6 +20,21 @@ def accelerated(model: Any, **options: Any) -> Any:
     with warnings.catch_warnings():  # the report says so
         warnings.filterwarnings("ignore", "accelerate found nothing")
         return accelerate(model, **options)
+
+
+def _speedup(baseline_seconds: list[float], seconds: list[float]) -> float:
+    return median(old / new for old, new in zip(baseline_seconds, seconds, strict=True))
+
+
+def speedup_when_skipping(baseline: Subject, candidate: Subject) -> float | None:
+    """With padding="skip"; None unless the candidate has computed padding for want of that."""
+    if not any(map(padding.note_on, candidate.model.modules())):
+        return None
+    model = accelerated(stand_in("candidate", candidate.model), padding="skip")
+    skipping = Subject(model.train(baseline.train), baseline.inputs, baseline.train, baseline.generate, baseline.device)
+    skipping.run()
+    runs = {"baseline": baseline.run, "skipping": skipping.run}
+    return _speedup(*interleaved(runs, _ROUNDS, advance=lambda: None).values())
 
 
 def _makers(baseline: Subject) -> dict[str, Callable[[], Subject]]:
@@ -54,12 +69,6 @@ def explored(baseline: Subject, advance: Callable[[], None]) -> tuple[tuple[Opti
             runs[code] = subject.run
     seconds = interleaved(runs, _ROUNDS, advance)
     options = [
-        Option(
-            code,
-            median(old / new for old, new in zip(seconds[AS_IT_IS], own, strict=True)),
-            differences[code],
-            median(own),
-        )
-        for code, own in seconds.items()
+        Option(code, _speedup(seconds[AS_IT_IS], own), differences[code], median(own)) for code, own in seconds.items()
     ]
     return tuple(sorted(options, key=lambda option: -option.speedup)), failures

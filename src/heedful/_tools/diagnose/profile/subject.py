@@ -157,6 +157,11 @@ def at_real_tokens(output: Tensor, real: Tensor | None) -> Tensor:
     return output[real.T] if real is not None and output.shape[:2] == real.T.shape else output
 
 
+class Output(NamedTuple):
+    values: Tensor
+    real: Tensor | None  # the input's tokens that are not padding
+
+
 class Subject:
     """One model, ready to be run again and again."""
 
@@ -187,12 +192,12 @@ class Subject:
         counts = {"min_new_tokens": self.generate, "max_new_tokens": self.generate, "do_sample": False}
         return self.model.generate(*args, **counts | keywords)
 
-    def outputs(self) -> dict[str, Tensor]:
-        """With dropout off, and at real tokens only."""
+    def outputs(self) -> dict[str, Output]:
+        """With dropout off."""
         self.model.eval()
         with torch.no_grad(), own_random_state(self.device):
             found = {
-                name + f" of batch {index + 1}" * (len(self._batches) > 1): at_real_tokens(x, real)
+                name + f" of batch {index + 1}" * (len(self._batches) > 1): Output(x, real)
                 for index, (batch, real) in enumerate(self._batches)
                 for name, x in named_tensors(self._call(batch)).items()
             }
