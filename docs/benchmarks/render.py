@@ -31,8 +31,8 @@ class Headline(NamedTuple):
 
 
 HEADLINES = (
-    Headline("MiniLM in int8, batches of 32", "int8-minilm-32"),
-    Headline("bert-base, 32 x 128, padded", "bert-padded"),
+    Headline('MiniLM in int8, batches of 32, padding="skip"', "int8-minilm-32"),
+    Headline('bert-base, 32 x 128, padding="skip"', "bert-padded"),
     Headline("generation in int8, SmolLM2-135M", "smol-int8"),
     Headline("generation in int8, Qwen3-0.6B's size", "qwen-int8"),
     Headline("(32,12,128,64)", "encoder"),

@@ -60,7 +60,7 @@ class EmbeddingCase:
     @property
     def description(self) -> str:
         size = (
-            f"{self.texts} paragraphs sorted by length, in batches of {self.batch}"
+            f'{self.texts} paragraphs sorted by length, in batches of {self.batch}, with padding="skip"'
             if self.texts
             else "one query of 11 tokens"
         )
@@ -75,9 +75,9 @@ class EmbeddingCase:
         calibration = sorted_batches(tokenizer, prose()[-_CALIBRATION_TEXTS:], 4)
         traceable, example = model_peers.Traceable(model).eval(), calibration[-2]
         makers: dict[str, Callable[[], Engine]] = {
-            "heedful": lambda: in_pytorch(accelerate(copy.deepcopy(model), quantize="int8")),
+            "heedful": lambda: in_pytorch(accelerate(copy.deepcopy(model), quantize="int8", padding="skip")),
             "sdpa": lambda: in_pytorch(model),
-            "heedful-float32": lambda: in_pytorch(accelerate(copy.deepcopy(model))),
+            "heedful-float32": lambda: in_pytorch(accelerate(copy.deepcopy(model), padding="skip")),
         }
         deployed: dict[str, Callable[[], Engine]] = {
             "openvino": lambda: engines.openvino(traceable, example),

@@ -56,7 +56,7 @@ class ModelCase:
     @property
     def description(self) -> str:
         size = f"{self.batch} x {self.length}" if self.length else f"batch {self.batch}"
-        size += ", padded" * self.padded + f", {self.dtype}" * (self.dtype != "float32")
+        size += ', padded, with padding="skip"' * self.padded + f", {self.dtype}" * (self.dtype != "float32")
         return f"{'linearized ' * self.linearized}{self.model}, {size}, {self.task}"
 
     def _build(self) -> Any:
@@ -100,8 +100,8 @@ class ModelCase:
 
         return Contender(lambda: step(True), lambda: step(False), same_function=not self.linearized)
 
-    def _changed(self, model: Any) -> Any:
-        return accelerate(linearize(model) if self.linearized else model)
+    def _changed(self, model: Any, padding: Any = "skip") -> Any:
+        return accelerate(linearize(model) if self.linearized else model, padding=padding)
 
     def prepare(self, quick: bool) -> Workload:
         with torch.random.fork_rng():
@@ -111,6 +111,8 @@ class ModelCase:
             "heedful": lambda: self._contender(self._changed(copy.deepcopy(model)), inputs),
             "sdpa": lambda: self._contender(model, inputs),
         }
+        if self.padded:
+            contenders["heedful-default"] = lambda: self._contender(self._changed(copy.deepcopy(model), None), inputs)
         if self.task == "inference" and self.dtype == "bfloat16" and self.length and inputs["input_ids"].is_cpu:
             if not quick:
                 contenders["openvino"] = lambda: self._openvino_in_bfloat16(model, inputs)
