@@ -137,6 +137,12 @@ def original(monkeypatch):
     return performer_pytorch
 
 
+def exchange_weights(ours, theirs):
+    ours.feature_epsilon = 0
+    ours.load_state_dict(theirs.state_dict())
+    theirs.load_state_dict({name: x for name, x in ours.state_dict().items() if "feature_epsilon" not in name})
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     "options",
@@ -150,8 +156,7 @@ def original(monkeypatch):
 )
 def test_self_attention_loads_the_originals_weights(options, causal, original):
     theirs, ours = (module.SelfAttention(32, causal, 4, 16, **options) for module in (original, compat))
-    ours.load_state_dict(theirs.state_dict())
-    theirs.load_state_dict(ours.state_dict())
+    exchange_weights(ours, theirs)
     x = torch.randn(2, 37, 32)
     arguments = {"pos_emb": original.FixedPositionalEmbedding(16, 37)(x), "mask": torch.ones(2, 37, dtype=torch.bool)}
     with torch.no_grad():
@@ -161,7 +166,7 @@ def test_self_attention_loads_the_originals_weights(options, causal, original):
 @pytest.mark.parametrize("options", [{}, {"no_projection": True}])
 def test_cross_attention_leaves_padding_out_altogether(options, original):
     theirs, ours = (module.CrossAttention(32, heads=2, **options) for module in (original, compat))
-    ours.load_state_dict(theirs.state_dict())
+    exchange_weights(ours, theirs)
     x, context = torch.randn(1, 7, 32), torch.randn(1, 20, 32)
     found = ours(x, context=context, context_mask=torch.arange(20)[None] < 11)
     torch.testing.assert_close(found, theirs(x, context=context[:, :11]))
@@ -202,8 +207,7 @@ def stack_inputs(options):
 @pytest.mark.parametrize("options", STACKS)
 def test_the_language_model_loads_the_originals_weights(options, causal, original):
     theirs, ours = (module.PerformerLM(**STACK, **options, causal=causal) for module in (original, compat))
-    ours.load_state_dict(theirs.state_dict())
-    theirs.load_state_dict(ours.state_dict())
+    exchange_weights(ours, theirs)
     tokens, inputs = stack_inputs(options)
     found, expected = ours(tokens, **inputs), theirs(tokens, **inputs)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -234,7 +238,7 @@ def test_generation_reads_each_token_once_and_gives_the_originals_tokens(origina
         torch.arange(1, 9),
         [],
     )
-    ours.load_state_dict(theirs.state_dict())
+    exchange_weights(ours, theirs)
     torch.testing.assert_close(ours(prompt[None]), theirs(prompt[None]))
     ours.net.token_emb.register_forward_pre_hook(lambda module, given: read.append(given[0].shape[1]))
     assert torch.equal(*(model.generate(prompt, 35, filter_thres=0.95) for model in (ours, theirs)))

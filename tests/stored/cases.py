@@ -35,13 +35,16 @@ LAYERS = {
         SEQUENCE,
     ),
 }
-PERFORMER = {"heads": 2, "dim_head": 4, "nb_features": 6}
+PERFORMER = {"heads": 2, "dim_head": 4, "nb_features": 6, "feature_epsilon": 0}
 # The layer, and the shapes of its positional inputs.
 COMPAT_LAYERS = {
     "natten_1d": (lambda: natten.NeighborhoodAttention1D(8, 2, 3, dilation=2, is_causal=True), [SEQUENCE]),
     "natten_2d": (lambda: natten.NeighborhoodAttention2D(8, 2, 3, rel_pos_bias=True), [IMAGE]),
     "natten_3d": (lambda: natten.NeighborhoodAttention3D(8, 2, 3, stride=(1, 2, 1)), [VOLUME]),
-    "performer_fast": (lambda: performer.FastAttention(4, 6, generalized_attention=True), [HEADS] * 3),
+    "performer_fast": (
+        lambda: performer.FastAttention(4, 6, generalized_attention=True, feature_epsilon=0),
+        [HEADS] * 3,
+    ),
     "performer_self": (
         lambda: performer.SelfAttention(8, causal=True, local_heads=1, local_window_size=4, **PERFORMER),
         [SEQUENCE],

@@ -40,7 +40,7 @@ def flax_delta_layer(name, seed):
 
 
 def performer_lm(**options):
-    return performer.PerformerLM(**_LM, **options).eval()
+    return performer.PerformerLM(**_LM, **options, feature_epsilon=0).eval()
 
 
 def _delta(q, k, v, gates, **options):

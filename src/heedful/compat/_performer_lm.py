@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from heedful.compat._performer_epsilon import HasEpsilon
 from heedful.compat._performer_stack import Performer
 
 
@@ -33,7 +34,7 @@ class _Axial(nn.Module):
         self.weights = nn.ParameterList(torch.randn(1, *size, dim) for size in sizes)
 
     def forward(self, positions: Tensor) -> Tensor:
-        places = torch.unravel_index(positions, self.shape)
+        places = [positions // math.prod(self.shape[axis + 1 :]) % size for axis, size in enumerate(self.shape)]
         return torch.stack([x.flatten(0, -2)[place] for x, place in zip(self.weights, places, strict=True)]).sum(0)
 
 
@@ -52,14 +53,22 @@ def top_k(logits: Tensor, thres: float = 0.9) -> Tensor:
     return torch.full_like(logits, -math.inf).scatter(-1, best.indices, best.values)
 
 
-class PerformerLM(nn.Module):
+def _penalized(logits: Tensor, tokens: Tensor, penalty: float, recent: int, as_the_original: bool) -> Tensor:
+    if as_the_original:  # it takes the last samples for the last tokens, and divides logits of either sign
+        is_seen = logits.new_zeros(logits.shape[-1], dtype=torch.bool).index_fill(0, tokens[-recent:].flatten(), True)
+        return torch.where(is_seen, logits / max(penalty, 1.0), logits)
+    seen = logits.gather(1, tokens[:, -recent:])
+    return logits.scatter(1, tokens[:, -recent:], torch.where(seen > 0, seen / penalty, seen * penalty))
+
+
+class PerformerLM(HasEpsilon):
     def __init__(
         self, *, num_tokens: int, max_seq_len: int, dim: int, depth: int, heads: int, dim_head: int = 64,
         emb_dropout: float = 0.0, tie_embed: bool = False, rotary_position_emb: bool = True,
         axial_position_emb: bool = False, axial_position_shape: Sequence[int] | None = None, qkv_bias: bool = False,
         attn_out_bias: bool = False, **options: Any,
     ) -> None:  # fmt: skip
-        """The other `options` are `Performer`'s."""
+        """The other `options` are `Performer`'s, `feature_epsilon` among them."""
         super().__init__()
         self.max_seq_len, self.token_emb = max_seq_len, nn.Embedding(num_tokens, dim)
         if rotary_position_emb:
@@ -100,8 +109,10 @@ class PerformerLM(nn.Module):
     def _logits(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.token_emb.weight) if self.to_out is None else self.to_out(x)
 
-    def _next_logits(self, tokens: Tensor, mask: Tensor, state: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-        if tokens.shape[1] > self.max_seq_len or not self.performer.causal:  # all the positions change
+    def _next_logits(
+        self, tokens: Tensor, mask: Tensor, state: Any, continues: bool, inputs: dict[str, Any]
+    ) -> tuple[Tensor, Any]:
+        if tokens.shape[1] > self.max_seq_len or not continues:  # all the positions change
             return self(tokens[:, -self.max_seq_len :], mask=mask[:, -self.max_seq_len :], **inputs)[:, -1], None
         start = 0 if state is None else state["length"]
         x, state = self(tokens[:, start:], True, mask=mask[:, start:], state=state, return_state=True, **inputs)
@@ -113,19 +124,20 @@ class PerformerLM(nn.Module):
         filter_logits_fn: Callable[..., Tensor] = top_k, filter_thres: float = 0.9, repetition_penalty: float = 1.0,
         repetition_penalty_ctx: int = 32, mask: Tensor | None = None, **inputs: Any,
     ) -> Tensor:  # fmt: skip
-        """Up to `seq_len` new tokens. Until `max_seq_len`, each costs the same; later ones read the whole window."""
+        """Up to `seq_len` new tokens. Each costs the same, until `max_seq_len`.
+
+        Later ones read the whole window, as all do with a `feature_epsilon`.
+        """
         tokens, state, modes = torch.atleast_2d(start_tokens), None, {part: part.training for part in self.modules()}
         mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else torch.atleast_2d(mask) != 0
+        is_original = bool(self.feature_epsilon)
+        continues = self.performer.causal and not is_original
         self.eval()
         try:
             for _ in range(seq_len):
-                logits, state = self._next_logits(tokens, mask, state, inputs)
+                logits, state = self._next_logits(tokens, mask, state, continues, inputs)
                 if repetition_penalty != 1.0:
-                    recent = tokens[:, -repetition_penalty_ctx:]
-                    seen = logits.gather(1, recent)
-                    logits.scatter_(
-                        1, recent, torch.where(seen > 0, seen / repetition_penalty, seen * repetition_penalty)
-                    )
+                    logits = _penalized(logits, tokens, repetition_penalty, repetition_penalty_ctx, is_original)
                 new = (filter_logits_fn(logits, thres=filter_thres) / temperature).softmax(-1).multinomial(1)
                 tokens, mask = torch.cat([tokens, new], 1), functional.pad(mask, (0, 1), value=True)
                 if eos_token is not None and (new == eos_token).all():
@@ -137,12 +149,16 @@ class PerformerLM(nn.Module):
         return new if start_tokens.ndim > 1 else new[0]
 
 
-class AutoregressiveWrapper(nn.Module):
+class AutoregressiveWrapper(HasEpsilon):
     """Called on tokens, it gives the loss of predicting each from those before it."""
 
-    def __init__(self, net: PerformerLM, ignore_index: int = 0, pad_value: int = 0) -> None:
+    def __init__(
+        self, net: PerformerLM, ignore_index: int = 0, pad_value: int = 0, *, feature_epsilon: float | None = None
+    ) -> None:
         super().__init__()
         self.net, self.ignore_index, self.pad_value, self.max_seq_len = net, ignore_index, pad_value, net.max_seq_len
+        if feature_epsilon is not None:
+            self.feature_epsilon = feature_epsilon
 
     def generate(self, *arguments: Any, **options: Any) -> Tensor:
         return self.net.generate(*arguments, **options)

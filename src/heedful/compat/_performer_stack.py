@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from heedful.compat._performer_attention import RELU, CrossAttention, FastAttention, Memory, SelfAttention
+from heedful.compat._performer_epsilon import HasEpsilon
 
 State = list[Memory]  # one for each branch
 
@@ -84,7 +85,7 @@ def _holding(**children: nn.Module) -> Any:
     return nn.ModuleDict(children)
 
 
-class Performer(nn.Module):
+class Performer(HasEpsilon):
     def __init__(
         self, dim: int, depth: int, heads: int, dim_head: int, local_attn_heads: int | Sequence[int] = 0,
         local_window_size: int = 256, causal: bool = False, ff_mult: int = 4, nb_features: int | None = None,
@@ -92,7 +93,7 @@ class Performer(nn.Module):
         generalized_attention: bool = False, kernel_fn: Callable[[Tensor], Tensor] = RELU, use_scalenorm: bool = False,
         use_rezero: bool = False, ff_glu: bool = False, ff_dropout: float = 0.0, attn_dropout: float = 0.0,
         cross_attend: bool = False, no_projection: bool = False, auto_check_redraw: bool = True, qkv_bias: bool = True,
-        attn_out_bias: bool = True, shift_tokens: bool = False,
+        attn_out_bias: bool = True, shift_tokens: bool = False, *, feature_epsilon: float | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
         local_heads = [local_attn_heads] if isinstance(local_attn_heads, int) else list(local_attn_heads)
@@ -110,6 +111,7 @@ class Performer(nn.Module):
             "generalized_attention": generalized_attention,
             "no_projection": no_projection,
             "dropout": attn_dropout,
+            "feature_epsilon": feature_epsilon,
         }
         shared |= {"qkv_bias": qkv_bias, "attn_out_bias": attn_out_bias, "feature_redraw_interval": None}
         wrapped = functools.partial(
