@@ -62,7 +62,7 @@ def compare(kind, implementation):
     uses = list(working_uses(model, implementation))
     if not uses:
         raise Unbuildable(f"{kind} takes none of the usual inputs")
-    heedful.accelerate(model, padding="keep")
+    heedful.accelerate(model)
     for use, inputs, expected in uses:
         found = outcome(use, model, inputs)
         assert [x.shape for x in found] == [x.shape for x in expected]

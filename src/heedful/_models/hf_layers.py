@@ -187,7 +187,7 @@ def _softmax(module: Any, layer: Layer, x: Tensor, cache: Any, arguments: dict[s
             return _NO_KEY
         # With the additive mask in place of all else, the kernel averages them too.
         past = context.past and context.past._replace(key_mask=None)
-        return Context(Packing(*x.shape[:2], None, False), WHOLE, mask.dense(), past=past), None
+        return Context(Packing(len(x), x.shape[1], None, False), WHOLE, mask.dense(), past=past), None
     if bias is None and layer.beside:
         rows, length = context.past.rows if context.past else 0, x.shape[1]
         bias = layer.attention.compute_bias(length, rows + length, x.device, rows).contiguous()

@@ -67,7 +67,7 @@ def _embedder(variables: dict[str, Any], config: Any, is_decoder: bool) -> str |
 def _generator(variables: dict[str, Any], config: Any, is_decoder: bool) -> str | None:
     from transformers import Cache
 
-    kind = original_class(variables["self"])
+    kind: Any = original_class(variables["self"])
     is_known = kind.__name__.endswith(_LANGUAGE_MODELS) if is_decoder else kind.config_class.model_type in _TRANSLATORS
     if not (is_known and kind.__module__.startswith("transformers.")):
         return _UNKNOWN

@@ -186,7 +186,8 @@ def _on_nested(module: Any, src: Tensor) -> Tensor | str:
     if isinstance(step := _step(module, x), str):
         return step
     real = torch.arange(x.shape[1], device=x.device) < torch.tensor(lengths, device=x.device)[:, None]
-    if isinstance(out := run_step(step._replace(context=Context(Packing(*real.shape, real, False)))), str):
+    context = Context(Packing(len(x), x.shape[1], real, False))
+    if isinstance(out := run_step(step._replace(context=context)), str):
         return out
     return torch.nested.as_nested_tensor([sample[:length] for sample, length in zip(out, lengths, strict=True)])
 

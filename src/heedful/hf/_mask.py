@@ -85,7 +85,7 @@ class MaskRule:
         """Whether some query may see no key, as left padding in a decoder does."""
         if "mask" not in self._options and self._options["key_mask"] is None:
             return False
-        if not devices.can_read(self._options.get("mask", self._options.get("key_mask"))):
+        if not devices.can_read(self._options["mask" if "mask" in self._options else "key_mask"]):
             return True
         if self._has_empty_row is None:
             self._has_empty_row = not self._rows_with_keys().all()
