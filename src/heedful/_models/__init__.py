@@ -2,12 +2,17 @@
 
 from typing import TYPE_CHECKING, Literal, TypeVar
 
+from heedful._frameworks.transformers import release_refusal
+from heedful._models import config_files
+
 if TYPE_CHECKING:
     from torch import nn
 
     from heedful._models.survey import AccelerationReport
 
 Model = TypeVar("Model", bound="nn.Module")
+
+config_files.open_them_when_read()  # after a bare `import heedful`, `from_pretrained` loads a linearized model
 
 
 def accelerate(
@@ -58,8 +63,14 @@ def linearize(model: Model, *, num_features: int = 256, window: int | None = Non
             the model's position bias.
         seed: of the projections.
 
-    The arguments are recorded in the model's config. After `from_pretrained`, `linearize(model)` takes them from there.
+    The arguments are recorded in the model's config. Where heedful has been imported, `from_pretrained` gives the model
+    back linearized, and `linearize(model)` leaves it so. Elsewhere it raises.
     """
+    from heedful._models.patches import checked_model
+
+    checked_model(model)
+    if reason := release_refusal():
+        raise RuntimeError(f"cannot linearize this model, because {reason}")
     from heedful._models import linearized
 
     linearized.linearize(model, num_features, window, seed)

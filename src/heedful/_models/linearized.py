@@ -1,6 +1,8 @@
 """Performer attention inside BERT, GPT-2 and T5, with its state as `generate`'s cache."""
 
+import copy
 import functools
+import importlib
 import inspect
 import numbers
 from collections.abc import Callable
@@ -13,11 +15,12 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, EncoderDecod
 from heedful._core.checks import check_sizes
 from heedful._frameworks.torch.private import tree_map
 from heedful._frameworks.transformers import implementation_of, t5_buckets
+from heedful._models.config_files import RECORD
 from heedful._models.families import is_pretrained
 from heedful._models.hf_models import set_implementation
 from heedful._models.near_and_far import Keys, Past, Rule, attend_both_ways, attend_causally
 from heedful._models.packing import OWN_ATTENTION, Attend
-from heedful._models.patches import all_or_nothing, checked_model, original_class, patch_of
+from heedful._models.patches import Changes, all_or_nothing, original_class, patch_of
 from heedful._ops.linear import random_projection
 from heedful.hf._implementation import NAME
 from heedful.hf._mask import MaskRule
@@ -28,7 +31,8 @@ _HEAD_SIZES = {
     "T5Attention": "key_value_proj_dim",
 }
 _DEFAULTS = {"num_features": 256, "window": None, "seed": 0}
-_RECORD = "heedful_linearized"
+IS_LOADED = "favor_is_loaded"  # on a layer that its config made linear, until `linearize` is called on it
+Settings = dict[str, Any]  # the arguments of `linearize`
 
 
 class RecurrentLayer(CacheLayerMixin):  # type: ignore[misc]
@@ -140,6 +144,7 @@ def _for_fused_layers(module: Any, cache: Any, mask: Any, bias: Tensor | None, s
 
 
 def _linear_attention(base: Any) -> dict[str, Any]:
+    importlib.import_module("heedful._models.checkpoints")  # here, so that an unpickled model is saved rightly too
     names = list(inspect.signature(base.forward).parameters)[1:]
 
     @functools.wraps(base.forward)
@@ -156,27 +161,67 @@ def _linear_attention(base: Any) -> dict[str, Any]:
     return {"forward": forward, OWN_ATTENTION: staticmethod(_for_fused_layers)}
 
 
-def _self_attentions(model: nn.Module) -> list[Any]:
-    return [
-        module
+def self_attentions(model: nn.Module) -> dict[str, Any]:
+    return {
+        name: module
         for name, module in model.named_modules()
         if type(module).__name__ in _HEAD_SIZES
         and original_class(module).__module__.startswith("transformers.")
         and not (name.endswith("EncDecAttention") or getattr(module, "is_cross_attention", False))
-    ]
+    }
 
 
-def linearize(model: nn.Module, num_features: int, window: int | None, seed: int) -> None:
-    modules = _self_attentions(checked_model(model))
-    if not modules:
-        raise ValueError(
-            f"linearize knows BERT, GPT-2 and T5, and found none of their layers in {type(model).__name__}"
-        )
-    if any(map(patch_of, modules)):
-        raise ValueError("this model is already linearized; call heedful.restore first")
-    settings: dict[str, Any] = {"num_features": num_features, "window": window, "seed": seed}
-    if settings == _DEFAULTS:
-        settings = dict(getattr(modules[0].config, _RECORD, None) or settings)
+def settings_of(module: Any) -> Settings | None:
+    """None unless it is linearized. In a pickle of heedful 0.1.0, only its config has them."""
+    if patch_of(module) is not _linear_attention:
+        return None
+    return vars(module).get("favor_settings") or getattr(module.config, RECORD, _DEFAULTS)
+
+
+def projection_for(module: Any, settings: Settings) -> Tensor:
+    """The same for a layer whatever is loaded around it, as when T5's encoder is loaded alone."""
+    is_decoder = getattr(module, "is_decoder", False) or getattr(module, "is_causal", False)
+    seed = (settings["seed"] << 16) + 2 * (module.layer_idx or 0) + bool(is_decoder)
+    size = getattr(module, _HEAD_SIZES[type(module).__name__])
+    return torch.from_numpy(random_projection(settings["num_features"], size, seed=seed))
+
+
+def linearize_layer(changes: Changes, module: Any, settings: Settings) -> None:
+    window = _least_window(module) if settings["window"] is None else settings["window"]
+    projection = projection_for(module, settings).to(next(module.parameters()).device)
+    changes.add_buffer(module, "favor_projection", projection)
+    changes.set(module, module, "favor_window", window)
+    changes.set(module, module, "favor_settings", settings)
+    changes.patch(module, _linear_attention)
+
+
+def set_record(changes: Changes, model: Any, record: dict[str, Any]) -> None:
+    vars(model.config).pop(RECORD, None)  # so that `restore` leaves none behind
+    changes.set(model, model.config, RECORD, record)
+
+
+def _owners(model: nn.Module) -> list[Any]:
+    """The Transformers models in it that hold such layers. They make the masks."""
+    return [part for part in model.modules() if is_pretrained(part) and self_attentions(part)]
+
+
+def give_masks_as_structure(changes: Changes, model: nn.Module) -> None:
+    """Select heedful for the linearized layers and the models around them, which may hold copies of one config."""
+    for owner in _owners(model):
+        if any(map(settings_of, self_attentions(owner).values())):
+            set_implementation(changes, owner, NAME)
+    for module in filter(settings_of, self_attentions(model).values()):
+        set_implementation(changes, module, NAME)
+
+
+def _unshare_configs(owners: list[Any]) -> None:
+    """Another model may have been built from the same config. `restore` keeps the copies, and later edits with them."""
+    copies: dict[int, Any] = {}
+    for part in {part: None for owner in owners for part in owner.modules() if "config" in vars(part)}:
+        part.config = copy.deepcopy(part.config, copies)
+
+
+def _checked(settings: Settings, modules: list[Any]) -> Settings:
     num_features, window, seed = (settings[name] for name in _DEFAULTS)
     check_sizes(num_features=num_features)
     least = max(map(_least_window, modules))
@@ -187,22 +232,34 @@ def linearize(model: nn.Module, num_features: int, window: int | None, seed: int
         )
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer, got {seed!r}")
-    settings = {name: None if value is None else int(value) for name, value in settings.items()}  # a config is JSON
-    num_features, window, seed = (settings[name] for name in _DEFAULTS)
+    return {name: None if value is None else int(value) for name, value in settings.items()}  # a config is JSON
+
+
+def linearize(model: nn.Module, num_features: int, window: int | None, seed: int) -> None:
+    modules = list(self_attentions(model).values())
+    if not modules:
+        raise ValueError(
+            f"linearize knows BERT, GPT-2 and T5, and found none of their layers in {type(model).__name__}"
+        )
+    loaded = [module for module in modules if getattr(module, IS_LOADED, False)]
+    if any(patch_of(module) and module not in loaded for module in modules):
+        raise ValueError("this model is already linearized; call heedful.restore first")
+    settings: Settings = {"num_features": num_features, "window": window, "seed": seed}
+    keeps_what_was_loaded = bool(loaded) and settings == _DEFAULTS
+    record = getattr(modules[0].config, RECORD, None)  # of a checkpoint that was loaded before heedful was imported
+    if settings == _DEFAULTS and record and "layers" not in record:
+        settings = record
+    settings = _checked(settings, modules)
 
     with all_or_nothing() as changes:
-        owners = [part for part in model.modules() if is_pretrained(part) and _self_attentions(part)]
-        for owner in (*owners, *modules):  # a composite model's parts may hold copies of their configs
-            set_implementation(changes, owner, NAME)
-            if getattr(owner.config, _RECORD, None) is not settings:
-                vars(owner.config).pop(_RECORD, None)  # so that `restore` leaves none behind
-                changes.set(owner, owner.config, _RECORD, settings)
+        for module in loaded:
+            changes.set(module, module, IS_LOADED, False)
+        if keeps_what_was_loaded:
+            return
+        _unshare_configs(owners := _owners(model))
+        for owner in owners:
+            set_record(changes, owner, settings)
         for module in modules:
-            # The same for a layer whatever is loaded around it, as when T5's encoder is loaded alone.
-            is_decoder = getattr(module, "is_decoder", False) or getattr(module, "is_causal", False)
-            own_seed = (seed << 16) + 2 * (module.layer_idx or 0) + bool(is_decoder)
-            size = getattr(module, _HEAD_SIZES[type(module).__name__])
-            projection = torch.from_numpy(random_projection(num_features, size, seed=own_seed))
-            changes.add_buffer(module, "favor_projection", projection.to(next(module.parameters()).device))
-            changes.set(module, module, "favor_window", _least_window(module) if window is None else window)
-            changes.patch(module, _linear_attention)
+            if settings_of(module) != settings:
+                linearize_layer(changes, module, settings)
+        give_masks_as_structure(changes, model)
