@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from heedful._frameworks.transformers import implementation_of
+from heedful._frameworks.transformers import implementation_of, release_refusal
 from heedful._models import hybrids, int8, linears, padding, quantizing, stacks, torch_layers
 from heedful._models.families import family_of, is_pretrained
 from heedful._models.layer import is_conv1d
@@ -65,6 +65,8 @@ def _patched(module: nn.Module, patch: Patch, summary: str) -> _Finding:
 
 
 def _model_finding(model: Any, for_report: bool) -> _Finding:
+    if reason := release_refusal():
+        return _Finding(reason)
     from heedful._models import hf_models
 
     if reason := hf_models.refusal(model):
@@ -136,7 +138,7 @@ def _finding(module: nn.Module, for_report: bool) -> _Finding | None:
         return _model_finding(module, for_report)
     if _is_linear(module):
         return _linear_finding(module)
-    if hybrids.is_recurrent(kind):
+    if hybrids.is_recurrent(kind) and not release_refusal():
         return _patched(
             module, hybrids.recurrent_layer, "any delta rule, Mamba-2 scan and short convolution in it run on heedful"
         )
@@ -233,6 +235,8 @@ def accelerate(model: nn.Module, quantize: str | None, padding_choice: str | Non
 def restore(model: nn.Module) -> None:
     undo_all(checked_model(model))
     for module in filter(is_pretrained, model.modules()):
+        if release_refusal():
+            return
         from heedful._models import hf_models
 
         hf_models.step_aside(module)
