@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 # pip compiles no bytecode, since most modules are never imported. Those that are must keep theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-processors test-arm test-windows lint
+.PHONY: demo test test-processors test-versions test-arm test-windows lint
 
 demo: $(VENV)/bench.installed
 	$(BIN)/heedful bench --quick
@@ -20,6 +20,10 @@ test: $(VENV)/dev.installed $(VENV)/natten.built $(VENV)/timm
 
 test-processors: $(VENV)/dev.installed
 	OMP_WAIT_POLICY=passive $(BIN)/python tests/other_processors.py $(ARGS)
+
+# It installs other releases of Transformers in .versions.
+test-versions: $(VENV)/dev.installed
+	OMP_WAIT_POLICY=passive $(BIN)/python .ci/try_transformers.py $(ARGS)
 
 # Each of these two installs its own Python, in .emulated. The second Arm core runs even if the first fails.
 test-arm:

@@ -196,5 +196,9 @@ def test_linearize(family, tmp_path):
 
 def test_profile():
     model = build(ENCODERS["bert"])
-    assert "same outputs" in heedful.profile(model, inputs_for(model, "none")).to_html()
+    if RELEASE < (5, 0):
+        with pytest.raises(ValueError, match="rejects its inputs"):
+            heedful.profile(model, inputs_for(model, "none"))
+    else:
+        assert "same outputs" in heedful.profile(model, inputs_for(model, "none")).to_html()
     assert_is_plain(model)

@@ -8,7 +8,6 @@ import functools
 import inspect
 import pkgutil
 import re
-import traceback
 from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -130,14 +129,6 @@ def collected_outputs() -> Any:
     from transformers.utils import output_capturing
 
     return output_capturing._active_collector.get() or ()
-
-
-def is_generating() -> bool:
-    """This thread is inside `generate`."""
-    from transformers import GenerationMixin
-
-    code = inspect.unwrap(GenerationMixin.generate).__code__
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 @functools.cache
