@@ -88,12 +88,16 @@ def test_by_name_it_has_softcaps_and_sinks(kernels):
 
 @EACH_WAY
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_an_unknown_keyword_takes_the_models_own_code(family, way, kernels):
+def test_an_unknown_keyword_takes_the_models_own_code_if_that_reads_it(family, way, kernels, monkeypatch):
     original = build(MODELS[family], spread=2.0)
-    fast = on_heedful(original, way)
+    fast, expected = on_heedful(original, way), tokens(original)
     for layer in fast.model.layers:
         layer.self_attn.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"new": 1}), with_kwargs=True)
-    assert tokens(fast) == tokens(original)
+    assert tokens(fast) == expected
+    assert "paged_decode" in kernels
+    kernels.clear()
+    monkeypatch.setattr("heedful.hf._takes.keywords_read_by", lambda function: {"new"})
+    assert tokens(fast) == expected
     assert not [name for name in kernels if name.startswith(("paged", "attention"))]
     assert "continuous batching" in str(heedful.acceleration_report(fast))
 
@@ -129,6 +133,12 @@ def test_by_name_a_layer_without_a_cache_of_its_own_is_refused():
     rows = [torch.ones(1, 1, 2, 4)] * 3
     with pytest.raises(ValueError, match="continuous batching"):
         batching.attend(None, torch.nn.Identity(), rows, None, {"read_index": []}, None)
+
+
+def test_by_name_a_paged_cache_that_heedful_does_not_know_is_refused():
+    cache = type("NewCache", (), {"__module__": "transformers.generation.continuous_batching.cache"})()
+    with pytest.raises(ValueError, match="continuous batching"):
+        hf.AttentionInterface()["heedful"](torch.nn.Identity(), *[torch.ones(1, 1, 2, 4)] * 3, None, cache=cache)
 
 
 @pytest.mark.pretrained

@@ -168,7 +168,8 @@ def window_of(mask_function: Any) -> Sides | None:
 
 
 def is_continuous_batch(keywords: dict[str, Any]) -> bool:
-    return "read_index" in keywords
+    cache = keywords.get("cache")
+    return "read_index" in keywords or (cache is not None and "continuous_batching" in type(cache).__module__)
 
 
 def wrap_continuous_batching(update: Callable[..., Any], choose_attention: Callable[..., None]) -> None:
