@@ -54,6 +54,8 @@ class Arrays(Protocol):
 
     def erf(self, array: Array) -> Array: ...
 
+    def erfc(self, array: Array) -> Array: ...
+
     def stack_over(self, function: Callable[[Any], Array], count: int) -> Array:
         """Its results for each index below `count`, computed one after another."""
 

@@ -114,6 +114,10 @@ def erf(array: Array) -> Array:
     return np.vectorize(math.erf, [array.dtype])(array)
 
 
+def erfc(array: Array) -> Array:
+    return np.vectorize(math.erfc, [array.dtype])(array)
+
+
 def stack_over(function: Callable[[Any], Array], count: int) -> Array:
     return np.stack([function(index) for index in range(count)])
 

@@ -35,6 +35,8 @@ class Plans:
     # Forward, this axis's length is a run-time value. One program then serves a cache for many steps.
     growing_axis: str | None = None
     tangents: Callable[[Any, int, Any], Program] | None = None  # (call, threads, facts). Its results are `t_x`
+    # (call, the forward program's result `faults`). It raises if the kernel has noted any there.
+    raise_faults: Callable[[Any, Array], None] | None = None
 
     @cached_property
     def growing(self) -> dict[str, int]:
@@ -117,6 +119,8 @@ class CpuPath(NamedTuple):
             types, length = plans.with_length_class(types)
         arguments = signature.scalar_values(call), wanted, plans.facts(call, launcher)
         results = launcher.run(launcher.image(plans.forward_program, types, *arguments), list(inputs.values()), length)
+        if plans.raise_faults and "faults" in results and launcher.runs_now:
+            plans.raise_faults(call, results["faults"])
         return {name: array for name, array in results.items() if name in signature.outputs}
 
     def tangents(self, call: Any, saved: Mapping[str, Array]) -> dict[str, Array]:

@@ -158,8 +158,14 @@ def erf(array: Array) -> Array:
     return jax.lax.erf(array)
 
 
+def erfc(array: Array) -> Array:
+    return jax.lax.erfc(array)
+
+
 def stack_over(function: Callable[[Any], Array], count: int) -> Array:
     return jax.lax.map(function, jnp.arange(count))
 
 
-jax.tree_util.register_dataclass(BlockMask)
+jax.tree_util.register_dataclass(
+    BlockMask, ["_blocks", "_floats", "_integers"], ["_text", "_block_shape", "q_length", "k_length"], ["_origin"]
+)

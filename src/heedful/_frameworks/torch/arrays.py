@@ -166,11 +166,22 @@ def contiguous(array: Tensor) -> Tensor:
 
 
 def from_numbers(numbers: list[Any], dtype: Any, device: Any) -> Tensor:
-    return torch.tensor(numbers, dtype=dtype, device=device)
+    if device.type == "cpu" or is_compiling():
+        return torch.tensor(numbers, dtype=dtype, device=device)
+    # A copy from the host would wait for the device, and abort the capture of a graph. Filling does neither.
+    if dtype.is_floating_point:  # `full` refuses a number that rounds to infinity
+        numbers = torch.tensor(numbers, dtype=dtype, device="cpu").tolist()
+    filled = {repr(number): number for number in numbers}  # by text, which tells 0.0 from -0.0
+    filled = {text: torch.full((), number, dtype=dtype, device=device) for text, number in filled.items()}
+    return torch.stack([filled[repr(number)] for number in numbers])
 
 
 def erf(array: Tensor) -> Tensor:
     return array.erf()
+
+
+def erfc(array: Tensor) -> Tensor:
+    return array.erfc()
 
 
 def stack_over(function: Callable[[Any], Tensor], count: int) -> Tensor:
