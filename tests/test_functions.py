@@ -193,21 +193,6 @@ def test_what_a_function_makes_of_a_hidden_score_reaches_nothing(path):
     torch.testing.assert_close(run(lambda x: x), run(lambda x: x.clamp(min=1)), rtol=0, atol=0)
 
 
-def test_an_index_out_of_range_is_clamped():
-    q, k, v = inputs(60, 60)
-    table = TABLE.clone().requires_grad_()
-
-    def run(index):
-        out = heedful.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + table[h * 3, index((i - j) * 2**40)])
-        return out, torch.autograd.grad(out.sin().sum(), table)[0]
-
-    found = run(lambda x: x)
-    expected = formula_with(lambda s, b, h, i, j: s + table[(h * 3).clamp(max=3), (i > j) * 40], None, q, k, v)[0]
-    torch.testing.assert_close(
-        found, (expected, torch.autograd.grad(expected.sin().sum(), table)[0]), atol=1e-4, rtol=1e-4
-    )
-
-
 @pytest.mark.parametrize("large", [False, True])
 def test_captured_gradients_repeat_to_the_bit(large, monkeypatch):
     from heedful._ops.attention.cpu import plan
@@ -249,7 +234,7 @@ heedful.attention(x, x, x, score_mod=lambda s, b, h, i, j: s * {} - np.exp(s) * 
     python("from heedful._cpu.runtime import kernel; kernel._compiled = None" + code.format(0.3))
 
 
-def test_a_block_mask_keeps_its_values_and_pickles():
+def test_a_pickled_block_mask_keeps_its_values():
     documents, (q, k, v) = VALUES["documents"].clone(), inputs()
     mask = heedful.block_mask(mask_mods(documents, None)["documents"], 2, None, 300, 300)
     documents.zero_()
@@ -400,7 +385,10 @@ def test_checkpointing(reentrant):
         (lambda s, b, h, i, j: s + TABLE, r"whole array, of shape \(4, 41\).*index each axis"),
         (lambda s, b, h, i, j: s + TABLE[h, i / 2], "with a float; cast"),
         (lambda s, b, h, i, j: s + TABLE[h, i, j], "more axes"),
-        (lambda s, b, h, i, j: s + (TABLE.byte()[h, i] - TABLE.byte()[h, j]), "under 32 bits; cast them"),
+        (lambda s, b, h, i, j: s + ((i > 0) - (j > 0)), "sub to bools; cast them"),
+        (lambda s, b, h, i, j: s + TABLE.to(torch.complex64)[h, i], "computes in complex64"),
+        (lambda s, b, h, i, j: s + i.type(torch.HalfTensor), "type without a torch.dtype"),
+        (lambda s, b, h, i, j: s + (i + 1) ** -1, "integer to a negative power"),
         (lambda s, b, h, i, j: s > 0, "returns a bool.*block_mask"),
         (lambda s, b, h, i, j: i - j, "returns an integer"),
         (lambda s, b, h, i, j: None, "returns NoneType"),

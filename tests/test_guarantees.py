@@ -61,6 +61,17 @@ def test_a_hidden_finite_key_has_no_effect_however_large(way, softcap, backend):
     assert_identical(run(q * 9, huge_k, huge_v, backend, **options), run(q * 9, k, v, backend, **options))
 
 
+@pytest.mark.parametrize("backend", [*BACKENDS, "native"])
+@pytest.mark.parametrize("queries", [1, 70])
+def test_a_hidden_bias_has_no_effect_whatever_it_is(queries, backend):
+    inputs, bias = qkv(queries=queries), torch.randn(2, 4, queries, 70)
+    mask, key_mask = torch.rand(queries, 70) < 0.7, torch.rand(2, 70) < 0.8
+    options = {"mask": mask, "key_mask": key_mask, "window": (40, 0)}
+    is_hidden = heedful.attention_weights(*inputs[:2], **options) == 0
+    junk = torch.where(is_hidden, torch.tensor([math.inf, math.nan]).repeat(35), bias)
+    assert_identical(*(run(*inputs, backend, bias=x, **options) for x in (junk, bias)))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_future_never_changes_the_past(backend):
     q, k, v = qkv(queries=200)

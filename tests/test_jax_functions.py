@@ -183,3 +183,63 @@ def test_bad_score_functions(score_mod, message):
 def test_a_bad_mask_function_gets_jaxs_message():
     with pytest.raises(TypeError, match=r"mask_mod.*uses lgamma"):
         heedful.block_mask(lambda b, h, i, j: jax.lax.lgamma(IN_JAX["table"][h, i]) > 0, None, None, 5, 5)
+
+
+BYTES, ROW = jnp.arange(0, 250, 10, dtype=jnp.uint8), jnp.linspace(-1, 1, 9)
+OWN_RULES = {
+    "an index is clamped": lambda i, j: ROW[j - 12] + ROW[j],
+    "or filled in": lambda i, j: ROW.at[j].get(mode="fill", fill_value=3) + jnp.isnan(jnp.take(ROW, j - i)),
+    "a row is filled in": lambda i, j: IN_JAX["table"].at[j].get(mode="fill", fill_value=2)[i],
+    "uint8": lambda i, j: (~BYTES[j] + BYTES[i]) / 99,
+    "division by zero": lambda i, j: (i // (j - 3) + i % (j - 4) + jax.lax.rem(i, j) + jax.lax.div(i, j)) / 9,
+    "casts saturate": lambda i, j: (j * 20.5).astype(jnp.int8) / 50 + (jnp.log(j - 2.0) * 1e9).astype(int) / 1e9,
+    "bfloat16": lambda i, j: (j + 1000).astype(jnp.bfloat16).astype(jnp.float32) - 1000,
+    "tails": lambda i, j: jnp.log(jax.lax.erfc(j / 3)) / 9 + jnp.isnan(jnp.sign(jnp.sqrt(j - 5.0))),
+    "NumPy's float64": lambda i, j: jnp.asarray(np.linspace(0, 1, 25))[j] + np.array(0.5) * i,
+}
+
+
+@pytest.mark.parametrize("name", OWN_RULES)
+def test_jaxs_own_rules(name):
+    q, k, _, _ = in_jax(inputs(20, 25))
+    rule = jax.vmap(jax.vmap(OWN_RULES[name], (None, 0)), (0, None))
+    found = heedful.attention_weights(q, k, score_mod=lambda s, b, h, i, j: s + OWN_RULES[name](i, j))
+    bias = jnp.asarray(rule(jnp.arange(20), jnp.arange(25)), jnp.float32)
+    assert_close(found, heedful.attention_weights(q, k, bias=bias))
+
+
+def test_float64_where_jax_has_it():
+    q, k, v, _ = in_jax(inputs(20, 25))
+    mask = heedful.block_mask(lambda b, h, i, j: np.abs(i - j) / 2 < 4, None, None, 20, 25)  # in NumPy's float64
+    distances = jnp.abs(jnp.arange(20)[:, None] - jnp.arange(25))
+    expected = heedful.attention(q, k, v, bias=-distances.astype(q.dtype), mask=distances < 8, backend="reference")
+    assert_close(heedful.attention(q, k, v, bias=-distances.astype(q.dtype), mask=mask), expected)
+    with jax.enable_x64():
+        times = 1.7e9 + jnp.arange(25.0)
+        options = {"score_mod": lambda s, b, h, i, j: s - jnp.abs(times[i] - times[j]), "mask": mask}
+        assert_close(heedful.attention(q, k, v, **options, backend="xla"), expected)
+
+
+def test_a_mask_refuses_a_rebound_array():
+    (q, k, _, _), documents = in_jax(inputs(20, 20)), jnp.arange(20) // 5
+    mask = heedful.block_mask(lambda b, h, i, j: documents[i] == documents[j], None, None, 20, 20)
+    assert heedful.attention_weights(q, k, mask=mask)[0, 0, 0, 5] == 0
+    documents = documents // 2
+    with pytest.raises(ValueError, match="before a change"):
+        heedful.attention_weights(q, k, mask=mask)
+    assert jax.jit(lambda: heedful.attention_weights(q, k, mask=mask))()[0, 0, 0, 5] > 0
+
+
+def test_what_a_function_hides_itself_reaches_no_gradient():
+    q, k, v, _ = in_jax(inputs(20, 25))
+
+    def loss(q, table):
+        def score_mod(s, b, h, i, j):
+            return jnp.where(j < 9, s * table[j], -jnp.inf)
+
+        return jnp.sin(heedful.attention(q, k, v, score_mod=score_mod, backend="xla")).sum()
+
+    gradient, table = jax.jit(jax.grad(loss, (0, 1))), jnp.ones(25)
+    found = gradient(q, table.at[9:].set(jnp.nan))
+    assert jnp.isfinite(found[0]).all()
+    assert_close(found, gradient(q, table))

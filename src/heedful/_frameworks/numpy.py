@@ -4,15 +4,17 @@ import functools
 import math
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from heedful._core.arrays import Array, in_native_order
-from heedful._core.functions.operations import Arithmetic
+from heedful._core.functions.dtypes import LIMITS, STORED_AS
+from heedful._core.functions.operations import Arithmetic, Rule
 from heedful._core.functions.recorder import Recorder, Value
+from heedful._core.functions.symbols import Symbol
 from heedful._core.operation import Operation, Wanted
 from heedful._cpu.runtime.launch import Memory
 from heedful._cpu.runtime.layouts import Result
@@ -123,8 +125,37 @@ def stack_over(function: Callable[[Any], Array], count: int) -> Array:
 
 
 class _Dialect(Arithmetic):
+    default_float, nan_has_sign_zero = "float64", False
+
     def arrays_of(self, value: Any) -> Any:
         return sys.modules[__name__] if is_array(value) else None
+
+    def contents(self, operand: Any) -> Any:
+        if isinstance(operand, np.generic) and operand.dtype.name in STORED_AS:  # unlike Python's, it has a dtype
+            return self.recorder.number(operand.item(), operand.dtype.name)
+        return super().contents(operand)
+
+    def promote(self, first: str, second: str) -> str:
+        return np.result_type(first, second).name
+
+    def float_for(self, dtype: str) -> str:
+        return self.promote(dtype, "float16")
+
+    def compare(self, op: str, left: Any, right: Any) -> Symbol:
+        """A Python integer need not fit the other's dtype."""
+        left, right = (
+            self.cast(x, "int64") if isinstance(x, Symbol) and x.dtype_name in LIMITS and type(other) is int else x
+            for x, other in ((left, right), (right, left))
+        )
+        return super().compare(op, left, right)
+
+    def divide_integers(self, rule: Rule, left: Symbol, right: Symbol) -> Symbol:
+        return self.where(right == 0, 0, rule(self, left, right))
+
+    def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        if name in ("div", "divide") and not any(isinstance(x, Symbol) and x.is_float for x in arguments):
+            arguments = [self.cast(x, "float64") if isinstance(x, Symbol) else x for x in arguments]
+        return super().call(name, arguments, keywords)
 
 
 def record(function: Callable[..., Any], recorder: Recorder, arguments: Sequence[Value], device: Any) -> Value:

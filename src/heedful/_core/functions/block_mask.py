@@ -10,11 +10,14 @@ BLOCK = 128  # as in FlexAttention, whose GPU kernels need a multiple of their t
 
 
 class Origin(NamedTuple):
-    """What a mask was made from. Each call records the function again, to see whether what it captures has changed."""
+    """What a mask was made from. Each call looks whether what the function captures has changed."""
 
     mask_mod: Callable[..., Any]
     framework: str  # that it is written in
+    device: Any  # as it was given
     numbers: tuple[Any, ...]  # the Python numbers that it used
+    snapshot: Any  # of its variables, if it is a plain function
+    ticket: Any  # an array by which a compiled program finds the mask; None if it was made in one
 
 
 @dataclass(frozen=True, eq=False, repr=False)

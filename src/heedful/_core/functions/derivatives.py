@@ -4,10 +4,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from heedful._core.functions.language import Node, needed_for
+from heedful._core.functions.dtypes import OF_KINDS
+from heedful._core.functions.language import FLOAT_KINDS, Node, needed_for
 from heedful._core.functions.operations import Arithmetic
 from heedful._core.functions.recorder import Recorder, Value
 from heedful._core.functions.symbols import Symbol
+
+
+def _slopes_of_angle(y: Symbol, x: Symbol, z: Symbol) -> tuple[Symbol, Symbol]:
+    square = x * x + z * z
+    inverse = (1.0 / square).masked_fill(square == 0, 0.0)
+    return z * inverse, -x * inverse
+
 
 # From the result y and the operands to the slope along each operand. An operation that is not here is flat.
 _SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -20,8 +28,12 @@ _SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "rem": lambda y, x, z: (1.0, -(x / z).trunc()),
     "min": lambda y, x, z: (0.5 + 0.5 * (z - x).sign(), 0.5 + 0.5 * (x - z).sign()),
     "max": lambda y, x, z: (0.5 + 0.5 * (x - z).sign(), 0.5 + 0.5 * (z - x).sign()),
-    "pow": lambda y, x, z: ((z * x ** (z - 1.0)).masked_fill(z == 0, 0.0), (y * x.log()).masked_fill(x == 0, 0.0)),
-    "atan2": lambda y, x, z: (z / (x * x + z * z), -x / (x * x + z * z)),
+    "pow": lambda y, x, z: (
+        (z * x ** (z - 1.0)).masked_fill(z == 0, 0.0),
+        (y * x.log()).masked_fill((x == 0) & (z >= 0), 0.0),
+    ),
+    "atan2": _slopes_of_angle,
+    "hypot": lambda y, x, z: (x / y, z / y),
     "exp": lambda y, x: (y,),
     "exp2": lambda y, x: (y * math.log(2),),
     "expm1": lambda y, x: (y + 1.0,),
@@ -39,14 +51,17 @@ _SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "acos": lambda y, x: (-(1.0 - x * x).rsqrt(),),
     "atan": lambda y, x: (1.0 / (1.0 + x * x),),
     "erf": lambda y, x: (2 / math.sqrt(math.pi) * (-x * x).exp(),),
+    "erfc": lambda y, x: (-2 / math.sqrt(math.pi) * (-x * x).exp(),),
+    "sinh": lambda y, x: (x.cosh(),),
+    "cosh": lambda y, x: (x.sinh(),),
 }
 
 
 class _WithLiterals(Recorder):
     """A derivative's own numbers are the same at every call, so they are part of it."""
 
-    def number(self, number: Any, kind: str) -> Value:
-        return self.add("literal", kind, detail=number)
+    def number(self, number: Any, dtype: str) -> Value:
+        return self.add("literal", dtype, detail=number)
 
 
 class Extension(Arithmetic):
@@ -57,10 +72,12 @@ class Extension(Arithmetic):
         self.nodes = self.recorder.nodes = list(nodes)
 
     def at(self, index: int) -> Symbol:
-        return self.symbol(Value(index, self.nodes[index].kind))
+        return self.symbol(Value(index, OF_KINDS[self.nodes[index].kind]))
 
     def _tangent_of(self, index: int, known: Mapping[int, Symbol]) -> Symbol | None:
-        op, _, operands, _ = self.nodes[index]
+        op, kind, operands, _ = self.nodes[index]
+        if op in ("convert", "exact", "float16", "bfloat16"):
+            return self.cast(known[operands[0]], OF_KINDS[kind])
         if op == "where":  # not a product with 0, so that a NaN on the side that is not taken stays there
             return self.where(self.at(operands[0]), known.get(operands[1], 0.0), known.get(operands[2], 0.0))
         if op not in _SLOPES:
@@ -74,8 +91,8 @@ class Extension(Arithmetic):
         known = dict(seeds)
         for index in needed_for(self.nodes, [result.value.node]):
             node = self.nodes[index]
-            if index not in known and node.kind == "float" and not known.keys().isdisjoint(node.operands):
+            if index not in known and node.kind in FLOAT_KINDS and not known.keys().isdisjoint(node.operands):
                 tangent = self._tangent_of(index, known)
                 if tangent is not None:
                     known[index] = tangent
-        return known[result.value.node] if result.value.node in known else self.cast(0.0, "float")
+        return known[result.value.node] if result.value.node in known else self.cast(0.0, result.dtype_name)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from heedful._core.arrays import Array, Arrays, index_dtype
-from heedful._core.functions.language import Node, needed_for, table_of
+from heedful._core.functions.dtypes import HALVES, OF_KINDS
+from heedful._core.functions.language import FLOAT_KINDS, Node, needed_for, table_of
 
 _ARRAY_API_NAMES = {
     "neg": "negative",
@@ -24,36 +25,56 @@ _ARRAY_API_NAMES = {
     "shift_right": "bitwise_right_shift",
     "rem": "fmod",
 }
+Fetch = Callable[[int, Array], Array]  # (node, offsets) gives what a `read` finds; or with None, a `number`
 
 
-def _step(arrays: Arrays, node: Node, given: Sequence[Array], float_dtype: Any) -> Array:
-    xp, op = arrays.xp, node.op
-    if op == "convert":
-        dtypes = {"bool": xp.bool, "int32": xp.int32, "int64": index_dtype(arrays), "float": float_dtype}
-        return xp.astype(given[0], dtypes[node.kind])
-    if op in ("div", "rem") and node.kind != "float":
-        # A hidden pair may divide by zero. As in the kernels, that counts as dividing by one.
-        divisor = xp.where(given[1] == 0, xp.ones_like(given[1]), given[1])
-        rest = xp.fmod(given[0], divisor)
-        return rest if op == "rem" else (given[0] - rest) // divisor
+def _dtype_of(arrays: Arrays, kind: str) -> Any:
+    return index_dtype(arrays) if kind == "int64" else getattr(arrays.xp, OF_KINDS[kind])
+
+
+def _rounded(arrays: Arrays, x: Array, dtype: str) -> Array:
+    xp = arrays.xp
+    if hasattr(xp, dtype):
+        return xp.astype(xp.astype(x, getattr(xp, dtype)), x.dtype)
+    bits = x.view(xp.uint32)  # NumPy has no bfloat16
+    return xp.where(x == x, ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(x.dtype), x)
+
+
+def _exact(arrays: Arrays, rounded: Array, bits: Array) -> Array:
+    xp = arrays.xp
+    finite = xp.where(xp.isfinite(rounded), rounded, 0.0)
+    return bits.view(xp.float64) - (arrays.stop_gradient(finite) - finite)  # which keeps the sign of a zero
+
+
+def _step(arrays: Arrays, node: Node, given: Sequence[Array]) -> Array:
+    xp, op, x = arrays.xp, node.op, given[0]
+    if op in ("convert", "divisor"):
+        return xp.astype(x, _dtype_of(arrays, node.kind), copy=False)
+    if op in ("index", "place"):
+        return xp.astype(xp.minimum(xp.where(x < 0, x + given[1], x).clip(0, None), given[1] - 1), xp.int32)
+    if op in ("div", "rem") and node.kind not in FLOAT_KINDS:
+        # A hidden pair may divide by zero. As in the kernels, that counts as dividing by one. And -1 could overflow.
+        is_minus_one = given[1] == -1
+        divisor = xp.where((given[1] == 0) | is_minus_one, xp.ones_like(given[1]), given[1])
+        rest = xp.fmod(x, divisor)
+        return rest if op == "rem" else xp.where(is_minus_one, -x, (x - rest) // divisor)
     if op == "div":
-        return given[0] / given[1]
+        return x / given[1]
     if op == "detach":
-        return arrays.stop_gradient(given[0])
+        return arrays.stop_gradient(x)
+    if op == "hides":
+        return x == -math.inf
+    if op == "exact":
+        return _exact(arrays, x, given[1]) if node.kind == "double" else x
+    if op in HALVES:
+        return _rounded(arrays, x, op)
     if op == "sigmoid":
-        decay = xp.exp(xp.where(given[0] < 0, given[0], -given[0]))
-        return xp.where(given[0] < 0, decay, 1.0) / (1 + decay)
-    return arrays.erf(given[0]) if op == "erf" else getattr(xp, _ARRAY_API_NAMES.get(op, op))(*given)
+        decay = xp.exp(xp.where(x < 0, x, -x))
+        return xp.where(x < 0, decay, 1.0) / (1 + decay)
+    return getattr(arrays if op in ("erf", "erfc") else xp, _ARRAY_API_NAMES.get(op, op))(*given)
 
 
-def evaluate(
-    arrays: Arrays,
-    nodes: Sequence[Node],
-    arguments: Mapping[str, Array],
-    fetch: Callable[[int, Array], Array],
-    float_dtype: Any,
-) -> Array:
-    """`fetch(node, offsets)` gives what a `read` finds, or with None for offsets, a `number`."""
+def evaluate(arrays: Arrays, nodes: Sequence[Node], arguments: Mapping[str, Array], fetch: Fetch) -> Array:
     xp, order = arrays.xp, needed_for(nodes, [len(nodes) - 1])
     values: dict[int, Array] = {}
     last_uses = {operand: index for index in order for operand in nodes[index].operands}
@@ -62,9 +83,9 @@ def evaluate(
         given = [values[operand] for operand in node.operands]
         if node.op in arguments or node.op in ("number", "read"):
             value = arguments[node.op] if node.op in arguments else fetch(index, given[0] if given else None)
-            values[index] = xp.astype(value, xp.int32, copy=False) if node.kind == "int32" else value
+            values[index] = xp.astype(value, _dtype_of(arrays, node.kind), copy=False)
         else:
-            values[index] = _step(arrays, node, given, float_dtype)
+            values[index] = _step(arrays, node, given)
         for operand in node.operands:
             if last_uses[operand] == index:
                 values[operand] = None  # it may be large
@@ -96,7 +117,7 @@ def evaluate_on_tables(
             place = table.shape[-1] - 1 - int(node.detail)
             return arrays.stop_gradient(table[..., place : place + 1])
         entries = entries_at(arrays, table, offsets)
-        is_guarded = visible is not None and node.kind == "float"
+        is_guarded = visible is not None and node.kind in FLOAT_KINDS
         return arrays.xp.where(visible, entries, arrays.stop_gradient(entries)) if is_guarded else entries
 
-    return evaluate(arrays, nodes, arguments, fetch, tables["floats"].dtype)
+    return evaluate(arrays, nodes, arguments, fetch)

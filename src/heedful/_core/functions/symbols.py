@@ -7,13 +7,20 @@ import numpy as np
 
 from heedful._core.arrays import Array, Arrays
 from heedful._core.checks import type_name
-from heedful._core.functions.recorder import RANKED_KINDS, Recorder, Slice, Value
+from heedful._core.functions import dtypes
+from heedful._core.functions.dtypes import FLOATING
+from heedful._core.functions.recorder import Recorder, Slice, Value
 
-_CAN_WRAP = "add", "sub", "mul", "neg", "abs", "shift_left"
+_OF_INTEGERS = "and", "or", "xor", "shift_left", "shift_right"
+_OF_BOOLS = "and", "or", "xor", "not"
+_NEEDS_NO_ROUNDING = *_OF_BOOLS, "min", "max", "shift_right", "divisor"
 
 
 class Dialect:
-    """What a framework adds to the symbols' own arithmetic."""
+    """What a framework adds to the symbols' own arithmetic. The rules of promotion here are PyTorch's."""
+
+    default_float = "float32"
+    nan_has_sign_zero = True
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -53,44 +60,67 @@ class Dialect:
             raise self.recorder.refusal(f"computes with {type_name(operand)}", "use numbers and the framework's arrays")
         return self.recorder.capture(arrays, operand)
 
-    def promoted(self, operands: Sequence[Any], least: str = "bool") -> list[Value]:
-        """In one kind. A Python integer takes that of any other integer."""
-        found = [self.contents(operand) for operand in operands]
-        found = [self.recorder.first_entry(x) if isinstance(x, Slice) else x for x in found]
-        kinds = [least] + [x.kind if isinstance(x, Value) else "float" for x in found if isinstance(x, (Value, float))]
-        kind = RANKED_KINDS[max([RANKED_KINDS.index(each) for each in kinds])]
-        if kind == "bool" and any([not isinstance(x, (Value, bool)) for x in found]):  # noqa: C419
-            kind = "int64"
-        return [
-            self.recorder.converted(x, kind) if isinstance(x, Value) else self.recorder.number(x, kind) for x in found
-        ]
+    def scalar(self, operand: Any) -> Any:
+        """A Value or a Python number."""
+        found = self.contents(operand)
+        return self.recorder.first_entry(found) if isinstance(found, Slice) else found
 
-    def apply(self, op: str, *operands: Any, least: str = "narrow") -> "Symbol":
-        """An operation whose result has the kind of its promoted operands."""
-        values = self.promoted(operands, least)
-        kind = values[0].kind
-        if kind == "narrow" and op in _CAN_WRAP:
-            raise self.recorder.refusal(f"applies {op} to bools or to integers of under 32 bits", "cast them to int32")
-        if kind == "float" and op in ("and", "or", "xor", "shift_left", "shift_right"):
+    def promote(self, first: str, second: str) -> str:
+        return dtypes.promoted(first, second)
+
+    def float_for(self, dtype: str) -> str:
+        """The dtype in which a function like exp takes this integer dtype."""
+        return self.default_float
+
+    def promoted(self, operands: Sequence[Any], to_float: bool = False) -> list[Value]:
+        """In one dtype. A Python number takes that of the other operands, if that is of its own sort or above."""
+        found, dtype = [self.scalar(operand) for operand in operands], "bool"
+        for x in found:
+            if isinstance(x, Value):
+                dtype = x.dtype if dtype == "bool" or dtype == x.dtype else self.promote(dtype, x.dtype)
+        for x in found:
+            if isinstance(x, float) and dtype not in FLOATING:
+                dtype = self.default_float
+            elif dtype == "bool" and not isinstance(x, (Value, bool)):
+                dtype = "int64"
+        if to_float and dtype not in FLOATING:
+            dtype = self.float_for(dtype)
+        return [self._in_dtype(x, dtype) for x in found]
+
+    def _in_dtype(self, scalar: Any, dtype: str) -> Value:
+        recorder = self.recorder
+        return recorder.converted(scalar, dtype) if isinstance(scalar, Value) else recorder.number(scalar, dtype)
+
+    def apply(self, op: str, *operands: Any, to_float: bool = False) -> "Symbol":
+        """An operation whose result has the dtype of its promoted operands."""
+        values = self.promoted(operands, to_float)
+        dtype = values[0].dtype
+        if dtype == "bool" and op not in _OF_BOOLS:
+            raise self.recorder.refusal(f"applies {op} to bools", "cast them to integers")
+        if dtype in FLOATING and op in _OF_INTEGERS:
             raise self.recorder.refusal(f"applies {op} to floats", "put each comparison in parentheses")
-        return self.symbol(self.recorder.add(op, kind, *values))
+        value = self.recorder.add(op, dtype, *values)
+        return self.symbol(value if op in _NEEDS_NO_ROUNDING else self.recorder.rounded(value))
 
     def compare(self, op: str, left: Any, right: Any) -> "Symbol":
-        return self.symbol(self.recorder.add(op, "bool", *self.promoted((left, right), "int32")))
+        values = self.promoted((left, right))
+        if values[0].dtype == "bool":
+            values = [self.recorder.converted(value, "int32") for value in values]
+        return self.symbol(self.recorder.add(op, "bool", *values))
 
-    def cast(self, operand: Any, kind: str) -> "Symbol":
-        contents = self.contents(operand)
-        if isinstance(contents, Slice):
-            contents = self.recorder.first_entry(contents)
-        if not isinstance(contents, Value):
-            return self.symbol(self.recorder.number(contents, kind))
-        if kind == "narrow" and contents.kind not in ("bool", "narrow"):
-            raise self.recorder.refusal("casts to an integer of under 32 bits", "cast to int32")
-        return self.symbol(self.recorder.converted(contents, kind))
+    def cast(self, operand: Any, dtype: str) -> "Symbol":
+        return self.symbol(self._in_dtype(self.scalar(operand), dtype))
 
     def where(self, condition: Any, if_true: Any, if_false: Any) -> "Symbol":
-        chooser, (first, second) = self.cast(condition, "bool").value, self.promoted((if_true, if_false))
-        return self.symbol(self.recorder.add("where", first.kind, chooser, first, second))
+        chooser, (first, second) = self._in_dtype(self.scalar(condition), "bool"), self.promoted((if_true, if_false))
+        return self.symbol(self.recorder.add("where", first.dtype, chooser, first, second))
+
+    def _place(self, key: Any, length: int) -> Value:
+        recorder, index = self.recorder, self.promoted([key])[0]
+        if index.dtype == "bool" or index.dtype in FLOATING:
+            sort = "bool" if index.dtype == "bool" else "float"
+            raise recorder.refusal(f"indexes an array with a {sort}", "cast the index to an integer")
+        return recorder.add("index", "int32", index, recorder.number(length, self.promote(index.dtype, "int32")))
 
     def index(self, array: Array, key: Any) -> "Symbol":
         """As in Python, a negative index counts from the end."""
@@ -102,15 +132,9 @@ class Dialect:
             if each is ... or (isinstance(each, slice) and (each.start, each.stop, each.step) == (None, None, None)):
                 axis += skipped if each is ... else 1
                 continue
-            index = self.symbol(self.promoted([each])[0])
-            if index.kind in ("bool", "float"):
-                raise self.recorder.refusal(f"indexes an array with a {index.kind}", "cast the index to an integer")
-            index = self.cast(index, "int32") if index.kind == "narrow" else index
-            source = self.recorder.moved(source, axis, self.where(index < 0, index + source.shape[axis], index).value)
-            shape, strides = source.shape, source.strides
-            source = Slice(
-                source.start, source.kind, shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :]
-            )
+            start = self.recorder.moved(source, axis, self._place(each, source.shape[axis])).start
+            shape, strides = [x[:axis] + x[axis + 1 :] for x in (source.shape, source.strides)]
+            source = Slice(start, source.dtype, shape, strides, source.to_bits, source.gaps)
         return self.symbol(source if source.shape else self.recorder.first_entry(source))
 
 
@@ -125,11 +149,15 @@ class Symbol:
     __array_priority__ = 1000
 
     def __init__(self, dialect: Dialect, contents: Value | Slice) -> None:
-        self.dialect, self.contents, self.kind = dialect, contents, contents.kind
+        self.dialect, self.contents, self.dtype_name = dialect, contents, contents.dtype
 
     @property
     def value(self) -> Value:
         return self.dialect.promoted([self])[0]
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype_name in FLOATING
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -177,9 +205,11 @@ class Symbol:
         return first_symbol([*arguments, *keywords.values()]).dialect.call_function(function, arguments, keywords)
 
     def __array_ufunc__(self, function: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+        self.dialect.recorder.uses_numpy = True
         return self.dialect.call(function.__name__ if method == "__call__" else method, arguments, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        self.dialect.recorder.uses_numpy = True
         return self.dialect.call(function.__name__, arguments, keywords)
 
 

@@ -71,6 +71,10 @@ def emit_narrow(b: Builder, dtype: int, x: Any) -> Any:
     return b.trunc(_to_float16_bits(b, x), _SHORTS) if dtype == FLOAT16 else x
 
 
+def emit_rounded(b: Builder, dtype: int, x: Any) -> Any:
+    return _widen(b, dtype, emit_narrow(b, dtype, x))
+
+
 def _each_dtype(b: Builder, dtype: Any, codes: tuple[int, ...]) -> Any:
     """Yield each code with the builder inside that code's branch."""
     done, branches = b.append_basic_block(), [b.append_basic_block() for _ in codes]

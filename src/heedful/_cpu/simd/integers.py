@@ -4,8 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from heedful._cpu.compiler.language import F64, I32, I64, Builder, machine_type, primitive
-from heedful._cpu.simd.vectors import FLOATS, Mask, Words
+from heedful._cpu.compiler.language import F64, I1, I32, I64, Builder, intrinsic, machine_type, primitive
+from heedful._cpu.simd.vectors import Mask, Words
 from heedful._cpu.target import LANES
 
 DOUBLES, WIDE = ir.VectorType(F64, LANES), ir.VectorType(I64, LANES)
@@ -16,16 +16,21 @@ class Wide:
     """LANES 64-bit integers."""
 
 
+@machine_type(DOUBLES)
+class Doubles:
+    """LANES float64 values."""
+
+
 def constant(kind: ir.VectorType, value: float) -> Any:
     return kind([value] * LANES)
 
 
 def emit_truncation(b: Builder, x: Any, integers: ir.VectorType) -> Any:
-    """Floats to integers. They saturate, and NaN gives the lowest."""
+    """Floats to integers. What does not fit, and NaN, gives the lowest, as x86's own instruction does."""
     limit = 2.0 ** (integers.element.width - 1)
-    low, high = constant(x.type, -limit), constant(x.type, limit * (1 - 2.0 ** (-24 if x.type == FLOATS else -53)))
+    low, high = constant(x.type, -limit), constant(x.type, limit)
     x = b.select(b.fcmp_ordered(">", x, low), x, low)
-    return b.fptosi(b.select(b.fcmp_ordered("<", x, high), x, high), integers)
+    return b.fptosi(b.select(b.fcmp_ordered("<", x, high), x, low), integers)
 
 
 def _nonzero(b: Builder, x: Any) -> Any:
@@ -42,6 +47,23 @@ def emit_quotient(b: Builder, x: Any, y: Any) -> Any:
 
 def emit_remainder(b: Builder, x: Any, y: Any) -> Any:
     return b.sub(x, b.mul(emit_quotient(b, x, y), _nonzero(b, y)))
+
+
+def emit_power(b: Builder, base: Any, exponent: Any) -> Any:
+    """By repeated squaring, until no lane's exponent has a bit left."""
+    one, before, loop, after = constant(base.type, 1), b.block, b.append_basic_block(), b.append_basic_block()
+    b.branch(loop)
+    b.position_at_end(loop)
+    product, square, bits = (b.phi(base.type) for _ in range(3))
+    result = b.select(b.icmp_signed("==", b.and_(bits, one), one), b.mul(product, square), product)
+    rest = b.lshr(bits, one)
+    for value, first, later in (product, one, result), (square, base, b.mul(square, square)), (bits, exponent, rest):
+        value.add_incoming(first, before)
+        value.add_incoming(later, loop)
+    is_done = intrinsic(b, f"llvm.vector.reduce.and.v{LANES}i1", I1, b.icmp_signed("==", rest, rest.type(None)))
+    b.cbranch(is_done, after, loop)
+    b.position_at_end(after)
+    return result
 
 
 def emit_shift(b: Builder, x: Any, bits: Any, left: bool) -> Any:

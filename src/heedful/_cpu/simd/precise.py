@@ -64,7 +64,7 @@ def _log1p(b: Builder, x: Any) -> Any:
 
 
 def _expm1(b: Builder, x: Any) -> Any:
-    return _unless_tiny(b, x, b.fsub(_exp2(b, b.fmul(x, _number(1 / _LN_2))), _number(1.0)), 0.5)
+    return _unless_tiny(b, x, b.fsub(_exp(b, x), _number(1.0)), 0.5)
 
 
 def _pow(b: Builder, x: Any, y: Any) -> Any:
@@ -74,8 +74,30 @@ def _pow(b: Builder, x: Any, y: Any) -> Any:
     size = _of_doubles(b, "fabs", x)
     is_one = b.or_(b.fcmp_ordered("==", y, _number(0.0)), b.fcmp_ordered("==", size, _number(1.0)))
     result = b.select(is_one, _number(1.0), _exp2(b, b.fmul(y, _log2(b, size))))
-    signed = b.select(is_whole(b.fmul(y, _number(0.5))), result, b.fneg(result))
-    return b.select(b.fcmp_ordered("<", x, _number(0.0)), b.select(is_whole(y), signed, _number(math.nan)), result)
+    signed = b.select(is_whole(b.fmul(y, _number(0.5))), result, _of_doubles(b, "copysign", result, x))
+    has_no_root = b.and_(b.fcmp_ordered("<", x, _number(0.0)), b.fcmp_ordered(">", x, _number(-math.inf)))
+    return b.select(is_whole(y), signed, b.select(has_no_root, _number(math.nan), result))
+
+
+def _exp(b: Builder, x: Any) -> Any:
+    return _exp2(b, b.fmul(x, _number(1 / _LN_2)))
+
+
+def _sinh(b: Builder, x: Any) -> Any:
+    return b.fmul(b.fsub(_expm1(b, x), _expm1(b, b.fneg(x))), _number(0.5))
+
+
+def _cosh(b: Builder, x: Any) -> Any:
+    return b.fmul(b.fadd(_exp(b, x), _exp(b, b.fneg(x))), _number(0.5))
+
+
+def _hypot(b: Builder, x: Any, y: Any) -> Any:
+    result = _of_doubles(b, "sqrt", b.fadd(b.fmul(x, x), b.fmul(y, y)))
+    for side in x, y:  # an infinity outweighs a NaN
+        result = b.select(
+            b.fcmp_ordered("==", _of_doubles(b, "fabs", side), _number(math.inf)), _number(math.inf), result
+        )
+    return result
 
 
 def _through_doubles(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,7 +105,11 @@ def _through_doubles(emit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _OF_DOUBLES: dict[str, Callable[..., Any]] = {
+    "exp": _exp,
     "exp2": _exp2,
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "hypot": _hypot,
     "expm1": _expm1,
     "log": lambda b, x: b.fmul(_log2(b, x), _number(_LN_2)),
     "log2": _log2,

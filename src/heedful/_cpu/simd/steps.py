@@ -1,79 +1,94 @@
 """The operations of score and mask functions, on vectors. Each is made for the types that it meets."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 
+from heedful._core.functions.dtypes import LIMITS
 from heedful._core.functions.language import SMALL_NUMBER, Node
-from heedful._cpu.compiler.language import F32, I32, I64, Builder, inline, intrinsic
+from heedful._core.functions.ranges import Range, ranges_of
+from heedful._cpu.compiler.language import I32, I64, Builder, intrinsic, primitive
 from heedful._cpu.compiler.private import define, llvm_type_of
+from heedful._cpu.runtime.jobs import BFLOAT16, FLOAT16
 from heedful._cpu.simd import precise
-from heedful._cpu.simd.functions import exp, tanh
-from heedful._cpu.simd.integers import Wide, emit_quotient, emit_remainder, emit_shift, emit_truncation
+from heedful._cpu.simd.dtypes import emit_rounded
+from heedful._cpu.simd.functions import tanh
+from heedful._cpu.simd.integers import (
+    DOUBLES,
+    Doubles,
+    Wide,
+    constant,
+    emit_power,
+    emit_quotient,
+    emit_remainder,
+    emit_shift,
+    emit_truncation,
+)
 from heedful._cpu.simd.memory import Longs
-from heedful._cpu.simd.vectors import FLOATS, WORDS, Mask, Vec, Words, emit_splat, minimum, splat
-from heedful._cpu.target import LANES
+from heedful._cpu.simd.vectors import FLOATS, WORDS, Mask, Vec, Words, emit_splat
+from heedful._cpu.target import LANES, TARGET
 
 _MASK = llvm_type_of(Mask)
-_ALL_32_BITS, _ALL_64_BITS = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
-Range = tuple[int, int]
+_TYPES = {"bool": Mask, "float": Vec, "double": Doubles}
+_X86_MODE_WITH_DENORMALS = 0x1F80
 
 
-def _range_of(node: Node, given: Sequence[Range]) -> Range:
-    op, sizes = node.op, [max(-low, high) for low, high in given]
-    if op in ("query", "key"):
-        return 0, 2**30
-    if op == "literal":
+def _range_of_leaf(node: Node) -> Range:
+    if node.op == "literal":
         return int(node.detail), int(node.detail)
-    if op in ("number", "sample", "head") and node.kind == "int32":
-        return -SMALL_NUMBER, SMALL_NUMBER
-    if op in ("add", "sub", "mul"):
-        ends = [x + y if op == "add" else x - y if op == "sub" else x * y for x in given[0] for y in given[1]]
-        return min(ends), max(ends)
-    if op in ("convert", "min", "max", "where"):
-        choices = given[-2:]
-        return min(low for low, _ in choices), max(high for _, high in choices)
-    if op in ("neg", "abs", "div", "rem", "shift_right"):
-        size = min(sizes) if op == "rem" else sizes[0]
-        return -size, size
-    return _ALL_32_BITS if op in ("and", "or", "xor") and max(sizes) < 2**31 else _ALL_64_BITS
+    if node.op in ("query", "key"):
+        return 0, 2**30
+    return (-SMALL_NUMBER, SMALL_NUMBER) if node.kind == "int32" else LIMITS["int64"]
 
 
 def vector_types(nodes: Sequence[Node]) -> list[type]:
     """64-bit integers take twice the registers and divide slowly, so those that must fit in 32 bits get 32."""
-    ranges: list[Range] = []
-    types: list[type] = []
-    for node in nodes:
-        if node.kind in ("bool", "float"):
-            ranges.append((0, 1) if node.kind == "bool" else _ALL_64_BITS)
-            types.append(Mask if node.kind == "bool" else Vec)
-            continue
-        low, high = _range_of(node, [ranges[operand] for operand in node.operands])
-        fits = _ALL_32_BITS[0] <= low and high <= _ALL_32_BITS[1]
-        ranges.append((low, high) if fits else _ALL_32_BITS if node.kind == "int32" else _ALL_64_BITS)
-        types.append(Words if fits or node.kind == "int32" else Wide)
-    return types
+    lowest, highest = LIMITS["int32"]
+    return [
+        _TYPES.get(node.kind) or (Words if lowest <= low and high <= highest else Wide)
+        for node, (low, high) in zip(nodes, ranges_of(nodes, _range_of_leaf), strict=True)
+    ]
+
+
+@primitive
+def keep_denormals(b: Builder) -> None:
+    """Until this kernel returns."""
+    if TARGET.is_x86:
+        with b.goto_entry_block():
+            mode = b.alloca(I32)
+        b.store(I32(_X86_MODE_WITH_DENORMALS), mode)
+        intrinsic(b, "llvm.x86.sse.ldmxcsr", ir.VoidType(), mode)
+
+
+def _is_float(vector: ir.VectorType) -> bool:
+    return vector in (FLOATS, DOUBLES)
 
 
 def _converted(b: Builder, x: Any, target: ir.VectorType) -> Any:
     if x.type == target:
         return x
     if target == _MASK:
-        return (b.fcmp_unordered if x.type == FLOATS else b.icmp_signed)("!=", x, x.type(None))
-    if target == FLOATS:
-        return (b.uitofp if x.type == _MASK else b.sitofp)(x, FLOATS)
-    if x.type == FLOATS:
-        return emit_truncation(b, x, target)
+        return (b.fcmp_unordered if _is_float(x.type) else b.icmp_signed)("!=", x, x.type(None))
+    if _is_float(x.type):
+        return (
+            (b.fpext if target == DOUBLES else b.fptrunc)(x, target)
+            if _is_float(target)
+            else emit_truncation(b, x, target)
+        )
+    if _is_float(target):
+        return (b.uitofp if x.type == _MASK else b.sitofp)(x, target)
     return (b.zext if x.type == _MASK else b.sext if x.type == WORDS else b.trunc)(x, target)
 
 
 def _from_c_library(name: str) -> Callable[..., Any]:
     def emit(b: Builder, *operands: Any) -> Any:
-        result = FLOATS(ir.Undefined)
+        vector = operands[0].type
+        result, symbol = vector(ir.Undefined), name if vector == DOUBLES else f"{name}f"
         for lane in map(I32, range(LANES)):
-            entry = intrinsic(b, f"{name}f", F32, *[b.extract_element(x, lane) for x in operands])
+            entry = intrinsic(b, symbol, vector.element, *[b.extract_element(x, lane) for x in operands])
             result = b.insert_element(result, entry, lane)
         return result
 
@@ -81,7 +96,19 @@ def _from_c_library(name: str) -> Callable[..., Any]:
 
 
 def _from_llvm(name: str) -> Callable[..., Any]:
-    return lambda b, x: intrinsic(b, f"llvm.{name}.v{LANES}f32", FLOATS, x)
+    return lambda b, x: intrinsic(b, f"llvm.{name}.v{LANES}f{64 if x.type == DOUBLES else 32}", x.type, x)
+
+
+def _sigmoid(b: Builder, x: Any) -> Any:
+    one = constant(x.type, 1.0)
+    return b.fdiv(one, b.fadd(one, _of_floats("exp", x.type)(b, b.fneg(x))))
+
+
+def _place(b: Builder, index: Any, length: Any) -> Any:
+    """One that is out of range becomes the last."""
+    place = b.select(b.icmp_signed("<", index, index.type(None)), b.add(index, length), index)
+    last = b.sub(length, constant(length.type, 1))
+    return b.select(b.icmp_unsigned("<", place, last), place, last)
 
 
 def _extreme(comparison: str) -> Callable[..., Any]:
@@ -103,8 +130,10 @@ _OF_FLOATS: dict[str, Callable[..., Any]] = {
     "floor": _from_llvm("floor"),
     "round": _from_llvm("rint"),
     "rem": _from_c_library("fmod"),
-    **{name: _from_c_library(name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf")},
-    **precise.EMITTERS,
+    "sigmoid": _sigmoid,
+    "float16": lambda b, x: emit_rounded(b, FLOAT16, x),
+    "bfloat16": lambda b, x: emit_rounded(b, BFLOAT16, x),
+    "hides": lambda b, x: b.fcmp_ordered("==", x, constant(x.type, -math.inf)),
 }
 _OF_INTEGERS: dict[str, Callable[..., Any]] = {
     "neg": Builder.neg,
@@ -113,9 +142,12 @@ _OF_INTEGERS: dict[str, Callable[..., Any]] = {
     "mul": Builder.mul,
     "div": emit_quotient,
     "rem": emit_remainder,
+    "pow": emit_power,
     "min": lambda b, x, y: b.select(b.icmp_signed("<", x, y), x, y),
     "max": lambda b, x, y: b.select(b.icmp_signed(">", x, y), x, y),
     "abs": lambda b, x: b.select(b.icmp_signed("<", x, x.type(None)), b.neg(x), x),
+    "index": _place,
+    "place": _place,
     "not": lambda b, x: b.xor(x, _MASK([1] * LANES)),
     "and": Builder.and_,
     "or": Builder.or_,
@@ -125,31 +157,27 @@ _OF_INTEGERS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _of_floats(op: str, vector: ir.VectorType) -> Callable[..., Any]:
+    if op in _OF_FLOATS:
+        return _OF_FLOATS[op]
+    return precise.EMITTERS[op] if vector == FLOATS and op in precise.EMITTERS else _from_c_library(op)
+
+
 def _emit(op: str, result: ir.VectorType, b: Builder, *operands: Any) -> Any:
-    if op in ("convert", "detach"):
+    if op in ("convert", "detach", "divisor"):
         return _converted(b, operands[0], result)
+    if op == "exact":
+        return b.bitcast(operands[1], DOUBLES) if result == DOUBLES else operands[0]
     if op == "where":
         return b.select(operands[0], *[_converted(b, x, result) for x in operands[1:]])
-    if operands[0].type == FLOATS:
-        return b.fcmp_ordered(_COMPARISONS[op], *operands) if op in _COMPARISONS else _OF_FLOATS[op](b, *operands)
+    if _is_float(operands[0].type):
+        if op in _COMPARISONS:
+            return b.fcmp_ordered(_COMPARISONS[op], *operands)
+        return _of_floats(op, operands[0].type)(b, *operands)
     widest = max([result, *(x.type for x in operands)], key=lambda vector: vector.element.width)
     given = [_converted(b, x, widest) for x in operands]
     found = b.icmp_signed(_COMPARISONS[op], *given) if op in _COMPARISONS else _OF_INTEGERS[op](b, *given)
     return _converted(b, found, result)
-
-
-@inline
-def _exp_of_any_size(x: Vec) -> Vec:
-    half = exp(minimum(splat(88.0), x * splat(0.5)))
-    return half * half
-
-
-@inline
-def _sigmoid(x: Vec) -> Vec:
-    return splat(1.0) / (splat(1.0) + _exp_of_any_size(splat(0.0) - x))
-
-
-_HELPERS = {"exp": _exp_of_any_size, "sigmoid": _sigmoid, "tanh": tanh}
 
 
 def _primitive(result: Any, parameters: Sequence[type], emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -162,12 +190,18 @@ def _primitive(result: Any, parameters: Sequence[type], emit: Callable[..., Any]
 
 @functools.cache
 def step(op: str, result: type, operands: tuple[type, ...]) -> Callable[..., Any]:
-    return _HELPERS.get(op) or _primitive(result, operands, functools.partial(_emit, op, llvm_type_of(result)))
+    if op == "tanh" and result is Vec:
+        return tanh
+    return _primitive(result, operands, functools.partial(_emit, op, llvm_type_of(result)))
 
 
 @functools.cache
 def splat_integer(kind: type) -> Callable[..., Any]:
     return _primitive(kind, [int], lambda b, x: _converted(b, emit_splat(b, x), llvm_type_of(kind)))
+
+
+def doubles_of(number: float) -> Callable[..., Any]:
+    return _primitive(Doubles, [], lambda b: constant(DOUBLES, number))
 
 
 @functools.cache

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from heedful._core.checks import Shape, type_name
+from heedful._core.functions.dtypes import LIMITS
 from heedful._core.functions.operations import OPERATIONS, Arithmetic
 from heedful._core.functions.recorder import ConcreteUse, Recorder, Slice, Value
 from heedful._core.functions.symbols import Symbol
@@ -37,18 +37,23 @@ class _Constant(NamedTuple):
 class _Equations(Arithmetic):
     """A variable is `_Scalars`, a `Slice`, a `_Constant` or a captured array."""
 
+    nan_has_sign_zero = False
+
     def arrays_of(self, value: Any) -> Any:
         return arrays if arrays.is_array(value) else None
 
     def _slice(self, variable: Any) -> Slice:
         if isinstance(variable, _Scalars | _Constant):
             raise self.recorder.refusal("indexes an array that it has computed", "capture the array, or use jnp.where")
-        return variable if isinstance(variable, Slice) else self.recorder.capture(arrays, variable)
+        if isinstance(variable, Slice):
+            return variable
+        dtype = jax.dtypes.canonicalize_dtype(variable.dtype)
+        return self.recorder.capture(arrays, variable if variable.dtype == dtype else variable.astype(dtype))
 
     def entries(self, variable: Any, count: int = 1) -> Sequence[Symbol]:
         """Broadcast to this many, if there is only one."""
         if isinstance(variable, _Constant):
-            return [self.cast(variable.value.item(), self.recorder.kind_of(variable.value.dtype.name))] * count
+            return [self.cast(variable.value.item(), self.recorder.supported(variable.value.dtype.name))] * count
         if math.prod(variable.shape) > _MOST_ENTRIES:
             raise self.recorder.refusal_of_array(variable.shape)
         if not isinstance(variable, _Scalars):
@@ -56,22 +61,31 @@ class _Equations(Arithmetic):
             variable = _Scalars([self.index(whole, place) for place in places], variable.shape)
         return [*variable.entries] * (count if len(variable.entries) == 1 else 1)
 
-    def _elementwise(self, name: str, settings: Mapping[str, Any], kind: str, *given: Symbol) -> Symbol:
+    def _saturated(self, x: Symbol, dtype: str) -> Symbol:
+        """A float as an integer."""
+        (low, high), x = LIMITS[dtype], self.cast(x, self.promote(x.dtype_name, "float32"))
+        inside = self.cast(self.where(x == x, x, 0.0), dtype)
+        return self.where(x <= float(low), low, self.where(x >= float(high), high, inside))
+
+    def _elementwise(self, name: str, settings: Mapping[str, Any], dtype: str, *given: Symbol) -> Symbol:
         first = given[0]
         if name == "convert_element_type":
-            return self.cast(first, kind)
+            saturates = first.is_float and dtype in LIMITS and dtype != "bool"
+            return self._saturated(first, dtype) if saturates else self.cast(first, dtype)
         if name == "select_n":
             result = given[1]
             for case, choice in enumerate(given[2:], 1):
-                result = self.where(first if first.kind == "bool" else first == case, choice, result)
+                result = self.where(first if first.dtype_name == "bool" else first == case, choice, result)
             return result
         if name == "integer_pow":
             return first ** settings["y"] if settings["y"] >= 0 else 1.0 / first ** -settings["y"]
         if name == "clamp":
             return given[1].maximum(first).minimum(given[2])
-        if name == "div":
-            return first.div(given[1], rounding_mode=None if kind == "float" else "trunc")
-        if name == "abs" and kind == "float":  # JAX's slope at zero is one
+        if name == "div" and not first.is_float:
+            return self.where(given[1] == 0, -1, first.div(given[1], rounding_mode="trunc"))
+        if name == "rem" and not first.is_float:
+            return self.where(given[1] == 0, first, first.fmod(given[1]))
+        if name == "abs" and first.is_float:  # JAX's slope at zero is one
             return self.where(first >= 0, first, -first)
         if name == "round" and settings["rounding_method"] == jax.lax.RoundingMethod.AWAY_FROM_ZERO:
             return first.trunc() + first.sign() * (abs(first.frac()) >= 0.5)
@@ -88,11 +102,19 @@ class _Equations(Arithmetic):
         strides = iter([stride for size, stride in zip(source.shape, source.strides, strict=True) if size > 1])
         return source._replace(shape=shape, strides=tuple(next(strides) if size > 1 else 0 for size in shape))
 
-    def _window(self, variable: Any, starts: Mapping[int, Any], sizes: Shape, shape: Shape) -> Any:
+    def _window(self, variable: Any, starts: Mapping[int, Any], sizes: Shape, shape: Shape, filler: Any = None) -> Any:
+        """A start that is out of range is clamped; or with a `filler`, gives that."""
         source = self._slice(variable)
         for axis, size in enumerate(sizes):
-            if size < source.shape[axis]:
-                source = self.recorder.moved(source, axis, self.promoted([starts.get(axis, 0)], "int32")[0], size)
+            if size == source.shape[axis] and (filler is None or axis not in starts):
+                continue
+            start = starts.get(axis, 0)
+            start = self.cast(start, self.promote(start.dtype_name, "int32") if isinstance(start, Symbol) else "int32")
+            place = start.clamp(0, source.shape[axis] - size)
+            if filler is not None:
+                gap = (place != start).value, self.cast(np.asarray(filler).item(), source.dtype).value
+                source = source._replace(gaps=(*source.gaps, gap))
+            source = self.recorder.moved(source, axis, self.cast(place, "int32").value, size)
         return self._reshaped(source, shape)
 
     def _inlined(self, equation: Any, given: Sequence[Any]) -> list[Any]:
@@ -125,12 +147,13 @@ class _Equations(Arithmetic):
             return self._window(given[0], dict(enumerate(settings["start_indices"])), result.shape, result.shape)
         if name == "gather" and len(axes := settings["dimension_numbers"].start_index_map) == math.prod(given[1].shape):
             starts = dict(zip(axes, self.entries(given[1]), strict=True))
-            return self._window(given[0], starts, settings["slice_sizes"], result.shape)
+            filler = settings["fill_value"] if settings["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP else None
+            return self._window(given[0], starts, settings["slice_sizes"], result.shape, filler)
         if _RENAMED.get(name, name) not in (*OPERATIONS, "convert_element_type", "select_n", "integer_pow"):
             raise self.unknown(name)
-        count, kind = math.prod(result.shape), self.recorder.kind_of(result.dtype.name)
+        count, dtype = math.prod(result.shape), self.recorder.supported(result.dtype.name)
         columns = zip(*[self.entries(variable, count) for variable in given], strict=True)
-        return _Scalars([self._elementwise(name, settings, kind, *column) for column in columns], result.shape)
+        return _Scalars([self._elementwise(name, settings, dtype, *column) for column in columns], result.shape)
 
     def run(self, closed: ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
         jaxpr = closed.jaxpr
@@ -169,7 +192,7 @@ def _computed(jaxpr: Any, equation: Any, given: Sequence[Any]) -> list[Any]:
 
 def record(function: Callable[..., Any], recorder: Recorder, arguments: Sequence[Value], device: Any) -> Value:
     dialect = _Equations(recorder)
-    types = [jax.ShapeDtypeStruct((), jnp.float32 if x.kind == "float" else x.kind) for x in arguments]
+    types = [jax.ShapeDtypeStruct((), x.dtype) for x in arguments]
     try:  # JAX remembers a function's trace, and with it the values that it captured: so give it a new one
         closed, result = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*types)
     except jax.errors.TracerBoolConversionError as error:

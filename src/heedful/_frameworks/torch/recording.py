@@ -8,29 +8,30 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from heedful._core.functions.operations import Arithmetic
+from heedful._core.functions.dtypes import HALVES
+from heedful._core.functions.operations import Arithmetic, Rule
 from heedful._core.functions.recorder import Recorder, Slice, Value
 from heedful._core.functions.symbols import Symbol, first_symbol
 from heedful._frameworks import numpy as numpy_front
 from heedful._frameworks.torch import arrays
 
-_DTYPES = {
-    "bool": torch.bool,
-    "narrow": torch.int16,
-    "int32": torch.int32,
-    "int64": torch.int64,
-    "float": torch.float32,
-}
-_CASTS = {"bool": "bool", "int": "int32", "long": "int64"}
-_CASTS |= dict.fromkeys(("float", "double", "half", "bfloat16"), "float")
+_CASTS = {"byte": "uint8", "char": "int8", "short": "int16", "int": "int32", "long": "int64", "bool": "bool"}
+_CASTS |= {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
+_QUOTIENTS = "div", "divide", "true_divide"
+_WITH_NUMBER = *_QUOTIENTS, "mul", "multiply", "floor_divide", "pow"
 _FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
 _FILL_PLACES = {"full_like": 1, "new_tensor": 1, "new_full": 2}
+
+
+def _shortcut_for(exponent: float) -> str:
+    """These differ from `pow` at -0 and -inf."""
+    return "sqrt" if exponent == 0.5 else "rsqrt" if exponent == -0.5 else ""
 
 
 class _Tensors(Arithmetic):
     def __init__(self, recorder: Recorder, device: Any) -> None:
         super().__init__(recorder)
-        self.device = device
+        self.device, self.default_float = device, arrays.DTYPE_NAMES[torch.get_default_dtype()]
 
     def arrays_of(self, value: Any) -> Any:
         return arrays if isinstance(value, Tensor) else numpy_front if isinstance(value, np.ndarray) else None
@@ -38,12 +39,38 @@ class _Tensors(Arithmetic):
     def contents(self, operand: Any) -> Any:
         return operand if isinstance(operand, (torch.SymInt, torch.SymFloat)) else super().contents(operand)
 
-    def _kind_among(self, arguments: Sequence[Any], default: str) -> str:
+    def divide_integers(self, rule: Rule, left: Symbol, right: Symbol) -> Symbol:
+        return rule(self, left, self.apply("divisor", right))
+
+    def _dtype_among(self, arguments: Sequence[Any]) -> str:
+        """The first that they name or have; or "" if there is none."""
         for argument in arguments:
             if isinstance(argument, (torch.dtype, Tensor, Symbol)):
                 dtype = argument if isinstance(argument, torch.dtype) else argument.dtype
-                return self.recorder.kind_of(arrays.DTYPE_NAMES[dtype])
-        return default
+                return self.recorder.supported(arrays.DTYPE_NAMES[dtype])
+            if isinstance(argument, type) and argument in (bool, int, float):
+                return "bool" if argument is bool else "int64" if argument is int else "float64"
+        return ""
+
+    def _with_number(self, name: str, left: Any, right: Any) -> Symbol | None:
+        """The operations that PyTorch computes in another way if one operand is a Python number."""
+        is_reflected = isinstance(left, (int, float))
+        symbol, number = (right, left) if is_reflected else (left, right)
+        if not (isinstance(symbol, Symbol) and isinstance(number, (int, float))):
+            return None
+        if name == "pow":
+            shortcut = "" if is_reflected or not symbol.is_float else _shortcut_for(number)
+            return self.call(shortcut, [symbol], {}) if shortcut else None
+        if is_reflected and name in _QUOTIENTS:
+            return symbol.reciprocal() * number
+        if symbol.dtype_name in HALVES and not (is_reflected and name == "floor_divide"):  # it is not rounded first
+            return self.cast(self.call(name, [self.cast(symbol, "float32"), number], {}), symbol.dtype_name)
+        return None
+
+    def _embedding(self, index: Any, weight: Tensor) -> Symbol:
+        """It takes no negative index."""
+        index = self.cast(index, "int64")
+        return self.index(weight, self.where(index < 0, weight.shape[0], index))
 
     def call_function(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         name = "method_where" if function is Tensor.where else f"{function.__name__}"
@@ -53,18 +80,23 @@ class _Tensors(Arithmetic):
         if name in _CASTS:
             return self.cast(arguments[0], _CASTS[name])
         if name in ("to", "type", "type_as"):
-            own = self._kind_among(arguments[:1], "float")
-            kind = self._kind_among([*arguments[1:], *keywords.values()], own)
-            return arguments[0] if kind == own else self.cast(arguments[0], kind)
+            dtype = self._dtype_among([*arguments[1:], *keywords.values()])
+            if not dtype and name == "type":
+                raise self.unknown("type without a torch.dtype")
+            return arguments[0] if dtype in ("", self._dtype_among(arguments[:1])) else self.cast(arguments[0], dtype)
+        if name in _WITH_NUMBER and len(arguments) == 2 and not keywords:
+            result = self._with_number(name, *arguments)
+            if result is not None:
+                return result
         if name in _FILLS or name in _FILL_PLACES:
             given = [*arguments, *[value for key, value in keywords.items() if key in ("size", "fill_value", "data")]]
             fill = _FILLS[name] if name in _FILLS else given[_FILL_PLACES[name]]
-            return self.cast(fill, self._kind_among([keywords.get("dtype"), arguments[0]], "float"))
+            return self.cast(fill, self._dtype_among([keywords.get("dtype"), arguments[0]]))
         if name == "method_where":
             rest = [*arguments[1:], *[keywords[key] for key in ("condition", "other") if key in keywords]]
             return self.where(rest[0], arguments[0], rest[1])
         if name == "embedding" and keywords.get("padding_idx") is None and keywords.get("max_norm") is None:
-            return self.index(arguments[1], arguments[0])
+            return self._embedding(arguments[0], arguments[1])
         if name == "index":
             return self.index(arguments[0], tuple(arguments[1]))
         if name in ("min", "max") and not isinstance([*arguments, keywords.get("other")][1], (Tensor, Symbol)):
@@ -73,7 +105,7 @@ class _Tensors(Arithmetic):
 
     def attribute(self, symbol: Symbol, name: str) -> Any:
         if name == "dtype":
-            return _DTYPES[symbol.kind]
+            return getattr(torch, symbol.dtype_name)
         if name == "device":
             return self.device
         if name == "shape":

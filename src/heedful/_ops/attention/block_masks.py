@@ -3,6 +3,7 @@
 import math
 import numbers
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,20 @@ import numpy as np
 
 from heedful._core.arrays import Array, Arrays, indices
 from heedful._core.checks import check_array, check_sizes, type_name, with_rank
-from heedful._core.functions.block_mask import BLOCK, BlockMask
-from heedful._core.functions.language import Function
+from heedful._core.functions.block_mask import BLOCK, BlockMask, Origin
+from heedful._core.functions.language import INDICES, Function, in_single_precision, without_checks
 from heedful._core.functions.recorder import Recorder, UnsupportedFunction, Value
 from heedful._core.qkv import LONGEST_SEQUENCE
 from heedful._core.strides import ceil_div
 from heedful._frameworks import Framework, front_end
 from heedful._frameworks import numpy as numpy_front
-from heedful._ops.attention.functions import record, with_function
+from heedful._ops.attention.functions import index_sizes, record, with_function
+from heedful._ops.attention.mask_functions import mask_function, new_ticket, up_to_date, watch, zero_indices
+from heedful._ops.attention.snapshots import snapshot_of
 from heedful._ops.attention.spec import AttentionCall
-from heedful._ops.attention.summaries import summarize
+from heedful._ops.attention.summaries import Sizes, summarize
+
+_ON_DEVICES: weakref.WeakKeyDictionary[BlockMask, dict[Any, list[Array]]] = weakref.WeakKeyDictionary()
 
 
 def _frameworks_to_try(device: Any) -> list[str]:
@@ -47,21 +52,24 @@ def _record_in_any(names: list[str], mask_mod: Any, device: Any, zeros: list[str
     raise errors[0] from errors[-1] if len(errors) > 1 else errors[0].__cause__
 
 
-def _recorded(mask_mod: Any, device: Any, zeros: list[str]) -> tuple[Arrays, Function]:
+def _recorded(mask_mod: Any, device: Any, sizes: Sizes) -> tuple[Arrays, Function, Origin]:
     """One that captures no framework's arrays is kept in NumPy's, and serves them all."""
-    names = _frameworks_to_try(device)
+    names, zeros = _frameworks_to_try(device), zero_indices(sizes)
     arrays, recorder, result = _record_in_any(names, mask_mod, device, zeros)
-    captured = recorder.first_captured()
+    holder, captured = arrays, recorder.first_captured()
     if device is None and captured is None and not arrays.is_compiling():
-        arrays = numpy_front
+        holder = numpy_front
+        if recorder.uses_numpy and arrays.NAME == "torch":
+            arrays, recorder, result = _record_in_any(["numpy", "torch"], mask_mod, device, zeros)
         if "jax" in names:
             front_end("jax")  # which lets a jitted function take the mask
     elif arrays.NAME == "torch":
         device = arrays.xp.zeros(
             (), device=captured.device if device is None and captured is not None else device
         ).device
-    function = recorder.finish(result, arrays, arrays.xp.float32, device if arrays.NAME == "torch" else None)
-    return arrays, function._replace(floats=arrays.stop_gradient(function.floats))
+    snapshot, ticket = (None, None) if arrays.is_compiling() else (snapshot_of(mask_mod), new_ticket())
+    origin = Origin(mask_mod, arrays.NAME, device, recorder.python_numbers(), snapshot, ticket)
+    return holder, mask_function(holder, recorder, result, device, dict(zip(INDICES, sizes, strict=True))), origin
 
 
 def block_mask(
@@ -77,7 +85,7 @@ def block_mask(
 
     Args:
         mask_mod: (b, h, i, j) -> bool, True to keep the pair: scalar code in PyTorch's, JAX's or NumPy's operations,
-            which may index arrays that it captures. The mask keeps their values as they are now.
+            which may index arrays that it captures. If those change, a call with the mask raises.
         batch, heads: how many there are, with the batch flattened; or None if the mask is the same for all.
         q_length, k_length: of the calls that it is for.
         device: where to keep it. The default is that of the arrays that the function captures, or else the CPU.
@@ -89,16 +97,20 @@ def block_mask(
         if not 0 <= int(length) <= LONGEST_SEQUENCE:
             raise ValueError(f"{name} must be from 0 to {LONGEST_SEQUENCE}, got {length}")
     sizes = int(batch or 1), int(heads or 1), int(q_length), int(k_length)
-    zeros = [name for name, size in (("sample", sizes[0]), ("head", sizes[1])) if size == 1]
-    arrays, function = _recorded(mask_mod, device, zeros)
-    parts = [summarize(arrays, function, sizes, (BLOCK, BLOCK)), function.floats, function.integers]
+    arrays, function, origin = _recorded(mask_mod, device, sizes)
+    blocks = summarize(arrays, function, sizes, (BLOCK, BLOCK))
     if arrays.NAME == "jax" and device is not None:
-        parts = sys.modules["jax"].device_put(parts, device)
-    return BlockMask(parts[0], parts[1], parts[2], function.text, (BLOCK, BLOCK), sizes[2], sizes[3])
+        blocks = sys.modules["jax"].device_put(blocks, device)
+    text, floats, integers = function
+    mask = BlockMask(blocks, floats, integers, text, (BLOCK, BLOCK), sizes[2], sizes[3], origin)
+    if origin.ticket is not None and "torch" in _frameworks_to_try(device):
+        watch(mask, int(origin.ticket))
+    return mask
 
 
-def _from_pytorch(arrays: Framework, mask: Any, q: Array) -> BlockMask:
+def _from_pytorch(arrays: Framework, mask: Any, call: AttentionCall) -> BlockMask:
     """As in FlexAttention, its function is read at each call."""
+    q = call.q
     xp, device, (height, width), (queries, keys) = arrays.xp, arrays.device_of(q), mask.BLOCK_SIZE, mask.seq_lengths
     rows, columns = ceil_div(queries, height), ceil_div(keys, width)
 
@@ -115,8 +127,20 @@ def _from_pytorch(arrays: Framework, mask: Any, q: Array) -> BlockMask:
     full = listed(mask.full_kv_num_blocks, mask.full_kv_indices) if has_full else xp.zeros_like(partial)
     blocks = xp.stack(xp.broadcast_arrays(partial | full, full), axis=-1).flatten(-2)
     recorder, result = record(arrays, "mask_mod", mask.mask_mod, device)
-    text, floats, integers = recorder.finish(result, arrays, xp.float32, device)
-    return BlockMask(blocks, arrays.stop_gradient(floats), integers, text, (height, width), queries, keys)
+    text, floats, integers = mask_function(arrays, recorder, result, device, index_sizes(call))
+    return BlockMask(blocks, floats, integers, text, (height, width), queries, keys)
+
+
+def _beside(arrays: Any, mask: BlockMask, q: Array) -> list[Array]:
+    """Its arrays, in q's framework and on q's device."""
+    parts = mask._blocks, mask._floats, mask._integers
+    if arrays.NAME == "torch" and not q.is_cpu and not arrays.is_traced() and isinstance(mask._blocks, np.ndarray):
+        copies = _ON_DEVICES.setdefault(mask, {})  # each copy from the host would wait for the device
+        if q.device not in copies:
+            with sys.modules["torch"].inference_mode(False):  # a later call may train
+                copies[q.device] = [arrays.from_numpy(x, q) for x in parts]
+        return copies[q.device]
+    return [arrays.from_numpy(x, q) if isinstance(x, np.ndarray) else check_array(arrays, "mask", x, q) for x in parts]
 
 
 def is_block_mask(mask: Any) -> bool:
@@ -131,17 +155,18 @@ def with_block_mask(arrays: Framework, call: AttentionCall, mask: Any) -> Attent
     if not isinstance(mask, BlockMask):
         if arrays.NAME != "torch":
             raise TypeError(f"mask must be for {arrays.KIND}, as q is, got PyTorch's BlockMask; use heedful.block_mask")
-        mask = _from_pytorch(arrays, mask, q)
+        mask = _from_pytorch(arrays, mask, call)
     samples, heads = mask.shape[:2]
     if samples not in (1, math.prod(batch)) or heads not in (1, q.shape[-3]):
         raise ValueError(
             f"mask must be a block mask for a batch of {math.prod(batch)} and {q.shape[-3]} heads, got one for "
             f"{samples} and {heads}; make one with these sizes, or with None where it is the same for all"
         )
-    blocks, floats, integers = [
-        arrays.from_numpy(x, q) if isinstance(x, np.ndarray) else check_array(arrays, "mask", x, q)
-        for x in (mask._blocks, mask._floats, mask._integers)
-    ]
+    blocks, floats, integers = _beside(arrays, mask, q)
+    blocks, function = up_to_date(arrays, mask, blocks, Function(mask._text, floats, integers))
+    if arrays.NAME == "jax":  # the mask may be another framework's. JAX raises nothing, and may lack 64 bits
+        text = without_checks(function.text)
+        function = function._replace(text=text if arrays.has_int64() else in_single_precision(text))
     blocks = blocks.reshape((*(batch if samples > 1 else (1,) * len(batch)), *blocks.shape[1:]))
     call = call._replace(blocks=blocks, block_shape=mask._block_shape)
-    return with_function(arrays, call, "mask", Function(mask._text, floats, integers))
+    return with_function(arrays, call, "mask", function)

@@ -4,7 +4,7 @@ import math
 
 from heedful._core import dropout
 from heedful._core.arrays import Array, Arrays
-from heedful._ops.attention.functions import kept_pairs, modified_scores
+from heedful._ops.attention.functions import kept_pairs, modified_scores, with_mask_faults
 from heedful._ops.attention.spec import AttentionCall, SoftmaxOutputs
 from heedful._ops.attention.visibility import Places, in_reach, intersect, places, without_unreachable
 
@@ -50,9 +50,9 @@ def final_scores(arrays: Arrays, call: AttentionCall, at: Places, reach: Array, 
         scores = scores - _per_query(arrays, call.alibi, at) * distance
     if call.bias is not None:
         scores = scores + widen(arrays, call.bias)
-    if call.score_mod:
-        scores = modified_scores(arrays, call, at, scores, visible)
-    return scores if visible is None else xp.where(visible, scores, -math.inf)
+    if visible is not None:
+        scores = with_mask_faults(arrays, call, at, xp.where(visible, scores, -math.inf))
+    return modified_scores(arrays, call, at, scores) if call.score_mod else scores
 
 
 def softmax(arrays: Arrays, logits: Array) -> tuple[Array, Array]:

@@ -102,7 +102,9 @@ def _function_problems(name: str, text: str, tables: Sequence[Array], kind: str)
         yield f"{name} and its tables must be given together"
     elif text:
         nodes = parse(text)
-        if nodes[-1].kind != kind or sum(node.op == "score" for node in nodes) != (kind == "float"):
+        if nodes[-1].kind != kind or [node.kind for node in nodes if node.op == "score"] != ["float"] * (
+            kind == "float"
+        ):
             yield f"{name} must take {'a' if kind == 'float' else 'no'} score, and give a {kind}"
         for table in tables:
             yield from outside(f"the length of {name}'s tables", table.shape[-1], 1, LONGEST_TABLE)

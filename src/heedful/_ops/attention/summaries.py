@@ -8,6 +8,7 @@ import numpy as np
 from heedful._core.arrays import Array, Arrays, indices
 from heedful._core.checks import with_rank
 from heedful._core.functions.evaluation import evaluate_on_tables
+from heedful._core.functions.faults import fault_function
 from heedful._core.functions.language import Function, parse
 from heedful._core.strides import ceil_div
 from heedful._frameworks import numpy as numpy_front
@@ -44,21 +45,27 @@ def _summarize_in_pieces(arrays: Arrays, function: Function, sizes: Sizes, block
     piece_columns = min(columns, room)
     piece_rows = min(rows, room // piece_columns)
     down, across = ceil_div(rows, piece_rows), ceil_div(columns, piece_columns)
-    nodes = parse(function.text)
+    nodes, fault_nodes = parse(function.text), fault_function(function.text)
     tables = {"floats": with_rank(function.floats, 4), "integers": with_rank(like, 4)}
 
     def along(axis: int, count: int) -> Array:
         return with_rank(indices(arrays, count, like), 4, trailing=3 - axis)
+
+    def in_blocks(test: Any, pairs: Array) -> Array:
+        pairs = xp.broadcast_to(pairs, (*pairs.shape[:-2], piece_rows * height, piece_columns * width))
+        pairs = pairs.reshape((*pairs.shape[:-2], piece_rows, height, piece_columns, width))
+        return test(test(pairs, axis=-3), axis=-1)
 
     def summarize_piece(index: Any) -> Array:
         # Past its end, the last block repeats its last row or column.
         query = (along(2, piece_rows * height) + index // across * piece_rows * height).clip(None, queries - 1)
         key = (along(3, piece_columns * width) + index % across * piece_columns * width).clip(None, keys - 1)
         arguments = {"sample": along(0, batch), "head": along(1, heads), "query": query, "key": key}
-        kept = evaluate_on_tables(arrays, nodes, arguments, tables)
-        kept = xp.broadcast_to(kept, (*kept.shape[:-2], piece_rows * height, piece_columns * width))
-        kept = kept.reshape((*kept.shape[:-2], piece_rows, height, piece_columns, width))
-        flags = xp.stack([test(test(kept, axis=-3), axis=-1) for test in (xp.any, xp.all)], axis=-1)
+        maybe = surely = evaluate_on_tables(arrays, nodes, arguments, tables)
+        if fault_nodes is not None:  # a block with a fault is partial, so that a call looks at it
+            faults = evaluate_on_tables(arrays, fault_nodes, arguments, tables)
+            maybe, surely = maybe | faults, surely & ~faults
+        flags = xp.stack([in_blocks(xp.any, maybe), in_blocks(xp.all, surely)], axis=-1)
         return xp.broadcast_to(flags, (batch, heads, piece_rows, piece_columns, 2))
 
     with arrays.exact_arithmetic(like):

@@ -3,8 +3,10 @@
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.runtime.jobs import Callee, Operand
 from heedful._cpu.runtime.runner import call_kernel
-from heedful._cpu.simd.memory import Floats, Longs
+from heedful._cpu.simd.memory import Floats, Ints, Longs
 from heedful._cpu.simd.records import address_of_record
+from heedful._cpu.simd.vectors import Vec, lane_maximum, lane_numbers, signed_to_floats
+from heedful._cpu.target import LANES
 from heedful._ops.attention.cpu.job import AttentionJob, BackwardJob
 from heedful._ops.attention.cpu.workspace import RoutineArguments, Tile, Workspace, sample_address
 
@@ -32,6 +34,15 @@ def _call(job: AttentionJob, work: Workspace, tile: Tile, routine: Callee, float
     a.row_count, a.width, a.queries, a.heads = tile.count, tile.width, tile.queries, tile.head_indices
     a.key_count, a.keys = work.seen.count, work.block.slot_keys + work.seen.first
     call_kernel(routine, address_of_arguments(a))
+
+
+@helper
+def note_fault(address: int, is_faulty: Vec, queries: Ints, key: int) -> None:
+    """`is_faulty` is 1 or 0 for a vector of queries. A pair is one word, so that threads cannot mix theirs."""
+    last = lane_maximum(is_faulty * signed_to_floats(lane_numbers()))
+    for lane in range(LANES):
+        if lane == last:
+            Longs(address)[0] = 1 + (queries[lane] << 32) + key
 
 
 @inline

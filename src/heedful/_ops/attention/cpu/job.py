@@ -10,6 +10,7 @@ from heedful._ops.attention.spec import SIGNATURE
 
 BLOCK_KEYS = 96  # a multiple of every LANES; its scores and a tile's queries fit in the first-level cache
 STEP_KEYS = 32  # the decoding kernel's block
+FAULTY = 0.5  # a mask routine's verdict on a pair with a fault. 0 hides, and 1 keeps
 
 
 class AttentionJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs)):
@@ -48,6 +49,7 @@ class AttentionJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs)):
     last_mask_integer: int = 0
     cell_queries: int = 1  # the block mask's block shape
     cell_keys: int = 1
+    faults: Operand  # (2,): for the score and the mask function, 0 or a visible pair at which it has a fault
     extension: Extension = NO_EXTENSION  # for an operation that walks the keys in its own way
 
 

@@ -8,10 +8,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from heedful._core.functions.language import needed_for, table_of
+from heedful._core.functions.language import FUNCTIONS_OF_A_FLOAT, needed_for, table_of
 from heedful._cpu.simd import steps, tables, vectors
 from heedful._cpu.simd.memory import Floats, Longs
 from heedful._cpu.target import LANES, PANEL
+from heedful._ops.attention.cpu.calling import note_fault
 from heedful._ops.attention.cpu.job import BLOCK_KEYS
 from heedful._ops.attention.cpu.routines import Routine, routine_for
 from heedful._ops.attention.cpu.workspace import RoutineArguments
@@ -25,6 +26,11 @@ _ARGUMENTS = {
     "key": "load_words(a.keys, slot)",
     "score": "load(scores, index)",
 }
+# Kernels flush denormals to zero. These can make one, or turn one into a number that matters. `tanh` does neither.
+_WITH_TAILS = {*FUNCTIONS_OF_A_FLOAT, "pow"} - {"tanh"}
+_NOTE = (
+    "if not all_lanes(faults == splat(0.0)) and a.fault: note_fault(a.fault, faults, a.queries + lane, a.keys[slot])"
+)
 _SOURCE = """
 def routine(a: RoutineArguments) -> None:
     floats = Table(a.floats, a.float_stride, a.last_float)
@@ -49,7 +55,9 @@ class _Lowering:
         self.routine, self.nodes, self.types = routine, routine.nodes, steps.vector_types(routine.nodes)
         self.names: dict[str, Any] = {**vars(vectors), **vars(tables), "Floats": Floats, "Longs": Longs}
         self.names |= {"LANES": LANES, "PANEL": PANEL, "RoutineArguments": RoutineArguments, "__name__": __name__}
+        self.names["note_fault"] = note_fault
         self.results = [*routine.stores.values(), *(node for pair in routine.scatters for node in pair)]
+        self.results += [] if routine.fault is None else [routine.fault]
         self.levels: dict[int, int] = {}
         for index in needed_for(self.nodes, self.results):
             inherited = [self.levels[operand] for operand in self.nodes[index].operands]
@@ -66,7 +74,10 @@ class _Lowering:
         if op in _ARGUMENTS or op == "panel":
             return _ARGUMENTS.get(op, f"load({detail}, index)")
         if op in ("read", "read_tangent"):
-            return f"read_{table_of(kind)}({table_of(kind) if op == 'read' else 't_floats'}, {given[0]})"
+            entries = f"read_{table_of(kind)}({table_of(kind) if op == 'read' else 't_floats'}, {given[0]})"
+            return self.call(steps.step("convert", own, (vectors.Vec,)), entries) if kind == "double" else entries
+        if op == "literal" and kind == "double":
+            return self.call(steps.doubles_of(float(detail)))
         if op == "literal":
             self.names[f"literal{index}"] = float(detail) if kind == "float" else int(detail)
             scalar = f"literal{index}"
@@ -82,6 +93,8 @@ class _Lowering:
 
     def source(self) -> str:
         once, by_query, by_key, by_pair = (list(self.at_level(level)) for level in range(4))
+        if any(self.nodes[index].op in _WITH_TAILS for index in self.levels):
+            once.insert(0, self.call(steps.keep_denormals))
         read_by_pairs = {
             x for index, level in self.levels.items() if level == _BY_PAIR for x in self.nodes[index].operands
         }
@@ -91,6 +104,8 @@ class _Lowering:
             by_key.append(self.call(keep, f"row{index}", "slot", f"v{index}"))
             by_pair.insert(0, f"v{index} = {self.call(spread, f'row{index}', 'slot')}")
         by_pair += [f"store({panel}, index, v{index})" for panel, index in self.routine.stores.items()]
+        if self.routine.fault is not None:
+            by_pair += [f"faults = select(is_row & v{self.routine.fault}, splat(1.0), splat(0.0))", _NOTE]
 
         after_keys = []
         scatter = "if d_floats.address: add_to_floats(d_floats, v{}, select(is_row, {}, splat(0.0)))"

@@ -8,6 +8,8 @@ import numpy as np
 
 from heedful._core import dropout
 from heedful._core.arrays import Array
+from heedful._core.functions.faults import ERRORS, report_of
+from heedful._core.functions.language import has_checks
 from heedful._core.operands import ArrayType
 from heedful._core.operation import Wanted
 from heedful._core.signature import Takes
@@ -179,12 +181,21 @@ def plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: Pac
         chunks = min(chunks, ceil_div(wanted_items, work.problems // call.sequences))
         items = work.problems * chunks
     results = forward_results(call, wanted, work, items, splits)
+    if has_checks(call.score_mod) or has_checks(call.mask_mod):
+        results["faults"] = result((2,), "int64", zeroed=True)
     job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
     # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
     kernel = DECODE if work.rows <= DECODE_ROWS and "stats" not in wanted else FORWARD[product_for(call.q.dtype)]
     kernel = SINGLE_FORWARD if _is_single(call, work) else kernel
     item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
     return Program([Stage(kernel, job.replace(k_length=RUN_TIME_LENGTH), items * splits, item_flops)], results, threads)
+
+
+def _raise_faults(call: AttentionCall, faults: Array) -> None:
+    for name, pair in zip(("score_mod", "mask_mod"), faults.tolist(), strict=True):
+        if pair:
+            error, message = report_of(name, getattr(call, name))
+            raise ERRORS[error](message.format(*divmod(pair - 1, 2**32)))
 
 
 def tiled_stage(call: AttentionCall, threads: int, **operands: str) -> Stage:
@@ -306,4 +317,12 @@ def plan_summary(
     return Program([stage], {"blocks": result((batch, heads, rows, 2 * columns), "bool")}, threads)
 
 
-PLANS = Plans(SIGNATURE, plan_forward, _plan_backward, _packing, growing_axis="keys", tangents=_plan_tangents)
+PLANS = Plans(
+    SIGNATURE,
+    plan_forward,
+    _plan_backward,
+    _packing,
+    growing_axis="keys",
+    tangents=_plan_tangents,
+    raise_faults=_raise_faults,
+)

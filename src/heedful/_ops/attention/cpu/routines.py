@@ -7,14 +7,17 @@ import math
 from typing import NamedTuple
 
 from heedful._core.functions.derivatives import Extension
-from heedful._core.functions.language import Node, needed_for, parse
+from heedful._core.functions.faults import add_fault
+from heedful._core.functions.language import FLOAT_KINDS, Node, needed_for, parse
 from heedful._core.functions.symbols import Symbol
+from heedful._ops.attention.cpu.job import FAULTY
 
 
 class Routine(NamedTuple):
     nodes: list[Node]  # beside the language's own, they may be a `literal`, a `panel` or a `read_tangent`
     stores: dict[str, int]  # the node that goes into each of these panels
     scatters: list[tuple[int, int]]  # the nodes of an offset, and of what is added to the table's gradient there
+    fault: int | None = None  # the node that tells whether a visible pair has a fault
 
 
 class _Writer(Extension):
@@ -22,22 +25,31 @@ class _Writer(Extension):
         super().__init__(parse(text))
         self.result, used = self.at(len(self.nodes) - 1), needed_for(self.nodes, [len(self.nodes) - 1])
         self.score = next((index for index, node in enumerate(self.nodes) if node.op == "score"), -1)
-        self.reads = [index for index in used if self.nodes[index][:2] == ("read", "float")]
+        self.reads = [
+            index for index in used if self.nodes[index].op == "read" and self.nodes[index].kind in FLOAT_KINDS
+        ]
 
     def panel(self, name: str) -> Symbol:
-        return self.symbol(self.recorder.add("panel", "float", detail=name))
+        return self.symbol(self.recorder.add("panel", "float32", detail=name))
 
     def offset_of(self, read: int) -> int:
         return self.nodes[read].operands[0]
 
     def input_tangents(self) -> dict[int, Symbol]:
-        offsets = {read: self.at(self.offset_of(read)).value for read in self.reads}
-        reads = {read: self.symbol(self.recorder.add("read_tangent", "float", x)) for read, x in offsets.items()}
-        return {self.score: self.panel("t_scores"), **reads}
+        tangents = {self.score: self.panel("t_scores")}
+        for read in self.reads:
+            tangent = self.symbol(self.recorder.add("read_tangent", "float32", self.at(self.offset_of(read)).value))
+            tangents[read] = self.cast(tangent, self.at(read).dtype_name)
+        return tangents
+
+    def fault(self) -> Symbol | None:
+        node = add_fault(self.nodes, self.result.value.node)
+        return None if node is None else self.at(node)
 
     def gradients(self, upstream: Symbol) -> list[Symbol]:
         """Of the score, and then of each read."""
-        return [upstream * self.tangent(self.result, {x: self.cast(1.0, "float")}) for x in (self.score, *self.reads)]
+        seeds = [{x: self.cast(1.0, self.at(x).dtype_name)} for x in (self.score, *self.reads)]
+        return [upstream * self.tangent(self.result, seed) for seed in seeds]
 
     def routine(self, stores: dict[str, Symbol], added: list[Symbol] | None = None) -> Routine:
         scatters = [(self.offset_of(read), x.value.node) for read, x in zip(self.reads, added or [], strict=False)]
@@ -45,11 +57,14 @@ class _Writer(Extension):
 
 
 def _mask(w: _Writer) -> Routine:
-    return w.routine({"results": w.cast(w.result, "float")})
+    verdict, fault = w.cast(w.result, "float32"), w.fault()
+    return w.routine({"results": verdict if fault is None else w.where(fault, FAULTY, verdict)})
 
 
 def _scores(w: _Writer) -> Routine:
-    return w.routine({"results": w.where(w.at(w.score) == -math.inf, -math.inf, w.result)})  # hidden stays hidden
+    is_hidden, fault = w.at(w.score) == -math.inf, w.fault()
+    routine = w.routine({"results": w.where(is_hidden, -math.inf, w.result)})
+    return routine if fault is None else routine._replace(fault=(fault & ~is_hidden).value.node)
 
 
 def _gradients(w: _Writer) -> Routine:

@@ -10,6 +10,8 @@ from heedful._cpu.simd.functions import INFINITY, tanh
 from heedful._cpu.simd.rows import copy, transpose
 from heedful._cpu.simd.vectors import (
     absolute,
+    all_lanes,
+    lane_numbers,
     load,
     load_words,
     select,
@@ -21,8 +23,8 @@ from heedful._cpu.simd.vectors import (
 )
 from heedful._cpu.target import LANES, PANEL
 from heedful._ops.attention.cpu.blocks import seen_span
-from heedful._ops.attention.cpu.calling import call_score_routine
-from heedful._ops.attention.cpu.job import AttentionJob
+from heedful._ops.attention.cpu.calling import call_score_routine, note_fault
+from heedful._ops.attention.cpu.job import FAULTY, AttentionJob
 from heedful._ops.attention.cpu.tiles import read_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace
 
@@ -47,6 +49,17 @@ def _apply_pairs(work: Workspace, tile: Tile, is_bias: bool) -> None:
         for lane in range(0, tile.width, LANES):
             score, pair = load(scores, lane), load(pairs, lane)
             store(scores, lane, select(pair == hides, splat(-INFINITY), score + pair if is_bias else score))
+
+
+@helper
+def _add_bias_to_unmasked(work: Workspace, tile: Tile) -> None:
+    """A bias of +inf or NaN must not bring back what the mask has hidden."""
+    keys, hidden = work.block.slot_keys + work.seen.first, splat(-INFINITY)
+    for slot in range(work.seen.count):
+        scores, pairs = work.scores + slot * PANEL, work.pairs + (keys[slot] - keys[0]) * PANEL
+        for lane in range(0, tile.width, LANES):
+            score, bias = load(scores, lane), load(pairs, lane)
+            store(scores, lane, select(score == hidden, hidden, select(bias == hidden, hidden, score + bias)))
 
 
 @helper
@@ -87,6 +100,19 @@ def _apply_verdicts(work: Workspace, tile: Tile) -> None:
 
 
 @helper
+def _note_mask_faults(job: AttentionJob, work: Workspace, tile: Tile) -> None:
+    keys, zero = work.block.slot_keys + work.seen.first, splat(0.0)
+    for lane in range(0, tile.width, LANES):
+        is_row = lane_numbers() + splat_word(lane) < splat_word(tile.count)
+        for slot in range(work.seen.count):
+            index = slot * PANEL + lane
+            is_faulty = select(is_row & (load(work.seen.kept, index) == splat(FAULTY)), splat(1.0), zero)
+            is_faulty = select(load(work.scores, index) == splat(-INFINITY), zero, is_faulty)
+            if not all_lanes(is_faulty == zero):
+                note_fault(job.faults.address + job.faults.column_stride, is_faulty, tile.queries + lane, keys[slot])
+
+
+@helper
 def read_pairs(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand) -> None:
     """Fill `work.pairs` from a bias, or its tangent."""
     first, span = seen_span(work)
@@ -102,14 +128,20 @@ def finish_scores(job: AttentionJob, work: Workspace, tile: Tile) -> None:
         _subtract_distances(work, tile)
     if work.seen.partly_masked:
         _apply_pairs(work, tile, False)
-    if job.blocks.given and work.seen.has_verdicts:
-        _apply_verdicts(work, tile)
     if job.bias.given:
         read_pairs(job, work, tile, job.bias)
-        _apply_pairs(work, tile, True)
+        if work.seen.partly_masked:
+            _add_bias_to_unmasked(work, tile)
+        else:
+            _apply_pairs(work, tile, True)
     _hide_outside_window(work, tile)
+    if job.blocks.given and work.seen.has_verdicts:
+        _apply_verdicts(work, tile)
+        if job.faults.given:
+            _note_mask_faults(job, work, tile)
     if job.score_floats.given:
         if work.differentiates:
             copy(work.unmodified, work.scores, work.seen.count * PANEL)
         work.routine.scores = work.routine.results = work.scores
+        work.routine.fault = job.faults.address if job.faults.given else 0
         call_score_routine(job, work, tile, job.score_routine)

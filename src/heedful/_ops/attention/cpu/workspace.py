@@ -143,6 +143,7 @@ class RoutineArguments(Record):
     d_scores: Floats
     t_d_scores: Floats
     results: Floats
+    fault: int  # where to note one, or 0
 
 
 @record

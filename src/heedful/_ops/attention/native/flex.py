@@ -3,7 +3,7 @@
 import functools
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from torch.nn.attention import flex_attention as flex
 
 from heedful._core.functions.block_mask import BLOCK
 from heedful._core.functions.evaluation import evaluate
-from heedful._core.functions.language import INDICES, parse
+from heedful._core.functions.faults import fault_function
+from heedful._core.functions.language import FLOAT_KINDS, INDICES, Node, has_checks, parse
 from heedful._core.operation import Wanted
 from heedful._core.signature import Takes
 from heedful._core.strides import ceil_div
 from heedful._frameworks.torch import arrays
+from heedful._ops.attention import reference
 from heedful._ops.attention.native.in_torch import one_batch_axis
 from heedful._ops.attention.spec import FUNCTION_FIELDS, SIGNATURE, AttentionCall
 
@@ -49,23 +51,33 @@ def flex_mask(live: Tensor, full: Tensor, **settings: Any) -> flex.BlockMask:
     return flex.BlockMask.from_kv_blocks(lists[0], lists[1], lists[2], lists[3], **settings)
 
 
-def _scalar_code(text: str, floats: Tensor, integers: Tensor) -> Callable[..., Tensor]:
-    """A function of (b, h, i, j) and, last, any score."""
-    nodes, sources = parse(text), {}
+def _scalar_code(nodes: Sequence[Node], floats: Tensor, integers: Tensor) -> Callable[..., Tensor]:
+    """A function of (b, h, i, j) and, last, any score. Only a `visible` pair gives a table a gradient."""
+    sources = {}
     for index, node in enumerate(nodes):
-        table = (floats if node.kind == "float" else integers).reshape(-1)
+        table = (floats if node.kind in FLOAT_KINDS else integers).reshape(-1)
         if node.op == "number":
             sources[index] = table.detach()[-1 - int(node.detail)].clone()
         elif node.op == "read":  # FlexAttention differentiates only a tensor that is indexed once
             sources[index] = table.clone() if table.requires_grad else table
 
-    def fetch(index: int, offsets: Tensor | None) -> Tensor:
-        return sources[index] if offsets is None else sources[index][offsets]
+    def function(*given: Tensor, visible: Tensor | None = None) -> Tensor:
+        def fetch(index: int, offsets: Tensor | None) -> Tensor:
+            if offsets is None:
+                return sources[index]
+            entry = sources[index][offsets]
+            return (
+                entry if visible is None or not sources[index].requires_grad else entry.where(visible, entry.detach())
+            )
 
-    def function(*given: Tensor) -> Tensor:
-        return evaluate(arrays, nodes, dict(zip((*INDICES, "score"), given, strict=False)), fetch, torch.float32)
+        return evaluate(arrays, nodes, dict(zip((*INDICES, "score"), given, strict=False)), fetch)
 
     return function
+
+
+def _fault_code(text: str, floats: Tensor, integers: Tensor) -> Callable[..., Tensor] | None:
+    nodes = fault_function(text)
+    return None if nodes is None else _scalar_code(nodes, floats.detach(), integers)
 
 
 def _offset(call: AttentionCall) -> int:
@@ -89,7 +101,17 @@ def _score_mod(call: AttentionCall) -> Callable[..., Tensor]:
         None if x is None else one_batch_axis(x, batch).expand(math.prod(batch), *pairs)
         for x in (call.bias, call.mask, call.key_mask, call.alibi)
     ]
-    own = _scalar_code(call.score_mod, call.score_floats, call.score_integers) if call.score_mod else None
+    own = trial = None
+    if call.score_mod:
+        nodes = parse(call.score_mod)
+        own = _scalar_code(nodes, call.score_floats, call.score_integers)
+        if any([arrays.requires_gradient(x) for x in SIGNATURE.arrays(call).values()]):  # noqa: C419
+            trial = _scalar_code(nodes, call.score_floats.detach(), call.score_integers)
+    score_fault = _fault_code(call.score_mod, call.score_floats, call.score_integers)
+    mask_fault = _fault_code(call.mask_mod, call.mask_floats, call.mask_integers)
+    if mask_fault is not None:
+        height, width = call.block_shape
+        full = one_batch_axis(call.blocks, batch)[..., 1::2].expand(math.prod(batch), pairs[0], -1, -1).contiguous()
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         score, visible = score.float(), _in_window(call, i, i, j, j)
@@ -102,9 +124,16 @@ def _score_mod(call: AttentionCall) -> Callable[..., Tensor]:
             visible = visible & (score != -math.inf)
         for flags in mask, key_mask:
             visible = visible if flags is None else visible & flags[b, h, i, j]
+        fault = None if mask_fault is None else visible & mask_fault(b, h, i, j) & ~full[b, h, i // height, j // width]
+        if score_fault is not None:
+            own_fault = visible & score_fault(b, h, i, j, score.detach())
+            fault = own_fault if fault is None else fault | own_fault
+        if trial is not None:  # where the function itself hides a pair, its slopes may be NaN
+            visible = visible & (trial(b, h, i, j, score.detach()) != -math.inf)
         if own is not None:
-            score = own(b, h, i, j, torch.where(visible, score, 0.0))
-        return torch.where(visible, score, -math.inf)
+            score = own(b, h, i, j, torch.where(visible, score, 0.0), visible=visible)
+        score = torch.where(visible, score, -math.inf)
+        return score if fault is None else torch.where(fault, math.nan, score)
 
     return score_mod
 
@@ -118,8 +147,12 @@ def _block_mask(call: AttentionCall) -> flex.BlockMask:
     if call.blocks is not None:
         blocks = one_batch_axis(call.blocks, tuple(call.q.shape[:-3]))
         live = live & blocks[..., ::2]
-        full, own = live & blocks[..., 1::2], _scalar_code(call.mask_mod, call.mask_floats, call.mask_integers)
-        mask_mod = lambda b, h, i, j: own(b, h, i, j)  # noqa: E731  # FlexAttention counts its parameters
+        full, own = live & blocks[..., 1::2], _scalar_code(parse(call.mask_mod), call.mask_floats, call.mask_integers)
+        fault = _fault_code(call.mask_mod, call.mask_floats, call.mask_integers)
+
+        def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return own(b, h, i, j) if fault is None else own(b, h, i, j) | fault(b, h, i, j)
+
     return flex_mask(live, full, BLOCK_SIZE=(height, width), mask_mod=mask_mod, seq_lengths=lengths)
 
 
@@ -148,4 +181,6 @@ def attend_by_flex(call: AttentionCall, with_lse: bool) -> tuple[Tensor, ...]:
     settings = {"score_mod": _score_mod(call), "block_mask": _block_mask(call), "scale": scale, "enable_gqa": True}
     found = run(q, k, v, **settings, return_aux=flex.AuxRequest(lse=True) if with_lse else None)
     parts = (found[0], found[1].lse[..., None]) if with_lse else (found,)
+    if (has_checks(call.score_mod) or has_checks(call.mask_mod)) and arrays.has_values(q) and parts[0].isnan().any():
+        reference.weights(arrays, call)  # which raises if a fault is the cause
     return tuple([part.reshape(*batch, *part.shape[1:]) for part in parts])
