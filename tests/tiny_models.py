@@ -117,7 +117,9 @@ DECODERS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(vocab_size=99, n_embd=96, n_head=3, n_layer=3, scale_attn_by_inverse_layer_idx=True, **SPECIAL)
     ),
-    "gpt2-ragged": GENERATORS["gpt2"],
+    "gpt2-ragged": lambda: hf.GPT2LMHeadModel(
+        hf.GPT2Config(vocab_size=99, n_embd=36, n_inner=50, n_head=3, n_layer=2, **SPECIAL)
+    ),
     "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(**WIDE_T5)),
     "t5-ragged": GENERATORS["t5"],
     "mt5": lambda: hf.MT5ForConditionalGeneration(hf.MT5Config(**WIDE_T5)),
