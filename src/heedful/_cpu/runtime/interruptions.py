@@ -33,7 +33,8 @@ def forks_postponed() -> threading.RLock:
 @contextlib.contextmanager
 def _signals_postponed() -> Iterator[None]:
     """Any handler may raise, as a timeout's does. Each runs once at the end, if its signal came meanwhile."""
-    handlers = {number: handler for number in signal.valid_signals() if callable(handler := signal.getsignal(number))}
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
     arrived: dict[int, Any] = {}
     is_postponing = False
 
