@@ -177,6 +177,8 @@ def test_the_stored_form_of_a_state():
     logarithms = k / 4**0.25 @ projection.mT - k.square().sum(-1, keepdim=True) / 4
     features = (logarithms - logarithms.amax(-2, keepdim=True)).exp()
     expected = {"favor_values": v.mT @ features, "favor_totals": features.sum(-2), "favor_peaks": logarithms.amax(-2)}
+    terms = (projection * torch.linspace(1, 2, 4)).expand(1, 1, 6, 4)
+    expected["favor_fingerprint"] = torch.stack([terms.sum(-1), terms.abs().sum(-1) / 2**20], -2)
     torch.testing.assert_close(state, expected)
     _, state = linear_attention(q, k, v, feature_map="identity", causal=True, return_state=True)
     torch.testing.assert_close(state, {"identity_values": v.mT @ k, "identity_totals": k.sum(-2)})

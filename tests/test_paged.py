@@ -256,7 +256,7 @@ def test_unchecked_values_are_clamped(backend, kernel, monkeypatch):
     q, (k, v) = torch.randn(3, *KERNELS[kernel], 32), torch.randn(2, 5, 16, 4, 32)
     table, lengths = torch.tensor([[JUNK, 1], [-JUNK, 5], [2, 3]]), torch.tensor([20, JUNK, -4])
     expected = dense(q.dtype, q, k, v, table.clamp(0, 4), lengths.clamp(0, 32))[0]
-    for module in "api", "options":  # as under torch.compile, or on a GPU
+    for module in "api", "options":  # as under jax.jit, or on a GPU
         monkeypatch.setattr(f"heedful._ops.paged.{module}.check_values", lambda *arguments: 0)
     k, v, table = (guarded(x, True) for x in (k, v, table))
     assert_close(heedful.paged_attention(q, k, v, table, lengths, return_lse=True, backend=backend)[0], expected)

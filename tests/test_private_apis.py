@@ -75,14 +75,11 @@ def assert_exists(path, roots):
 
 @pytest.mark.parametrize("path", private_paths(private))
 def test_pytorch_still_has(path):
-    from torch.nn.attention.bias import causal_lower_right
+    assert_exists(path, vars(private) | {"module": torch.nn.Linear(1, 1), "tensor": torch.ones(1)})
 
-    examples = {
-        "module": torch.nn.Linear(1, 1),
-        "attention": torch.nn.MultiheadAttention(2, 1),
-        "tensor": torch.ones(1),
-    }
-    assert_exists(path, vars(private) | examples | {"causal_bias": causal_lower_right(1, 2)})
+
+def test_pytorch_still_has_all_that_is_looked_up_by_name():
+    assert private.MISSING == []
 
 
 @pytest.mark.parametrize("path", private_paths(of_transformers))

@@ -117,7 +117,7 @@ def test_opcheck(attend):
 
     with Recorder():
         loss_of(attend)(*inputs()).backward()
-    assert len({operator for operator, _ in calls}) == 2
+    assert len({operator for operator, _ in calls} - {torch.ops.heedful.check_values.default}) == 2
     for operator, arguments in calls:
         names, forward = [x.name for x in operator._schema.arguments], "backward" not in operator.name()
         trained = ("q", "k", "v", "log_decay", "values", "totals", "rpb", "extra_keys") if forward else ()

@@ -6,6 +6,7 @@ from oracle import BACKENDS
 from packed_oracle import bounds, check
 
 import heedful
+from heedful._core.values import RULES
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 LENGTHS = {
@@ -48,7 +49,8 @@ def test_numpy_and_no_sequence_at_all(backend):
 
 
 @pytest.mark.parametrize("wild", [[0, 5, 10**9], [-7, 30, 4], [2**62, -(2**62), 3]], ids=str)
-def test_boundaries_that_cannot_be_checked_are_clamped(wild):
+def test_boundaries_that_cannot_be_checked_are_clamped(wild, monkeypatch):
+    monkeypatch.setitem(RULES, "rising_boundaries", lambda *arguments: None)  # as in JAX, or in a call of the operator
     q = torch.randn(20, 2, 8, requires_grad=True)
     out = torch.func.vmap(lambda cu: heedful.varlen_attention(q, q, q, cu))(torch.tensor([wild, [0, 8, 20]]))
     assert out.isfinite().all()

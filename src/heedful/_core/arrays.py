@@ -1,6 +1,6 @@
 """What the specification and the reference need from a framework. Each front end is a module of this shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -37,7 +37,15 @@ class Arrays(Protocol):
         """Whether its values can be checked now: not while tracing, nor at the price of waiting for a device."""
 
     def to_numpy(self, array: Array) -> Any:
-        """Integers for which `has_values` holds, without a copy if that can be."""
+        """Integers or float32 for which `has_values` holds, without a copy if that can be."""
+
+    def checked_when_run(
+        self, result: Array, rule: str, name: str, values: Sequence[Array], sizes: Sequence[int]
+    ) -> Array:
+        """The values of `result`. If a traced program can check `values` without waiting for a device, it does."""
+
+    def with_fixed_lengths(self, array: Array, axes: Sequence[int]) -> tuple[Array, tuple[int, ...]]:
+        """The array, and the lengths of these axes. A tracer that freezes numbers then refuses any other lengths."""
 
     def refuse_gradient(self, array: Array, message: str) -> Array:
         """The same values. A ValueError is raised as soon as it is known that their gradient is wanted."""

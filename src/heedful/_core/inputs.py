@@ -15,6 +15,7 @@ from heedful._core.checks import (
     with_rank,
 )
 from heedful._core.qkv import LARGEST_HEAD, LONGEST_SEQUENCE
+from heedful._core.values import checked, value_rule
 
 
 def _check_dtypes(arrays: Arrays, q: Array, k: Array, v: Array) -> None:
@@ -71,6 +72,12 @@ def check_inputs(
     raise ValueError(f"{problem}: check that {listed} are laid out as {LAYOUTS['blhd' if heads_last else 'bhld']}")
 
 
+@value_rule
+def zeros_and_ones(arrays: Arrays, name: str, mask: Array) -> None:
+    if ((mask != 0) & (mask != 1)).any():
+        raise ValueError(f"{name} must hold only 0 and 1, got other integers; for token ids, pass `ids != pad_id`")
+
+
 def check_key_mask(arrays: Arrays, key_mask: Any, q: Array, k: Array) -> Array:
     """The padding as bools of shape (*batch, 1, 1, Lk)."""
     key_mask = check_array(arrays, "key_mask", key_mask, q)
@@ -82,9 +89,7 @@ def check_key_mask(arrays: Arrays, key_mask: Any, q: Array, k: Array) -> Array:
             f"key_mask must have shape (*batch, Lk) = {target}, got {shape}; one that varies by query or head is a mask"
         )
     if arrays.dtype_name(key_mask) != "bool":
-        if arrays.has_values(key_mask) and ((key_mask != 0) & (key_mask != 1)).any():
-            raise ValueError("key_mask must hold only 0 and 1, got other integers; for token ids, pass `ids != pad_id`")
-        key_mask = key_mask != 0
+        key_mask = checked(arrays, key_mask != 0, zeros_and_ones, "key_mask", key_mask)
     return with_rank(key_mask, q.ndim - 2)[..., None, None, :]
 
 

@@ -71,6 +71,14 @@ def has_values(array: Array) -> bool:
     return True
 
 
+def checked_when_run(result: Array, rule: str, name: str, values: Sequence[Array], sizes: Sequence[int]) -> Array:
+    return result
+
+
+def with_fixed_lengths(array: Array, axes: Sequence[int]) -> tuple[Array, tuple[int, ...]]:
+    return array, tuple([array.shape[axis] for axis in axes])
+
+
 def to_numpy(array: Array) -> Array:
     return array
 

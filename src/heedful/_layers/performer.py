@@ -14,6 +14,7 @@ from heedful._layers.rotary import rotate
 from heedful._ops.attention import Window, attention
 from heedful._ops.attention.options import check_window
 from heedful._ops.linear import FeatureMap, linear_attention
+from heedful._ops.linear.fingerprints import fingerprint_key
 from heedful._ops.linear.options import check_feature_map, state_keys
 
 State = dict[str, Array]
@@ -87,6 +88,8 @@ class PerformerLayer(Heads):
         if state is None:
             return None, cache
         linear = state_keys(self.feature_map, self.num_features) if self.local_heads < self.heads else []
+        if linear and isinstance(state, Mapping):  # a state may lack its fingerprint
+            linear += [key for key in state if key == fingerprint_key(self.feature_map, self.num_features)]
         if not isinstance(state, Mapping) or set(state) != {*linear, *cache}:
             found = list(state) if isinstance(state, Mapping) else type(state).__name__
             raise ValueError(f"state must be this layer's, a dict with the keys {[*linear, *cache]}, got {found}")

@@ -65,6 +65,8 @@ def always_runs_on_cpu(framework: Framework, operation: Operation, call: Any, fo
 def _by_reference(framework: Framework, operation: Operation, call: Any, wanted: Wanted, forced: bool) -> Any:
     if framework.is_compiling():
         return operation.reference(framework, call)
+    if not operation.quadratic_reference:  # it loops over chunks of the tokens
+        call = call._replace(**{call._fields[0]: framework.with_fixed_lengths(call[0], [-2])[0]})
     reason = "it was asked for"
     if not forced:
         ours = "cpu" if framework.device_type(call[0]) == "cpu" else "triton"

@@ -99,9 +99,14 @@ def _is_top_left(bias: Any, is_causal: bool) -> bool:
     return bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv
 
 
+def _as_mask(bias: Any, device: torch.device) -> Tensor:
+    pairs = torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=device)
+    return pairs.tril(0 if bias.variant.name == "UPPER_LEFT" else bias.seq_len_kv - bias.seq_len_q)
+
+
 def _bottom_right_option(bias: Any, q: Tensor, k: Tensor) -> dict[str, Any]:
     fits = (bias.seq_len_q, bias.seq_len_kv) == (q.shape[-2], k.shape[-2])
-    return {"causal": True} if fits else {"mask": private.materialized(bias, q.device)}
+    return {"causal": True} if fits else {"mask": _as_mask(bias, q.device)}
 
 
 def _is_special(x: Any) -> bool:
@@ -120,7 +125,7 @@ def _is_left_to_pytorch(query: Tensor, key: Tensor, value: Tensor, attn_mask: An
 
 def _by_pytorch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, is_causal: bool, **options: Any) -> Tensor:
     if is_causal_bias(attn_mask):
-        attn_mask = private.materialized(attn_mask, query.device)
+        attn_mask = _as_mask(attn_mask, query.device)
     if is_causal and attn_mask is not None:  # only some of its kernels take both
         seen = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
         attn_mask, is_causal = (

@@ -14,10 +14,12 @@ from heedful._frameworks.torch import arrays
 from heedful._layers.rotary import rotate
 from heedful._ops.attention import attention
 from heedful._ops.linear import linear_attention
+from heedful._ops.linear.fingerprints import compared, fingerprint_of, for_each_head
 from heedful._ops.linear.spec import RELU_FLOOR
 from heedful.compat._autocast import without_autocast
 from heedful.compat._performer_epsilon import HasEpsilon, HoldsEpsilon
 from heedful.nn._redraw import RedrawSchedule, draw
+from heedful.nn._repeats import kept_for_repeats
 
 Memory = dict[str, Any]  # what a layer keeps of the tokens so far. A call replaces its entries
 RELU = nn.ReLU()
@@ -105,7 +107,7 @@ class FastAttention(HoldsEpsilon):
         memory: Memory | None = None,
     ) -> Tensor:
         """The keywords are heedful's additions. A `projection` takes the place of the buffer."""
-        matrix = self.projection_matrix if projection is None else projection
+        matrix = kept_for_repeats(self, self.projection_matrix) if projection is None else projection
         if self._epsilon:
             self.check_continues(memory is not None)
             return self._as_the_original(q, k, v, key_mask, matrix)
@@ -123,6 +125,10 @@ class FastAttention(HoldsEpsilon):
         if memory is None:
             return linear_attention(q, k, v, causal=self.causal, key_mask=key_mask, **features)
         features |= {"state": memory.get("sums"), "return_state": True}
+        if callable(features["feature_map"]):  # which hides the matrix from the state
+            own = fingerprint_of(arrays, matrix.detach().float(), matrix.itemsize == 2)
+            q, kept = compared(arrays, q, own, "fingerprint", memory if "sums" in memory else None)
+            memory |= {} if kept is None else {"fingerprint": for_each_head(arrays, kept, q)}
         out, memory["sums"] = linear_attention(q, k, v, causal=self.causal, key_mask=key_mask, **features)
         return out
 
@@ -237,7 +243,11 @@ class _Attention(HasEpsilon):
                 sin, cos = pos_emb.chunk(2, -1)
                 q, k = rotate(q, cos, sin, interleaved=True), rotate(k, cos, sin, interleaved=True)
             # The original's layers never redraw by themselves.
-            projection = None if is_original else self.schedule(self.fast_attention.projection_matrix)
+            projection = (
+                None
+                if is_original
+                else self.schedule(self.fast_attention.projection_matrix, counts="sums" not in (memory or ()))
+            )
             outputs.append(self.fast_attention(q, k, v, key_mask=key_mask, projection=projection, memory=memory))
         if self.local_attn is not None:
             q, k, v = (t[:, self.global_heads :] for t in heads)

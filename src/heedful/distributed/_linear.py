@@ -11,9 +11,10 @@ from heedful._frameworks import framework_of
 from heedful._frameworks.torch import arrays
 from heedful._ops.dispatch import choose, compute
 from heedful._ops.linear import FeatureMap
-from heedful._ops.linear.api import check_lse, linear_results
+from heedful._ops.linear.api import linear_results
+from heedful._ops.linear.fingerprints import with_checked_projection
 from heedful._ops.linear.operation import LINEAR
-from heedful._ops.linear.options import linear_call
+from heedful._ops.linear.options import check_lse, linear_call
 from heedful._ops.linear.spec import NO_MAX, LinearCall, LinearOutputs
 from heedful.distributed._agreement import Proposal, agree, check_split, check_tensor, facts_of
 from heedful.distributed._group import Group, Ranks, from_all, ranks_of
@@ -94,10 +95,11 @@ def linear_attention(
         options = feature_map, projection, causal, key_mask, log_decay, normalize, state, return_state, layout
         call = linear_call(arrays, check_tensor("q", q), k, v, *options)
         choose(framework_of(q), LINEAR, call, check_lse(return_lse, feature_map), backend)
-        return Proposal(call, facts_of(call, split=check_split(split), return_lse=return_lse, backend=backend), ())
+        facts = facts_of(call, split=check_split(split), return_lse=return_lse, backend=backend)
+        return Proposal(with_checked_projection(arrays, call, projection, state), facts, ())
 
     ranks = ranks_of(group)
-    call, _ = agree(ranks, "linear_attention", q, propose)
+    (call, fingerprint), _ = agree(ranks, "linear_attention", q, propose)
     (values, feature_sums, feature_max), last = _states(ranks, call, backend)
     reading = call._replace(values=values, feature_sums=feature_sums, feature_max=feature_max, with_state=False)
     if not causal:
@@ -109,6 +111,7 @@ def linear_attention(
         v,
         feature_map,
         projection,
+        fingerprint,
         return_lse,
         return_state,
     )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -95,6 +95,14 @@ def device_type(array: Array) -> str:
 def has_values(array: Array) -> bool:
     # Under jit, even what is computed from constants is traced.
     return not isinstance(jnp.logical_not(array), jax.core.Tracer) and device_type(array) == "cpu"
+
+
+def checked_when_run(result: Array, rule: str, name: str, values: Sequence[Array], sizes: Sequence[int]) -> Array:
+    return result  # only a callback could raise, and a program that holds one is neither cached nor exported
+
+
+def with_fixed_lengths(array: Array, axes: Sequence[int]) -> tuple[Array, tuple[int, ...]]:
+    return array, tuple([array.shape[axis] for axis in axes])
 
 
 def to_numpy(array: Array) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import array_api_compat.torch
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch import private
+from heedful._frameworks.torch.device_copies import copied, copied_once
 from heedful._frameworks.torch.draws import random_integer
 from heedful._frameworks.torch.storage import check_has_values
 from heedful._frameworks.torch.storage import holds_its_values as holds_its_values
+from heedful._frameworks.torch.values import checked_when_run as checked_when_run
 
 NAME = "torch"
 KIND = "a PyTorch tensor"
@@ -57,7 +59,8 @@ def is_autocasting(like: Tensor) -> bool:
 
 
 def from_numpy(array: Any, like: Tensor) -> Tensor:
-    return torch.from_numpy(array.copy()).to(like.device)  # the copy is writable, and has no negative strides
+    is_shared = not (is_compiling() or like.is_cpu or type(like) in private.TRACING_TENSORS)
+    return (copied_once if is_shared else copied)(array, like.device)
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,6 +106,10 @@ def has_tangents(tensors: Iterable[Tensor]) -> bool:
     return any(private.is_wrapper(x) or private.has_tangent(x) for x in tensors)
 
 
+def is_jit_tracing() -> bool:
+    return not is_compiling() and private.is_jit_tracing()
+
+
 def _is_intercepted() -> bool:
     return bool(private.dispatch_mode_count()) or private.is_jit_tracing()
 
@@ -140,7 +147,16 @@ def has_values(array: Tensor) -> bool:
 def to_numpy(array: Tensor) -> Any:
     if under_transform():  # which hides the storage
         return np.array(array.tolist()).reshape(array.shape)
-    return array.numpy(force=array.is_neg())
+    return array.numpy(force=array.requires_grad or array.is_neg())
+
+
+def with_fixed_lengths(array: Tensor, axes: Sequence[int]) -> tuple[Tensor, tuple[int, ...]]:
+    lengths = [array.shape[axis] for axis in axes]
+    if is_jit_tracing():
+        lengths = list(map(int, lengths))
+        for axis, length in zip(axes, lengths, strict=True):
+            (array,) = array.split_with_sizes([length], axis)  # which raises for any other length
+    return array, tuple(lengths)
 
 
 def requires_gradient(array: Tensor) -> bool:

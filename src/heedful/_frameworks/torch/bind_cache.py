@@ -15,6 +15,7 @@ from torch import Tensor
 
 from heedful._core.checks import Shape
 from heedful._core.operation import Operation
+from heedful._core.qkv import lse_if
 from heedful._core.signature import lies_heads_last
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.plans import length_class, plans_of
@@ -134,7 +135,8 @@ class BindCache:
             for name, tensor in tensors.items()
         }
         views = {name: argument for name, argument in found.items() if argument is not None}
-        binding = Binding(self._operation, call, views) if len(views) == len(tensors) else None
+        asked = lse_if(options.get("return_lse", False))
+        binding = Binding(self._operation, call, views, asked) if len(views) == len(tensors) else None
         return None if binding and binding.needed and binding.others else binding
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._core.operands import ArrayType, Operand
-from heedful._core.operation import Operation
+from heedful._core.operation import Operation, Wanted
 from heedful._core.signature import lies_heads_last
 from heedful._cpu.runtime.layouts import Result
 from heedful._cpu.runtime.plans import plans_of
@@ -48,7 +48,7 @@ class _Argument(NamedTuple):
         """One that has since been given other data is left for the operator's checks to refuse."""
         if tensor.numel() != math.prod(self.operand.shape) or tensor.ndim != len(self.source.axes):
             return tensor
-        return tensor.swapaxes(-2, -3) if self.is_swapped else tensor.reshape(self.operand.shape)
+        return tensor.transpose(-2, -3) if self.is_swapped else tensor.reshape(self.operand.shape)
 
 
 def argument_for(declared: Operand, operand: Tensor, tensor: Tensor, heads_last: bool) -> _Argument | None:
@@ -68,7 +68,7 @@ def argument_for(declared: Operand, operand: Tensor, tensor: Tensor, heads_last:
 class Binding:
     """The programs of one kind of call. Their main operands have the user's order of axes."""
 
-    def __init__(self, operation: Operation, call: Any, arguments: Mapping[str, _Argument]) -> None:
+    def __init__(self, operation: Operation, call: Any, arguments: Mapping[str, _Argument], asked: Wanted) -> None:
         self._operation, self._plans, self.arguments = operation, plans_of(operation), arguments
         signature, self._heads_last = operation.signature, lies_heads_last(call)
         self._scalars, self._threads = signature.scalar_values(call), TENSORS.threads()
@@ -80,12 +80,15 @@ class Binding:
         self.out: str = next(iter(signature.outputs))
         self._types = {name: argument.operand for name, argument in arguments.items()}
         self._sources = {name: argument.source for name, argument in arguments.items()}
-        types, wanted = self._plans.with_length_class(self._types)[0], signature.for_backward if self.needed else ()
+        types = self._plans.with_length_class(self._types)[0]
+        wanted = asked + (signature.for_backward if self.needed else ())
         facts = self._plans.facts(call, TENSORS)
         self._program = self._plans.forward_program(types, self._threads, self._scalars, wanted, facts)
         self.forward = self._image(self._program, self._sources)
         self.others = [
-            name for name in signature.outputs if name in self._program.results.keys() - {self.out, *signature.saved}
+            name
+            for name in signature.outputs
+            if name in self._program.results.keys() - {self.out, *signature.for_backward}
         ]
         self.saved = [name for name in signature.saved if name in self._program.results]
 
@@ -118,11 +121,11 @@ class Binding:
         inputs = {name: argument.as_operand(given[name]) for name, argument in self.arguments.items()}
         saved = {name: x for name, x in given.items() if name not in inputs}
         if self._heads_last:
-            saved |= {name: saved[name].swapaxes(-2, -3) for name in (self.out, f"d_{self.out}")}
+            saved |= {name: saved[name].transpose(-2, -3) for name in (self.out, f"d_{self.out}")}
         call = self._operation.signature.call_of(inputs, self._scalars)
         found = operators_for("cpu", self._operation).gradients(call, saved, self.needed)
         return {
-            name: found[name].swapaxes(-2, -3)
+            name: found[name].transpose(-2, -3)
             if self.arguments[name].is_swapped
             else found[name].reshape(given[name].shape)
             for name in self.needed

@@ -139,7 +139,8 @@ class Differentiable(Operators):
         """One of the other operators."""
         signature = self.signature
         constants = {x: known[x].detach() if x in known else absent_output(call[0]) for x in signature.saved}
-        constants |= {name: x.detach() for name, x in among(signature.output_tangents, known).items()}
+        moved = among(signature.output_tangents, known)
+        constants |= {name: x if private.is_batched_gradient(x) else x.detach() for name, x in moved.items()}
         named = {**known, **constants, **{f"for_{name}": name in wanted for name in signature.optional_gradients}}
         needs_function = (arrays.under_transform() or self._moves(call, known)) and not arrays.under_functionalize()
         run = self._functions[operator].apply if needs_function else operator

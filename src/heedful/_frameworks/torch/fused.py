@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from heedful._core.fallback import CompileFailure
+from heedful._core.fallback import CompileFailure, warn_once
 from heedful._core.operation import Operation, Wanted
-from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.derivatives import Differentiable, can_skip_dispatcher
 from heedful._frameworks.torch.formulas import warn_of_reference
 from heedful._frameworks.torch.gpu import give_up
@@ -15,6 +15,10 @@ from heedful._frameworks.torch.registry import operators_for
 
 
 def run_kernels(backend: str, operation: Operation, call: Any, wanted: Wanted) -> Any:
+    if not private.HAS_DISPATCH_KEYS:
+        if not arrays.is_compiling():
+            warn_once("the reference", f"PyTorch {torch.__version__} lacks {', '.join(private.MISSING)}")
+        return operation.reference(arrays, call)
     operators = operators_for(backend, operation)
     if arrays.under_transform() and arrays.under_functionalize_and_grad():
         warn_of_reference(operation, "derivative under functionalize")
@@ -42,7 +46,8 @@ def _run(operators: Differentiable, call: Any, wanted: Wanted) -> Any:
     needs_gradient = [x.requires_grad for x in differentiable if x is not None]
     trains = torch.is_grad_enabled() and any(needs_gradient)
     if not can_skip_dispatcher(*signature.arrays(call).values()):
-        return operators.by_operator(call, trains)
+        # jit.trace checks its graph against one traced without gradients. A backward pass computes what it lacks.
+        return operators.by_operator(call, trains and not arrays.is_jit_tracing())
     if trains:
         return signature.outputs_type(*operators.eager_function.apply(call, wanted, *differentiable))
     return signature.outputs_type(**operators.path.forward(call, wanted))

@@ -1,78 +1,148 @@
-"""All that heedful takes from PyTorch's private API. A test names whichever of these a new release lacks."""
+"""All that heedful takes from PyTorch's private API.
 
+Each name comes with what takes its place in a release that lacks it: public code that is slower, or an answer that
+turns off the path which needs the name. `MISSING` lists those names, and a test expects it to be empty.
+"""
+
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import guards
-from torch._C._functorch import TransformType
-from torch._C._profiler import _EventType
-from torch._functorch import config as partitioner
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
-from torch.nn.modules.dropout import _DropoutNd
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils import _pytree
-from torch.utils._device import DeviceContext
 
-SDPA = torch._C._nn.scaled_dot_product_attention  # the function itself, even if a program has put heedful in its place
-LINEAR = torch._C._nn.linear
+from heedful._frameworks.torch import trees
+
+LOOKED_UP: list[str] = []
+MISSING: list[str] = []
+
+
+def _find(path: str, instead: Any) -> Any:
+    LOOKED_UP.append(path)
+    try:
+        return pkgutil.resolve_name(f"torch.{path}")
+    except (ImportError, AttributeError):
+        MISSING.append(path)
+        return instead
+
+
+def _has(*paths: str) -> bool:
+    """For values that change, and so are read when they are needed."""
+    return all([_find(path, _Nothing) is not _Nothing for path in paths])  # noqa: C419
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: answer
+
+
+class _Nothing:
+    """A class without instances."""
+
+
+class _ForProfile:
+    """What only `heedful.profile` uses. It refuses to run without it."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError(f"heedful.profile does not work with PyTorch {torch.__version__}, which lacks {MISSING}")
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.result
+
+
+# The functions themselves, even if a program has put heedful in their place
+SDPA = _find("_C._nn.scaled_dot_product_attention", torch.ops.aten.scaled_dot_product_attention)
+LINEAR = _find("_C._nn.linear", torch.ops.aten.linear)
 LIBRARY_FILE = torch._C.__file__
-TRACING_TENSORS = FakeTensor, FunctionalTensor
-DefaultDevice, Dropout, EventType = DeviceContext, _DropoutNd, _EventType
-tree_map, tree_map_only, tree_leaves = _pytree.tree_map, _pytree.tree_map_only, _pytree.tree_leaves
-dict_version = guards.dict_version  # it changes with every change to a dict that was not empty
-tree_flatten_with_path, keystr = _pytree.tree_flatten_with_path, _pytree.keystr
+TRACING_TENSORS = (
+    _find("_subclasses.fake_tensor.FakeTensor", _Nothing),
+    _find("_subclasses.functional_tensor.FunctionalTensor", _Nothing),
+)
+DefaultDevice = _find("utils._device.DeviceContext", _Nothing)
+Dropout = _find(
+    "nn.modules.dropout._DropoutNd", (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+)
+EventType = _find("_C._profiler._EventType", _ForProfile())
+tree_map = _find("utils._pytree.tree_map", trees.tree_map)
+tree_map_only = _find("utils._pytree.tree_map_only", trees.tree_map_only)
+tree_leaves = _find("utils._pytree.tree_leaves", trees.tree_leaves)
+tree_flatten_with_path = _find("utils._pytree.tree_flatten_with_path", _ForProfile())
+keystr = _find("utils._pytree.keystr", _ForProfile())
+# It changes with every change to a dict that was not empty.
+dict_version = _find("_C._dynamo.guards.dict_version", lambda table: object())
 
 # What PyTorch is doing at the moment
-is_jit_tracing = torch._C._is_tracing
-is_profiling = torch._C._autograd._profiler_enabled
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-are_transforms_active = torch._C._are_functorch_transforms_active
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
-function_mode_count, function_modes = torch._C._len_torch_function_stack, _get_current_function_mode_stack
-GRAD, FUNCTIONALIZE = TransformType.Grad, TransformType.Functionalize
+is_jit_tracing = _find("_C._is_tracing", lambda: isinstance(torch.empty(0, device="cpu").size(0), Tensor))
+is_profiling = _find("_C._autograd._profiler_enabled", _always(False))
+is_any_autocast_enabled = _find("_C._is_any_autocast_enabled", _always(True))
+dispatch_mode_count = _find("_C._len_torch_dispatch_stack", _always(1))
+function_mode_count = _find("_C._len_torch_function_stack", _always(1))
+function_modes = _find("overrides._get_current_function_mode_stack", _always([None]))
+_transforms = _find("_C._functorch.get_interpreter_stack", None)
+are_transforms_active = _find("_C._are_functorch_transforms_active", lambda: _transforms is None or bool(_transforms()))
+GRAD, FUNCTIONALIZE, _JVP = "Grad", "Functionalize", "Jvp"
 
 
-def active_transforms() -> set[TransformType]:
-    return {layer.key() for layer in torch._C._functorch.get_interpreter_stack() or ()}
+def active_transforms() -> list[str]:
+    if _transforms is None:  # the combination that the reference alone can serve
+        return [GRAD, FUNCTIONALIZE, _JVP, _JVP] if are_transforms_active() else []
+    return [layer.key().name for layer in _transforms() or ()]
 
 
 def count_jvp_levels() -> int:
-    return sum(layer.key() == TransformType.Jvp for layer in torch._C._functorch.get_interpreter_stack() or ())
+    return active_transforms().count(_JVP)
+
+
+_HAS_DUAL_LEVEL = _has("autograd.forward_ad._current_level")
+_unpack_dual = _find("_unpack_dual", None)
 
 
 def has_dual_level() -> bool:
-    return forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0 if _HAS_DUAL_LEVEL else True
 
 
 def has_tangent(tensor: Tensor) -> bool:
     """Inside a dual level. The public function takes three times as long."""
-    return torch._unpack_dual(tensor, forward_ad._current_level)[1] is not None
+    if is_batched_gradient(tensor):
+        return False
+    if _unpack_dual is None or not _HAS_DUAL_LEVEL:
+        return forward_ad.unpack_dual(tensor).tangent is not None
+    return _unpack_dual(tensor, forward_ad._current_level)[1] is not None
+
+
+_running_node = _find("_C._current_autograd_node", _always(True))  # with both gone, no call counts towards a redraw
+_graph_task_id = _find("_C._current_graph_task_id", lambda: -1 if _running_node() is None else 0)
+_takes_tangents = _find("_C._is_fwd_grad_enabled", torch.is_grad_enabled)
+_top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: (object(), _Nothing))
 
 
 def is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task_id() != -1
 
 
 def is_inside_function() -> bool:
     """In the forward pass of an autograd.Function, such as a reentrant checkpoint."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_takes_tangents() or torch.is_inference_mode_enabled())
 
 
 def saved_tensor_hooks() -> Any:
     """The innermost pair, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return _top_hooks(True)
+
+
+_partitioner = _find("_functorch.config", None)
+_SETTINGS = "activation_memory_budget", "aggressive_recomputation", "ban_recompute_not_in_allowlist"
+_HAS_SETTINGS = _has(*[f"_functorch.config.{name}" for name in _SETTINGS])
 
 
 def partitioner_may_recompute(graph_meta: Mapping[str, Any]) -> bool:
     return (
-        partitioner.activation_memory_budget < 1
-        or partitioner.aggressive_recomputation
-        or not partitioner.ban_recompute_not_in_allowlist
+        not _HAS_SETTINGS
+        or _partitioner.activation_memory_budget < 1
+        or _partitioner.aggressive_recomputation
+        or not _partitioner.ban_recompute_not_in_allowlist
         or "_region_activation_memory_budget" in graph_meta.get("custom", {})
     )
 
@@ -83,33 +153,51 @@ def bare_apply(function: Any) -> Callable[..., Any]:
 
 
 # Tensors
-dispatch_keys = torch._C._dispatch_keys
-is_zero_tensor = Tensor._is_zerotensor
-is_grad_wrapper, is_wrapper = torch._C._functorch.is_gradtrackingtensor, torch._C._functorch.is_functorch_wrapped_tensor
-unwrapped, unwrap_if_dead = torch._C._functorch.get_unwrapped, torch._C._functorch.unwrap_if_dead
+_KEY_NAMES = "CPU CUDA ADInplaceOrView AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA Negative Conjugate ZeroTensor"
+# Without these, no tensor is known to be plain memory, and no kernel runs.
+HAS_DISPATCH_KEYS = _has(
+    "_C._dispatch_keys", "_C.DispatchKeySet.raw_repr", *[f"_C.DispatchKey.{name}" for name in _KEY_NAMES.split()]
+)
+dispatch_keys: Any = torch._C._dispatch_keys if HAS_DISPATCH_KEYS else _always(SimpleNamespace(raw_repr=_always(-1)))
+is_wrapper = _find("_C._functorch.is_functorch_wrapped_tensor", lambda tensor: are_transforms_active())
+unwrapped = _find("_C._functorch.get_unwrapped", None)
+is_grad_wrapper = _find("_C._functorch.is_gradtrackingtensor", _always(False)) if unwrapped else _always(False)
+unwrap_if_dead = _find("_C._functorch.unwrap_if_dead", lambda tensor: tensor)
+# What `is_grads_batched` and `vectorize` pass to a backward pass. It takes few kinds of view, and cannot be detached.
+is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor", _always(False))
+_HAS_VERSION = _has("Tensor._version")
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards", _always(SimpleNamespace(check=_always(False))))
 
 
 def dispatch_key_bits(name: str) -> int:
-    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr() if HAS_DISPATCH_KEYS else 0
 
 
-def version_of(tensor: Tensor) -> int:
-    """It rises with every change in place that autograd sees."""
-    return tensor._version
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+assert_async = _find("_assert_async", _assert_now)  # it does not wait for the device
+
+
+def version_of(tensor: Tensor) -> Any:
+    """It changes with every change in place that autograd sees."""
+    return tensor._version if _HAS_VERSION else object()
 
 
 def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Given tensors, it tells whether they have these ones' types, dtypes, devices, shapes and strides. It may also
     say no in another autograd mode."""
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def materialized(causal_bias: Any, device: torch.device) -> Tensor:
-    return causal_bias._materialize(device)
-
-
-# Modules
-LOAD_OWN_STATE = nn.Module._load_from_state_dict.__name__
+# Modules. Their own tables are read only by `accelerate`, which leaves a model as it was if it fails.
+LOAD_OWN_STATE = "_load_from_state_dict"
+_HAS_GLOBAL_HOOKS = _has(
+    *[f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward")]
+)
+_HAS_COMPILED_CALL = _has("nn.Module._compiled_call_impl")
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -117,7 +205,7 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None
+    return not _HAS_COMPILED_CALL or module._compiled_call_impl is not None
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -134,7 +222,8 @@ def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Callable[..., Any]
 
 def hooks_of(module: nn.Module) -> Iterable[Callable[..., Any]]:
     """Those on its output, with the ones that every module has."""
-    return *module._forward_hooks.values(), *all_modules._global_forward_hooks.values()
+    shared = all_modules._global_forward_hooks.values() if _HAS_GLOBAL_HOOKS else [_always(None)]
+    return *module._forward_hooks.values(), *shared
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
@@ -142,7 +231,7 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return bool(
+    return not _HAS_GLOBAL_HOOKS or bool(
         all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks or all_modules._global_backward_hooks
     )
 
@@ -157,4 +246,4 @@ def twin_without_hooks(module: nn.Module, kind: type, children: dict[str, Any], 
 
 
 def has_packed_projections(attention: nn.MultiheadAttention) -> bool:
-    return attention._qkv_same_embed_dim
+    return attention.in_proj_weight is not None

@@ -22,6 +22,7 @@ def _key_bits(*names: str) -> int:
 _CPU_KEYS = _key_bits("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
 _PLAIN_KEYS = _CPU_KEYS | _key_bits("CUDA", "AutogradCUDA", "AutocastCUDA")
 _STORED_KEYS = _PLAIN_KEYS | _key_bits("Negative", "Conjugate")
+_ZERO_KEY = _key_bits("ZeroTensor")
 
 
 def _has_only(keys: int, array: Tensor) -> bool:
@@ -106,7 +107,7 @@ def readable(name: str, array: Tensor) -> Tensor:
     if holds_its_values(array):
         return array
     check_has_values(name, array)
-    if private.is_zero_tensor(array):
+    if private.dispatch_keys(array).raw_repr() & _ZERO_KEY:
         return torch.zeros((), dtype=array.dtype, device=array.device).expand(array.shape)
     if not _has_only(_STORED_KEYS, array):
         raise TypeError(

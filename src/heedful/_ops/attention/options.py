@@ -19,6 +19,7 @@ from heedful._core.checks import (
     with_rank,
 )
 from heedful._core.inputs import accumulating, check_inputs, check_key_mask
+from heedful._core.values import checked, value_rule
 from heedful._frameworks import Framework
 from heedful._ops.attention.block_masks import is_block_mask, with_block_mask
 from heedful._ops.attention.functions import with_score_mod
@@ -229,21 +230,25 @@ def dense_call(
     return with_score_options(arrays, call, scale, softcap, alibi, sinks, dropout, seed)
 
 
+@value_rule
+def rising_boundaries(arrays: Arrays, name: str, bounds: Array, total: int) -> None:
+    values, cure = bounds.tolist(), "pass 0 followed by the running sum of the lengths"
+    if values[0] != 0:
+        raise ValueError(f"{name} must start at 0, got {values[0]}; {cure}")
+    if values != sorted(values):
+        at = next(index for index in range(1, len(values)) if values[index] < values[index - 1])
+        raise ValueError(f"{name} must never fall, got {values[at]} after {values[at - 1]} at index {at}; {cure}")
+    if values[-1] > total:
+        raise ValueError(f"{name} must end within the {total} packed rows, got {values[-1]}; {cure}")
+
+
 def check_boundaries(arrays: Arrays, name: str, value: Any, q: Array, total: int) -> Array:
     bounds = check_array(arrays, name, value, q)
     check_dtype(arrays, name, bounds, INTEGERS, "an array of integers", "cast it first")
     if bounds.ndim != 1 or bounds.shape[0] == 0:
         raise ValueError(f"{name} must have shape (sequences + 1,), got {tuple(bounds.shape)}")
-    if arrays.has_values(bounds):
-        values, cure = bounds.tolist(), "pass 0 followed by the running sum of the lengths"
-        if values[0] != 0:
-            raise ValueError(f"{name} must start at 0, got {values[0]}; {cure}")
-        if values != sorted(values):
-            at = next(index for index in range(1, len(values)) if values[index] < values[index - 1])
-            raise ValueError(f"{name} must never fall, got {values[at]} after {values[at - 1]} at index {at}; {cure}")
-        if values[-1] > total:
-            raise ValueError(f"{name} must end within the {total} packed rows, got {values[-1]}; {cure}")
-    return with_rank(as_indices(arrays, bounds), 3)
+    indices = as_indices(arrays, bounds)
+    return with_rank(checked(arrays, indices, rising_boundaries, name, bounds, sizes=(total,)), 3)
 
 
 def packed_call(

@@ -23,7 +23,7 @@ def _call_to_bind(framework: Framework, *arrays: Array, backend: Any, **options:
     return call if call.bounds is None and always_runs_on_cpu(framework, DELTA, call, backend) else None
 
 
-def _decays_are_checked(arrays: Any, tensors: dict[str, Array]) -> bool | None:
+def decays_are_checked(arrays: Any, tensors: dict[str, Array]) -> bool | None:
     decays = [tensors[name] for name in ("log_decay", "channel_log_decay") if name in tensors]
     return all(x.is_floating_point() and x.numel() and x.max().item() <= 0 for x in decays) or None
 
@@ -33,7 +33,7 @@ _KEYWORDS = (
 )
 
 
-@bound(DELTA, _call_to_bind, _KEYWORDS, _decays_are_checked)
+@bound(DELTA, _call_to_bind, _KEYWORDS, decays_are_checked)
 def delta_outputs(q: Array, k: Array, v: Array, *, backend: Any, **options: Any) -> Any:
     """Its states are bare arrays."""
     call = delta_call(framework_of(q), q, k, v, **options)

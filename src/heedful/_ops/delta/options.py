@@ -19,6 +19,7 @@ from heedful._core.checks import (
 )
 from heedful._core.inputs import accumulating, check_inputs, check_key_mask
 from heedful._core.qkv import LARGEST_HEAD, LONGEST_SEQUENCE
+from heedful._core.values import checked, value_rule
 from heedful._ops.attention.options import check_boundaries
 from heedful._ops.delta.spec import DeltaCall
 
@@ -40,6 +41,20 @@ def check_gate(arrays: Arrays, name: str, value: Any, call: DeltaCall, channels:
     return arrays.xp.broadcast_to(value, (*value.shape[:-1], *channels)) if channels else value
 
 
+@value_rule
+def no_growth(arrays: Arrays, name: str, decay: Array, key_mask: Array = None) -> None:
+    """Padding may hold anything."""
+    if math.prod(decay.shape) and not decay.max() <= 0:
+        growing = decay > 0 if key_mask is None else (decay > 0) & key_mask.mT
+        if growing.any():
+            raise ValueError(f"{name} must be <= 0, got a positive value; pass the logarithm of a factor in [0, 1]")
+
+
+def check_decay_values(arrays: Arrays, name: str, decay: Array, key_mask: Array) -> Array:
+    masks = () if key_mask is None else (key_mask,)
+    return checked(arrays, decay, no_growth, name, arrays.stop_gradient(decay), *masks)
+
+
 def with_decays(arrays: Arrays, call: DeltaCall, log_decay: Any, channel_log_decay: Any) -> DeltaCall:
     decays = {}
     for name, value, channels in (
@@ -47,13 +62,8 @@ def with_decays(arrays: Arrays, call: DeltaCall, log_decay: Any, channel_log_dec
         ("channel_log_decay", channel_log_decay, call.q.shape[-1:]),
     ):
         if value is not None:
-            decays[name] = decay = check_gate(arrays, name, value, call, tuple(channels))
-            if arrays.has_values(decay) and math.prod(decay.shape) and not decay.max() <= 0:  # padding may be anything
-                growing = decay > 0 if call.key_mask is None else (decay > 0) & call.key_mask.mT
-                if arrays.has_values(growing) and growing.any():
-                    raise ValueError(
-                        f"{name} must be <= 0, got a positive value; pass the logarithm of a factor in [0, 1]"
-                    )
+            decay = check_gate(arrays, name, value, call, tuple(channels))
+            decays[name] = check_decay_values(arrays, name, decay, call.key_mask)
     return call._replace(**decays)
 
 

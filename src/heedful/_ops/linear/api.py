@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 
 from heedful._core.arrays import Array
 from heedful._core.checks import check_flag, check_sizes, type_name
-from heedful._core.operation import Wanted
-from heedful._core.qkv import lse_if
 from heedful._frameworks import Framework, framework_of
 from heedful._frameworks.entry import bound
 from heedful._ops.dispatch import always_runs_on_cpu, compute
+from heedful._ops.linear.fingerprints import for_each_head, with_checked_projection
 from heedful._ops.linear.gated import gated_outputs
 from heedful._ops.linear.operation import LINEAR
-from heedful._ops.linear.options import linear_call, state_keys
+from heedful._ops.linear.options import check_lse, linear_call, state_keys
 from heedful._ops.linear.spec import LinearCall, LinearOutputs
+from heedful._ops.linear.steps import bound_step
 
 FeatureMap = str | Callable[[Array], Array]
 
@@ -64,7 +64,8 @@ def linear_attention(
         channel_log_decay: the same for each feature, (*batch, H, L, features), as in gated linear attention.
         cu_seqlens: the boundaries of sequences that are packed into one row. They are the batch axis of a state.
         normalize: divide by the sum of the weights; where that is zero, the output is zeros.
-        state: what `return_state` gave for the tokens before these. It is never changed. Needs `causal`.
+        state: what `return_state` gave for the tokens before these. It is never changed. Needs `causal`, and
+            the feature map and projection that made it.
         return_state: also return the state after these tokens, a dict of arrays whose size is fixed.
         return_lse: also return the log of each sum of weights, (*batch, H, Lq). For positive feature maps.
         backend: "cpu", "triton", "xla" or "reference" to force one.
@@ -74,20 +75,22 @@ def linear_attention(
     """
     framework, options = framework_of(q), (feature_map, projection, causal, key_mask, log_decay, normalize)
     is_plain = channel_log_decay is None and cu_seqlens is None
+    if is_plain and state is not None and return_state is True and framework.NAME == "torch":
+        step = bound_step(
+            framework, q, k, v, state, feature_map=feature_map, projection=projection, causal=causal, key_mask=key_mask,
+            log_decay=log_decay, normalize=normalize, layout=layout, return_lse=return_lse, backend=backend,
+        )  # fmt: skip
+        if step is not None:
+            return step
     call = linear_call(framework, q, k, v, *options, state if is_plain or not causal else None, return_state, layout)
     wanted = check_lse(return_lse, feature_map)
+    call, fingerprint = with_checked_projection(framework, call, projection, state)
     if is_plain:
         outputs = compute(framework, LINEAR, call, wanted, backend)
     else:
         keys = state_keys(feature_map, projection)
         outputs = gated_outputs(framework, call, channel_log_decay, cu_seqlens, (state, keys), backend)
-    return linear_results(framework, outputs, v, feature_map, projection, return_lse, return_state)
-
-
-def check_lse(return_lse: Any, feature_map: FeatureMap) -> Wanted:
-    if check_flag("return_lse", return_lse) and feature_map == "identity":
-        raise ValueError("return_lse needs positive weights, got feature_map='identity'; use 'favor', 'relu' or 'elu'")
-    return lse_if(return_lse)
+    return linear_results(framework, outputs, v, feature_map, projection, fingerprint, return_lse, return_state)
 
 
 def linear_results(
@@ -96,6 +99,7 @@ def linear_results(
     v: Array,
     feature_map: FeatureMap,
     projection: Any,
+    fingerprint: Mapping[str, Array],
     with_lse: bool,
     with_state: bool,
 ) -> Any:
@@ -106,7 +110,8 @@ def linear_results(
     results = [out, lse[..., 0]] if with_lse else [out]
     if with_state:
         first, *others = state_keys(feature_map, projection)
-        results.append({first: values, **{key: rows[index][..., 0, :] for index, key in enumerate(others)}})
+        state = {first: values, **{key: rows[index][..., 0, :] for index, key in enumerate(others)}}
+        results.append({**state, **{key: for_each_head(framework, x, values) for key, x in fingerprint.items()}})
     return tuple(results) if len(results) > 1 else out
 
 

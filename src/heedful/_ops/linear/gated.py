@@ -38,7 +38,8 @@ def _stabilized(arrays: Arrays, call: DeltaCall, first_max: Array, causal: bool)
     """From the features' logarithms: the call, the queries' shifts, and the last maxima. Both maxima have a row for
     each sequence.
     """
-    xp, tokens, keys = arrays.xp, indices(arrays, call.q.shape[-2], call.q), call.k
+    xp, tokens = arrays.xp, indices(arrays, call.q.shape[-2], call.q)
+    keys = arrays.with_fixed_lengths(call.k, [-2])[0]  # for the loop that finds the maxima
     if call.q.shape[-2] == 0 or call.sequences == 0:
         return call, call.q[..., :1], first_max
     bounds = indices(arrays, 2, call.q) * len(tokens) if call.bounds is None else call.bounds.reshape((-1,))

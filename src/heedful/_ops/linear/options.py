@@ -18,6 +18,10 @@ from heedful._core.checks import (
     with_rank,
 )
 from heedful._core.inputs import accumulating, check_inputs, check_key_mask
+from heedful._core.operation import Wanted
+from heedful._core.qkv import lse_if
+from heedful._ops.delta.options import check_decay_values
+from heedful._ops.linear.fingerprints import fingerprint_key
 from heedful._ops.linear.spec import FEATURE_MAPS, LinearCall
 
 # The call's fields, and the words for them in the keys of a state, which users have saved
@@ -74,19 +78,18 @@ def _log_decay(arrays: Arrays, log_decay: Any, q: Array) -> Array:
     return with_rank(accumulating(arrays, log_decay, q), q.ndim, trailing=1)
 
 
-def _check_decay_values(arrays: Arrays, call: LinearCall) -> None:
-    growing = call.log_decay > 0
-    if call.key_mask is not None:
-        growing = growing & call.key_mask.mT
-    if arrays.has_values(growing) and growing.any():
-        raise ValueError("log_decay must be <= 0, got a positive value; pass the logarithm of a factor in [0, 1]")
+def check_lse(return_lse: Any, feature_map: Any) -> Wanted:
+    if check_flag("return_lse", return_lse) and feature_map == "identity":
+        raise ValueError("return_lse needs positive weights, got feature_map='identity'; use 'favor', 'relu' or 'elu'")
+    return lse_if(return_lse)
 
 
 def with_linear_state(arrays: Arrays, call: LinearCall, state: Any, keys: list[str], heads: Shape) -> LinearCall:
     """`heads` are the state's first axes: (*batch, H), or for packed sequences (sequences, H)."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that return_state=True gave, got {type_name(state)}")
-    if len(state) != len(keys) or not all([key in state for key in keys]):  # noqa: C419
+    fingerprint = fingerprint_key(call.feature_map, call.projection)  # a state may lack it
+    if len(state) != len(keys) + (fingerprint in state) or not all([key in state for key in keys]):  # noqa: C419
         raise ValueError(
             f"state must have the keys {keys}, got {list(state)}; continue a state with the feature map that made it"
         )
@@ -173,7 +176,7 @@ def linear_call(
         heads_last=heads_last,
     )
     if log_decay is not None:
-        _check_decay_values(arrays, call)
+        call = call._replace(log_decay=check_decay_values(arrays, "log_decay", call.log_decay, call.key_mask))
     if callable(feature_map):
         call = _with_own_features(arrays, call, feature_map)
     if state is None:

@@ -90,6 +90,7 @@ def _flattened(arrays: Arrays, name: str, value: Any, q: Array, trailing: int) -
         )
     if not trailing and q.shape[0] != 1 and shape[0] not in (1, q.shape[0]):
         raise ValueError(f"{name} must be (batch, *spatial) = {(q.shape[0], *lengths)}, got {shape}")
+    array = arrays.with_fixed_lengths(array, range(1, 1 + len(lengths)))[0]
     return array.reshape((shape[0], math.prod(lengths), *shape[len(shape) - trailing :]))
 
 
@@ -123,7 +124,7 @@ def neighborhood_call(
     extra_keys, extra_values, scale, dropout, seed = others
     if not 4 <= q.ndim <= 6:
         raise ValueError(f"q must be {_LAYOUT}, got {tuple(q.shape)}")
-    lengths = tuple(q.shape[1:-2])
+    lengths = arrays.with_fixed_lengths(q, range(1, q.ndim - 2))[1]
     kernels, dilations, strides, causal = check_windows(arrays, len(lengths), *windows)
     rows = [_flattened(arrays, name, array, q, 2) for name, array in (("q", q), ("k", k), ("v", v))]
     key_mask = None if key_mask is None else _flattened(arrays, "key_mask", key_mask, q, 0)

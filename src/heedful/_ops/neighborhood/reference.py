@@ -14,12 +14,13 @@ def neighbor_pairs(
 ) -> tuple[Array, Array]:
     """For a column of query tokens and a row of keys: whether they are neighbors, and their entry in a head's `rpb`."""
     step = math.prod([window.length for window in windows])
-    visible, entries = True, 0
+    visible, entries = None, 0
     for window in windows:
         step = step // window.length
         query, key = queries // step % window.length, keys // step % window.length
         first, last = key_range(xp, window, query)
-        visible = (key >= first) & (key <= last) & ((key - first) % window.dilation == 0) & visible
+        in_window = (key >= first) & (key <= last) & ((key - first) % window.dilation == 0)
+        visible = in_window if visible is None else visible & in_window
         if with_entries:
             entries = entries * (2 * window.kernel - 1) + (key - query) // window.dilation + window.kernel - 1
     return visible, xp.where(visible, entries, 0) if with_entries else None
@@ -30,7 +31,7 @@ def mask_and_bias(xp: Any, windows: list[Window], rpb: Array, queries: Array, ke
     return mask, None if rpb is None else rpb[..., 0, :][..., entries]
 
 
-def _followed_by(arrays: Arrays, pairs: Array, count: int, value: bool | float) -> Array:
+def _followed_by(arrays: Arrays, pairs: Array, count: int, value: float) -> Array:
     if pairs is None:
         return None
     xp = arrays.xp
@@ -49,7 +50,7 @@ def attend(arrays: Arrays, call: NeighborhoodCall) -> SoftmaxOutputs:
             xp.concat([own, xp.broadcast_to(extra, (*own.shape[:-2], count, own.shape[-1]))], axis=-2)
             for own, extra in ((call.k, call.extra_keys), (call.v, call.extra_values))
         )
-        mask, key_mask = (_followed_by(arrays, pairs, count, True) for pairs in (mask, call.key_mask))
+        mask, key_mask = (_followed_by(arrays, pairs, count, 1) for pairs in (mask, call.key_mask))
         dense = dense._replace(
             k=k, v=v, mask=mask, key_mask=key_mask, bias=_followed_by(arrays, dense.bias, count, 0.0)
         )

@@ -7,6 +7,7 @@ import numpy as np
 from heedful._core.arrays import Array, Arrays
 from heedful._core.checks import FLOATS, INTEGERS, check_array, check_dtype, with_rank
 from heedful._core.qkv import LARGEST_HEAD, LONGEST_SEQUENCE
+from heedful._core.values import checked, value_rule
 from heedful._ops.attention.options import as_indices, check_boundaries, window_sides, with_score_options
 from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.paged.spec import INDEX_DTYPES, SHARED_FIELDS, PagedCall
@@ -78,6 +79,18 @@ def check_values(table: Any, lengths: Any, pages: int, page_size: int) -> int:
     return longest
 
 
+@value_rule
+def pages_in_range(arrays: Arrays, name: str, table: Array, lengths: Array, pages: int, page_size: int) -> None:
+    check_values(arrays.to_numpy(table), arrays.to_numpy(lengths), pages, page_size)
+
+
+@value_rule
+def from_zero_to(arrays: Arrays, demand: str, values: Array, highest: int) -> None:
+    """For the stand-ins' caches. The demand names the argument, and has a place for `highest`."""
+    if ((values < 0) | (values > highest)).any():
+        raise ValueError(f"{demand.format(highest)}, got {values.tolist()}")
+
+
 def paged_call(
     arrays: Arrays,
     q: Any,
@@ -99,8 +112,7 @@ def paged_call(
     samples = q.shape[0] if bounds is None else bounds.shape[-1] - 1
     table = _per_sample(arrays, "page_table", page_table, q, samples, rank=2)
     lengths = _per_sample(arrays, "key_lengths", key_lengths, q, samples, rank=1)
-    if arrays.has_values(table) and arrays.has_values(lengths):
-        check_values(arrays.to_numpy(table), arrays.to_numpy(lengths), *k_pages.shape[:2])
+    lengths = checked(arrays, lengths, pages_in_range, "page_table", table, lengths, sizes=tuple(k_pages.shape[:2]))
 
     left, right = window_sides(arrays, causal, window)
     call = AttentionCall(q.swapaxes(-2, -3), None, None, q_bounds=bounds, left=left, right=right, heads_last=True)

@@ -5,22 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._core.values import checked
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.storage import check_has_values
 from heedful._ops.attention import attention, explain
 from heedful._ops.paged import paged_attention
+from heedful._ops.paged.options import from_zero_to
 from heedful.compat._autocast import without_autocast
 from heedful.compat.flash_attn._functions import translated, with_flash_lse
 from heedful.compat.flash_attn.layers.rotary import apply_rotary_emb_torch
 
 
-def _check_range(name: str, values: Tensor, shape: tuple[int, ...], highest: int, meaning: str) -> None:
+def _in_range(name: str, values: Tensor, shape: tuple[int, ...], highest: int, meaning: str) -> Tensor:
     if values.is_floating_point() or values.shape[: len(shape)] != shape:
         raise ValueError(
             f"{name} must be integers, one row per sample of {shape[0]}, got {values.dtype} {tuple(values.shape)}"
         )
-    if arrays.has_values(values) and ((values < 0) | (values > highest)).any():
-        raise ValueError(f"{name} must be from 0 to {highest}, {meaning}, got {values.tolist()}")
+    demand = f"{name} must be from 0 to {{}}, {meaning}"
+    return checked(arrays, values, from_zero_to, demand, values, sizes=(highest,))
 
 
 def _check_new_rows(name: str, rows: Tensor, cache: Tensor, batch: int, count: int) -> None:
@@ -47,8 +49,7 @@ def _filled(cache_seqlens: Any, q: Tensor, highest: int, meaning: str) -> Tensor
         return torch.full(q.shape[:1], cache_seqlens, device=q.device)
     filled = torch.as_tensor(cache_seqlens, device=q.device)
     filled = filled.expand(len(q)) if filled.ndim == 0 else filled
-    _check_range("cache_seqlens", filled, q.shape[:1], highest, meaning)
-    return filled
+    return _in_range("cache_seqlens", filled, q.shape[:1], highest, meaning)
 
 
 @without_autocast
@@ -104,11 +105,11 @@ def flash_attn_with_kvcache(
     if table is not None:
         in_use = torch.arange(table.shape[-1], device=q.device) * page_size < lengths[:, None]
         table = torch.where(in_use, table, 0) if len(table) == batch else table  # spare entries are junk
-        _check_range(
+        table = _in_range(
             "block_table" if cache_batch_idx is None else "cache_batch_idx", table, (batch,), pages - 1, "in the cache"
         )
     if cache_leftpad is not None:
-        _check_range("cache_leftpad", cache_leftpad, (batch,), room, "in the cache")
+        cache_leftpad = _in_range("cache_leftpad", cache_leftpad, (batch,), room, "in the cache")
     options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["return_lse"] = return_softmax_lse
 
@@ -119,7 +120,7 @@ def flash_attn_with_kvcache(
         positions = filled[:, None] + torch.arange(new, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             span = queries if causal or options["window"] != (None, None) else 1  # or all queries share the first
-            _check_range("cache_seqlens", filled, (batch,), len(rotary_cos) - max(new, span), "within rotary_cos")
+            filled = _in_range("cache_seqlens", filled, (batch,), len(rotary_cos) - max(new, span), "within rotary_cos")
             q, k = (
                 apply_rotary_emb_torch(x, rotary_cos[at], rotary_sin[at], rotary_interleaved).to(x.dtype)
                 for x, at in ((q, filled[:, None] + torch.arange(span, device=q.device)), (k, positions))

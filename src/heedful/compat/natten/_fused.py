@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch import arrays, private
 from heedful._ops import attention as exact
 from heedful._ops.merge import merge_attention
 from heedful._ops.neighborhood import PerAxis, neighborhood_attention
@@ -91,7 +91,7 @@ def _check_square(query_bounds: Tensor, key_bounds: Tensor) -> None:
         raise ValueError(message)
     are_equal = (query_bounds == key_bounds).all()
     if not arrays.has_values(are_equal):
-        torch._assert_async(are_equal, message)
+        private.assert_async(are_equal, message)
     elif not are_equal:
         raise ValueError(message)
 

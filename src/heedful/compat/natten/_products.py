@@ -6,7 +6,7 @@ third by a product, so each product's gradients are the other two. Every map has
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from heedful._cpu.target import LANES
-from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._ops.neighborhood.spec import Window, key_range
@@ -125,14 +125,18 @@ class _Product(torch.autograd.Function):
         sides = [gradient if side is None else side for side in ctx.saved_tensors]
         if [side.shape for side in sides] != ctx.shapes:  # the kernel trusts them
             raise RuntimeError("an input of a neighborhood's product was given other data before the backward pass")
+        if private.is_batched_gradient(gradient):  # neither the kernel nor the bands' views take one
+            return None, *_gradients_by_gathering(ctx.windows, ctx.saved_tensors, gradient)
         return None, *(
             _Product.apply(ctx.windows, *sides[:index], None, *sides[index + 1 :]) if needed else None
             for index, needed in enumerate(ctx.needs_input_grad[1:])
         )
 
 
-def _by_gathering(windows: Windows, queries: Any, keys: Tensor, pairs: Any) -> Tensor:
-    """The pairs or the queries' side, from a copy of the keys for each window."""
+def _by_gathering(windows: Windows, queries: Any, keys: Any, pairs: Any) -> Tensor:
+    """The side that is None, from a copy of the keys for each window."""
+    if keys is None:
+        return _gradients_by_gathering(windows, (queries, torch.zeros_like(queries), None), pairs)[1]
     x, y, z = (neighbors(window, keys.device) for window in windows)
     places = x[:, None, None, :, None, None], y[:, None, None, :, None], z[:, None, None, :]
     near = keys.to(torch.promote_types(keys.dtype, torch.float32))[:, :, *places].flatten(-4, -2)
@@ -140,6 +144,13 @@ def _by_gathering(windows: Windows, queries: Any, keys: Tensor, pairs: Any) -> T
     return found.to(keys.dtype if pairs is not None else queries.dtype)
 
 
+def _gradients_by_gathering(windows: Windows, sides: Sequence[Any], gradient: Tensor) -> list[Any]:
+    """Of the two sides that are given, from that of the third."""
+    given = {index: side for index, side in enumerate(sides) if side is not None}
+    pull_back = torch.func.vjp(lambda given: _by_gathering(windows, *map(given.get, range(3))), given)[1]
+    return list(map(pull_back(gradient)[0].get, range(3)))
+
+
 def multiply(windows: Windows, queries: Any, keys: Tensor, pairs: Any) -> Tensor:
-    product = _by_gathering if arrays.under_functionalize() else _Product.apply
+    product = _by_gathering if arrays.under_functionalize() or arrays.is_jit_tracing() else _Product.apply
     return product(windows, queries, keys, pairs)

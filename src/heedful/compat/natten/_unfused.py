@@ -22,7 +22,7 @@ def _windows(axes: int, name: str, rows: Tensor, kernel_size: Any, dilation: Any
         found = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
         raise ValueError(f"{name} must be a tensor of (batch, heads, {axes} spatial axes, dim), got {found}")
     arrays.adopt(name, rows)
-    lengths = tuple(rows.shape[2:-1])
+    lengths = arrays.with_fixed_lengths(rows, range(2, 2 + axes))[1]
     kernels, dilations, strides, causal = check_windows(
         arrays, axes, kernel_size, 1 if dilation is None else dilation, 1, is_causal or False
     )
@@ -32,7 +32,7 @@ def _windows(axes: int, name: str, rows: Tensor, kernel_size: Any, dilation: Any
 
 
 def _as_map(x: Tensor) -> Tensor:
-    return x[:, :, *[None] * (6 - x.ndim)]
+    return arrays.with_fixed_lengths(x, range(2, x.ndim - 1))[0][:, :, *[None] * (6 - x.ndim)]
 
 
 def _offsets(window: Window, device: torch.device) -> Tensor:
@@ -43,7 +43,7 @@ def _offsets(window: Window, device: torch.device) -> Tensor:
 def _without_future(windows: Windows, pairs: Tensor, value: float) -> Tensor:
     if not any(window.causal for window in windows):
         return pairs
-    x, y, z = ((_offsets(window, pairs.device) > 0) & bool(window.causal) for window in windows)
+    x, y, z = (_offsets(window, pairs.device) * window.causal > 0 for window in windows)
     is_future = x[:, None, None, :, None, None] | y[:, None, None, :, None] | z[:, None, None, :]
     return pairs.masked_fill(is_future.flatten(3), value)
 
@@ -83,6 +83,7 @@ def scores(
         is_ours = not (
             arrays.is_compiling()
             or arrays.under_transform()
+            or arrays.is_jit_tracing()
             or arrays.requires_gradient(pairs)
             or arrays.requires_gradient(rpb)
         )
