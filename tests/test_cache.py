@@ -1,5 +1,6 @@
 """The kernel cache: whatever state its folder is in, the results are right."""
 
+import compileall
 import os
 import shutil
 import sys
@@ -7,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from processes import python
+from processes import python, run
 
 import heedful
-from heedful._cpu import target
+from heedful._cpu import sources, target
 from heedful._cpu.runtime import cache
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="uses POSIX's permissions and limits")
@@ -19,7 +20,7 @@ ATTEND = """
 import sys, numpy as np, heedful
 x = np.ones((2, 1, 8), np.float32)
 assert np.allclose(heedful.linear_attention(x, x, 3 * x, causal=True), 3)
-print(sorted({"torch", "numba"} & set(sys.modules)))
+print(sorted({"torch", "heedful._cpu.compiler"} & set(sys.modules)))
 """
 
 
@@ -85,7 +86,6 @@ def test_an_entry_that_someone_else_could_have_written_is_never_loaded(tmp_path,
 def test_another_processors_or_compilers_entry_is_never_loaded(change, tmp_path, monkeypatch):
     monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path))
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(cache, "build_key", cache.build_key.__wrapped__)
         elsewhere.setattr(target, "TARGET", target.TARGET._replace(**change))
         if not change:
             elsewhere.setattr(cache.llvmlite, "__version__", "0.1")
@@ -107,3 +107,35 @@ def test_the_key_follows_the_kernels_sources_and_the_tile_shape(tmp_path):
             helpers.write("\n")
         keys.append(key())
     assert len(set(keys)) == 3
+
+
+@pytest.fixture
+def package(tmp_path):
+    """A copy of heedful, as git has it."""
+    unbuilt = shutil.ignore_patterns(f"{sources.BUNDLE}*")
+    return shutil.copytree(Path(heedful.__file__).parent, tmp_path / "site" / "heedful", ignore=unbuilt)
+
+
+def test_sources_that_change_after_the_import_reach_neither_the_process_nor_its_entries(package, tmp_path):
+    upgrade = f"""
+import pathlib, heedful
+for path in pathlib.Path({str(package)!r}).glob("_*/**/*.py"):
+    if {{"_cpu", "cpu"}} & set(path.parts):
+        path.write_text("raise SystemExit('the new version')")
+"""
+    settings = {"PYTHONPATH": package.parent, "HEEDFUL_CACHE_DIR": tmp_path / "cache"}
+    assert "compiling" in python(upgrade + ATTEND, **settings).stderr
+    assert "the new version" in run("-c", ATTEND, **settings).stderr
+    assert python(ATTEND, HEEDFUL_CACHE_DIR=tmp_path / "cache").stderr == ""
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_frozen_application_compiles_from_the_bundle_that_a_build_adds(is_built, package, tmp_path):
+    if is_built:
+        (package / "_cpu" / f"{sources.BUNDLE}.py").write_text(sources.bundle())
+    compileall.compile_dir(package, quiet=1, legacy=True, optimize=2)
+    for path in [*package.rglob("*.py"), *package.rglob("__pycache__/*")]:
+        path.unlink()
+    finished = run("-c", ATTEND, PYTHONPATH=package.parent, HEEDFUL_CACHE_DIR=tmp_path / "cache")
+    assert (finished.returncode == 0) == is_built, finished.stderr
+    assert ("compiled in" if is_built else "cannot be found") in finished.stderr

@@ -14,8 +14,9 @@ from heedful._cpu.runtime import cache
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._ops.linear.cpu import plan as linear_plan
 from heedful._ops.neighborhood.cpu import plan as neighborhood_plan
-from heedful._tools.bench import catalog, embeddings, exact, generation, in_jax, models, other_models, peers
+from heedful._tools.bench import catalog, embeddings, exact, generation, in_jax, models, other_models, peers, startup
 from heedful._tools.cli import app
+from heedful._tools.cli.bench_table import print_startup
 from heedful._tools.kernels import all_kernels
 
 WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES | generation.CASES
@@ -35,7 +36,7 @@ def test_info():
         "xla",
     }
     assert all(backend["reason"] for backend in facts["backends"].values())
-    assert all(word in invoke("info").stdout for word in ("numba", "threads", "cache", "backend triton"))
+    assert all(word in invoke("info").stdout for word in ("llvmlite", "threads", "cache", "backend triton"))
 
 
 def test_commands_without_pytorch():
@@ -244,12 +245,36 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
     assert json.loads(first.stdout)["kernels"] == expected
     assert set(json.loads(second.stdout)["kernels"].values()) == {"cached"}
     assert all(kernel.name in second.stderr for kernel in all_kernels())
-    hide = (
-        "import sys; sys.modules.update(torch=None, jax=None, numba=None); from heedful._tools.cli import main; main()"
-    )
+    hide = "import sys; sys.modules.update(torch=None, jax=None); from heedful._tools.cli import main; main()"
     checked = run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path)
     assert "19 passed, 0 failed" in checked.stdout
     assert "compiling" not in checked.stderr
+
+
+def test_the_startup_cases_are_listed_and_refuse_what_does_not_apply(tmp_path):
+    assert {"first-forward", "warmup"} < json.loads(invoke("bench", "--startup", "--list", "--json").stdout).keys()
+    for wrong in (
+        ["--startup", "vision"],
+        ["--startup", "--sweep"],
+        ["--startup", "--beside", tmp_path],
+        ["--beside", "."],
+    ):
+        assert invoke("bench", *map(str, wrong)).exit_code == 2
+
+
+@pytest.mark.one_in(3)
+def test_a_startup_case_starts_each_version_with_an_empty_cache(tmp_path):
+    (tmp_path / "heedful").mkdir()
+    (tmp_path / "heedful" / "__init__.py").write_text("""if True:
+        import os, time
+        assert not os.listdir(os.environ["HEEDFUL_CACHE_DIR"])
+        explain, attention = lambda *_: None, lambda *_, **options: time.sleep(0.01)
+    """)
+    case = startup.time_startup("first-forward", tmp_path, 1, 2, lambda: None)
+    ours, other = case["contenders"].values()
+    assert 0.01 <= other["seconds"] < ours["seconds"]
+    assert (ours["ratio"], other["ratio"]) == (1, other["seconds"] / ours["seconds"])
+    print_startup({"cpu": {"name": "any"}, "rounds": 1, "cases": [case]})
 
 
 def test_warmup_fails_if_it_cannot_keep_its_work(tmp_path, monkeypatch):

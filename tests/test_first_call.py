@@ -1,40 +1,38 @@
 """The call that has to compile, in unfriendly surroundings."""
 
+import io
 import os
+import re
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
-from processes import python, run
+from processes import python
 
-from heedful._cpu.runtime import compiling as compiler
+from heedful._cpu.runtime import notice
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX's signals, forks and descriptors")
 
 # `attend` uses the smallest kernel that a user can reach, since each of these tests compiles it.
 PRELUDE = """
-import os, signal, subprocess, sys, threading, time, numpy as np, heedful
-from heedful._cpu.runtime import compiling as compiler
-from heedful._cpu.runtime import kernel
+import os, signal, sys, threading, time, numpy as np, heedful
+from heedful._cpu.compiler import private
 
 def attend():
     x = np.ones((2, 1, 8), np.float32)
     assert np.allclose(heedful.linear_attention(x, x, 3 * x, causal=True), 3)
 
 def while_compiling(action):
-    "Do something once, when the compiler's process has imported Numba. The list that is returned gets that process."
-    children, start, replies = [], subprocess.Popen, compiler._replies
-    subprocess.Popen = lambda *arguments, **options: children.append(start(*arguments, **options)) or children[-1]
+    "Do something once, on a thread that is about to run LLVM's passes."
+    run_passes, turn = private.run_passes, threading.Lock()
 
     def watched(*arguments):
-        subprocess.Popen, compiler._replies = start, replies
-        lines = replies(*arguments)
-        yield next(lines)
-        action()
-        yield from lines
+        if turn.acquire(blocking=False):
+            action()
+        run_passes(*arguments)
 
-    compiler._replies = watched
-    return children
+    private.run_passes = watched
 
 def fork_and(action):
     if (pid := os.fork()) == 0:
@@ -44,6 +42,7 @@ def fork_and(action):
     return pid
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.alarm(120)
 """
 
 
@@ -87,35 +86,27 @@ def test_in_a_daemon_that_has_closed_its_streams_and_ignores_its_children():
         os.closerange(0, 3)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         attend()
-        assert "numba" not in sys.modules
     """)
 
 
-def test_the_compiler_finds_the_callers_packages_and_none_of_the_users_files(tmp_path):
-    for name in "numba", "heedful", "subprocess", "sitecustomize":
-        (tmp_path / f"{name}.py").write_text("open('imported', 'w'); raise SystemExit")
-    code = f"""
-        os.chdir({str(tmp_path)!r})
-        os.environ.update(PYTHONPATH=os.getcwd(), HEEDFUL_ISA="nonsense", PYTHONVERBOSE="1", NUMBA_DEBUG="nonsense")
-        sys.path.append(os.getcwd())
-        attend()
-        assert "numba" not in sys.modules
-    """
-    search_path = ["", *map(os.path.abspath, sys.path)]
-    finished = run("-S", "-c", f"import sys; sys.path += {search_path}" + PRELUDE + textwrap.dedent(code))
-    assert (finished.returncode, finished.stdout, len(finished.stderr.splitlines())) == (0, "", 2), finished.stderr
-    assert not (tmp_path / "imported").exists()
-
-
-def test_ctrl_c_ends_the_compiler_quietly_and_the_next_call_works():
+def test_it_needs_neither_numba_nor_another_process():
     finished = program("""
-        os.setpgrp()
-        press_ctrl_c = lambda: os.killpg(0, signal.SIGINT)  # a terminal signals the whole group
-        children = while_compiling(press_ctrl_c)
+        sys.modules["numba"] = None
+        sys.addaudithook(lambda event, _: event.startswith(("subprocess", "os.fork")) and print(event))
+        attend()
+    """)
+    assert (finished.stdout, len(finished.stderr.splitlines())) == ("", 2)
+
+
+def test_ctrl_c_ends_the_wait_at_once_and_the_next_call_works():
+    finished = program("""
+        noticed = threading.Event()
+        press_ctrl_c = lambda: os.kill(os.getpid(), signal.SIGINT)
+        while_compiling(lambda: (press_ctrl_c(), print(noticed.wait(60))))
         try:
             attend()
         except KeyboardInterrupt:
-            print(children[0].returncode == -signal.SIGKILL)
+            noticed.set()
         signal.signal(signal.SIGINT, lambda *_: print("handled"))  # now the program chooses to go on
         while_compiling(press_ctrl_c)
         attend()
@@ -127,21 +118,22 @@ def test_ctrl_c_ends_the_compiler_quietly_and_the_next_call_works():
 def test_a_fork_while_another_thread_compiles_or_links():
     program("""
         import llvmlite.binding as llvm
-        compiling, linking, forked = threading.Event(), threading.Event(), threading.Event()
-        while_compiling(lambda: (compiling.set(), forked.wait()))
+        compiling, lingered, linking = threading.Event(), threading.Event(), threading.Event()
+        while_compiling(lambda: (compiling.set(), time.sleep(0.3), lingered.set()))
         parent = os.getpid()
 
         def linger_in_llvm():
-            if os.getpid() == parent and not linking.is_set():
+            is_first = os.getpid() == parent and threading.current_thread() is first
+            if is_first and lingered.is_set() and not linking.is_set():
                 linking.set()
                 time.sleep(0.3)
 
-        llvm.ffi.register_lock_callback(linger_in_llvm, lambda: None)
         first = threading.Thread(target=attend)
+        llvm.ffi.register_lock_callback(linger_in_llvm, lambda: None)
         first.start()
         compiling.wait()
         children = [fork_and(attend)]
-        forked.set()
+        assert lingered.is_set()  # the fork waited for LLVM
         linking.wait()
         children.append(fork_and(attend))
         first.join()
@@ -149,17 +141,16 @@ def test_a_fork_while_another_thread_compiles_or_links():
     """)
 
 
-def test_where_no_child_can_start_ctrl_c_and_a_fork_still_leave_numba_whole():
+def test_ctrl_c_and_a_fork_wait_while_the_kernels_modules_are_imported():
     finished = program("""
         class Interrupt:
             def find_spec(self, name, *_):
-                if name == "numba.core.datamodel":
+                if name == "heedful._cpu.simd.vectors":
                     sys.meta_path.remove(self)
                     signal.raise_signal(signal.SIGINT)
                     forker.start()
 
         forker = threading.Thread(target=lambda: print(os.waitpid(fork_and(attend), 0)[1]))
-        sys.executable = ""
         sys.meta_path.insert(0, Interrupt())
         try:
             attend()
@@ -171,35 +162,65 @@ def test_where_no_child_can_start_ctrl_c_and_a_fork_still_leave_numba_whole():
     assert finished.stdout.split() == ["0", "interrupted"]
 
 
-@pytest.mark.parametrize(
-    ("name", "frozen", "is_started"),
-    [("python", False, True), ("python", True, False), ("uwsgi", False, False), ("missing-python", False, False)],
-)
-def test_without_a_working_python_the_caller_compiles(name, frozen, is_started, tmp_path, monkeypatch):
-    for present in "python", "uwsgi":
-        (tmp_path / present).write_text(f"#!/bin/sh\ntouch {tmp_path}/started; echo usage; exit 2")
-        (tmp_path / present).chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(tmp_path / name))
-    monkeypatch.setattr(sys, "frozen", frozen, raising=False)
-    monkeypatch.setattr(compiler, "_compile", lambda source: source.name.encode())
-    assert list(compiler.machine_code([compiler.Source("any", "a"), compiler.Source("any", "b")])) == [b"a", b"b"]
-    assert (tmp_path / "started").exists() == is_started
+def test_where_no_thread_can_start_the_caller_compiles():
+    finished = program("import atexit; atexit.register(lambda: (attend(), print('attended')))")
+    assert finished.stdout.split() == ["attended"]
 
 
-def test_one_child_compiles_several_kernels_and_its_failure_is_reported(tmp_path, monkeypatch):
-    (tmp_path / "noisy_kernels.py").write_text("""if True:
-        from heedful._cpu.simd.records import Queue
-        print("a stray word", end="")
-        def first(queue: Queue) -> None: pass
-        def second(queue: Queue) -> None: pass
+def test_units_compile_side_by_side_and_outside_llvmlites_lock():
+    program("""
+        import llvmlite.binding as llvm
+        from heedful._cpu.runtime import compiling
+        compiling.usable_cpus = lambda: 2
+        both, run_passes, waiting = threading.Barrier(2, timeout=60), private.run_passes, [True, True]
+        locked_by = []
+        llvm.ffi.register_lock_callback(lambda: locked_by.append(threading.get_ident()), lambda: None)
+
+        def watched(*arguments):
+            if waiting and waiting.pop():
+                both.wait()
+            before = locked_by.count(threading.get_ident())
+            run_passes(*arguments)
+            assert locked_by.count(threading.get_ident()) == before
+
+        private.run_passes = watched
+        attend()
     """)
-    monkeypatch.syspath_prepend(tmp_path)
-    codes = compiler.machine_code([compiler.Source("noisy_kernels", name) for name in ("first", "second", "third")])
-    assert b"first\0" in next(codes)
-    assert b"second\0" in next(codes)
-    with pytest.raises(RuntimeError, match=r"(?s)compiles third failed.*has no attribute 'third'"):
-        next(codes)
-    assert "noisy_kernels" not in sys.modules
+
+
+@pytest.mark.one_in(3)
+def test_training_compiles_both_passes_together():
+    finished = program("""
+        import torch
+        x = torch.ones(1, 40, 8, requires_grad=True)
+        heedful.attention(x, x, x).sum().backward()
+    """)
+    (line,) = (line for line in finished.stderr.splitlines() if line.startswith("heedful: compiling"))
+    assert all(name in line for name in ("attention_forward", "attention_backward"))
+
+
+@pytest.mark.one_in(2)
+def test_generate_compiles_the_prompts_kernels_and_the_steps_together():
+    finished = program("""
+        import torch
+        from tiny_models import DECODERS, build
+        model = heedful.accelerate(build(DECODERS["llama"]), quantize="int8")
+        model.generate(torch.randint(3, 90, (1, 40)), max_new_tokens=3, eos_token_id=None, do_sample=False)
+    """)
+    (line,) = (line for line in finished.stderr.splitlines() if line.startswith("heedful: compiling"))
+    assert all(name in line for name in ("project_block_int8", "attention_forward", "project_few_int8"))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_wait_of_over_a_second_shows_progress_on_a_terminal(is_terminal, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setattr(notice, "time", mock.Mock(perf_counter=iter([0.0, 0.9, 1.5]).__next__))
+    with notice.progress_line() as show:
+        show(0, 4)
+        show(1, 4)
+    bar = r"\rheedful: \[#{5} {15}\] 1 of 4 parts, 1.5 s\r +\r"
+    assert re.fullmatch(bar if is_terminal else "", stream.getvalue())
 
 
 def test_ctrl_c_and_a_fork_wait_while_pytorchs_operators_are_registered():

@@ -141,7 +141,8 @@ def test_transformers_continuous_batching_can_still_be_wrapped_and_its_pages_rea
     assert compared == [True, True]
 
 
-def test_numba_still_has_what_the_compiler_imports():
-    from heedful._cpu.compiler import private as of_numba
+def test_llvmlite_still_has_the_calls_that_the_compiler_makes_without_its_lock():
+    from llvmlite.binding import ffi
 
-    assert str(of_numba.llvm_type_of(float)) == "float"
+    for name, count in ("RunNewModulePassManager", 3), ("TargetMachineEmitToMemory", 4), ("GetBufferStart", 1):
+        assert len(getattr(ffi.lib._lib, f"LLVMPY_{name}").argtypes) == count

@@ -68,7 +68,9 @@ def test_a_containers_cpu_limit_bounds_the_default_threads(membership, files, co
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(threads, "cpu_limit", lambda: cpu_limit.__wrapped__(tmp_path, tmp_path / "membership"))
+    monkeypatch.setattr(
+        "heedful._cpu.runtime.quota.cpu_limit", lambda: cpu_limit.__wrapped__(tmp_path, tmp_path / "membership")
+    )
     assert threads.process_threads() == count
 
 

@@ -4,6 +4,11 @@ The public API is what this module exports, and `heedful.nn`, `heedful.flax`, `h
 `heedful.compat` and `heedful.hf`.
 """
 
+from heedful._cpu import sources as _sources
+
+_sources.pin()  # before any of them is imported
+
+# ruff: noqa: E402
 from heedful import compat as compat
 from heedful._core.fallback import FallbackWarning
 from heedful._core.functions.block_mask import BlockMask

@@ -1,1 +1,1 @@
-"""From Python to machine code. Only this package touches Numba, and only the process that compiles loads it."""
+"""From Python to machine code; docs/kernels.md describes the language. It is loaded only when a kernel is compiled."""

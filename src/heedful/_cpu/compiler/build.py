@@ -1,35 +1,43 @@
-"""Link a kernel's helpers into one module, optimise it, and emit machine code."""
+"""From a kernel's function to its units, and from each of those to machine code."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
-from llvmlite import ir
 
-from heedful._cpu.compiler.language import I8, I32, Builder, intrinsic
-from heedful._cpu.compiler.private import Translation, translate
+from heedful._cpu.compiler import ir, private
+from heedful._cpu.compiler.language import I8, I32, I64, Builder, intrinsic
+from heedful._cpu.compiler.library import Library, Unit
 from heedful._cpu.target import Target
+from heedful._cpu.variant import Variant, compiling, current_variant
 
 # Flush denormals to zero, mask all exceptions, round to nearest. Tiny softmax weights would otherwise send
 # x86 multiplications to microcode, a hundred times slower.
 _X86_FLOAT_MODE = 0x9FC0
+_LIBRARY = Library()
 
 
-def _entry_module(body: Translation, symbol: str, target: Target) -> ir.Module:
-    """The kernel as a C function of up to three pointers."""
-    module = body.create_ir_module(symbol)
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I8.as_pointer()] * 3), symbol)
-    b = Builder(entry.append_basic_block())
+def _write_entry(kernel: Callable[..., None], target: Target, b: Builder) -> None:
+    """The kernel as a C function of up to three pointers. An `int` parameter gets the address."""
     if target.is_x86:
         callers_mode, our_mode = b.alloca(I32), b.alloca(I32)
         b.store(I32(_X86_FLOAT_MODE), our_mode)
-        intrinsic(b, "llvm.x86.sse.stmxcsr", ir.VoidType(), callers_mode)
-        intrinsic(b, "llvm.x86.sse.ldmxcsr", ir.VoidType(), our_mode)
-    body.emit_call(b, entry.args)
+        intrinsic(b, "llvm.x86.sse.stmxcsr", ir.VOID, callers_mode)
+        intrinsic(b, "llvm.x86.sse.ldmxcsr", ir.VOID, our_mode)
+    body = _LIBRARY.translated(kernel, "noinline")
+    words = zip(b.function.args, body.args, strict=False)
+    b.call(body, [b.ptrtoint(word, I64) if parameter.type is I64 else word for word, parameter in words])
     if target.is_x86:
-        intrinsic(b, "llvm.x86.sse.ldmxcsr", ir.VoidType(), callers_mode)
-    b.ret_void()
-    return module
+        intrinsic(b, "llvm.x86.sse.ldmxcsr", ir.VOID, callers_mode)
+    b.ret()
+
+
+def units_of(kernel: Callable[..., None], symbol: str, variant: Variant, target: Target) -> Iterator[Unit]:
+    """Each is translated when it is asked for, so LLVM can start on the first meanwhile."""
+    with compiling(variant):
+        entry = _LIBRARY.entry(symbol, [I8.as_pointer()] * 3, functools.partial(_write_entry, kernel, target))
+    return _LIBRARY.units(entry)
 
 
 def _machine(target: Target) -> Any:
@@ -47,29 +55,27 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _optimised(kernel: Callable[..., None], symbol: str, target: Target) -> tuple[Any, Any]:
-    body, machine, context = translate(kernel, "noinline"), _machine(target), llvm.create_context()
-    module = llvm.parse_assembly(str(_entry_module(body, symbol, target)), context)
-    for translation in body.reachable(set()):
-        module.link_in(llvm.parse_assembly(translation.get_llvm_str(), context))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name != symbol:
-            value.linkage = "internal"
+def prepared(unit: Unit, target: Target, as_object: bool = True) -> Callable[[], bytes]:
+    """The rest of the work, which takes nearly all the time. It holds no lock, so any thread may do it, once."""
+    machine, context = _machine(target), llvm.create_context()
+    header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    module = llvm.parse_assembly(header + unit.text, context)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     # The kernels spell out their own vectors and unrolling; LLVM's attempts only add compile time.
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
-    return machine, module
+    pass_builder = llvm.create_pass_builder(machine, tuning)
+    passes = llvm.create_new_module_pass_manager() if unit.is_optimal else pass_builder.getModulePassManager()
 
+    def finish() -> bytes:
+        with machine, context, module, tuning, pass_builder, passes:  # freed here, and not by whoever collects them
+            private.run_passes(passes, module, pass_builder)
+            return private.emit(machine, module, as_object)
 
-def object_code(kernel: Callable[..., None], symbol: str, target: Target) -> bytes:
-    machine, module = _optimised(kernel, symbol, target)
-    return machine.emit_object(module)
+    return finish
 
 
 def assembly(kernel: Callable[..., None], symbol: str, target: Target) -> str:
-    machine, module = _optimised(kernel, symbol, target)
-    return machine.emit_assembly(module)
+    """Of all its units, in the current variant."""
+    units = units_of(kernel, symbol, current_variant(), target)
+    return "".join(prepared(unit, target, as_object=False)().decode() for unit in units)

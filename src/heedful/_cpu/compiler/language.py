@@ -5,46 +5,87 @@ In a kernel `int` is int64 and `float` is float32.
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from llvmlite import ir
-
-from heedful._cpu.compiler.private import define, define_function, define_type, types_of
+from heedful._cpu.compiler import ir
+from heedful._cpu.compiler.builder import Builder as Builder
+from heedful._cpu.compiler.ir import F32 as F32
+from heedful._cpu.compiler.ir import F64 as F64
+from heedful._cpu.compiler.ir import I1 as I1
+from heedful._cpu.compiler.ir import I8 as I8
+from heedful._cpu.compiler.ir import I16 as I16
+from heedful._cpu.compiler.ir import I32 as I32
+from heedful._cpu.compiler.ir import I64 as I64
+from heedful._cpu.compiler.library import ANY_PRODUCT, Shared, call_translated, signature_of
+from heedful._cpu.compiler.types import LLVM_TYPES, CompileError, define
 from heedful._cpu.variant import current_variant
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Builder: TypeAlias = ir.IRBuilder
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+
+
+def current_product() -> str:
+    """The one that the kernel is compiled for. A primitive may ask while it emits its code."""
+    if current_variant() is ANY_PRODUCT:
+        raise CompileError("it depends on the product, so no @shared function may call it")
+    return current_variant().product
 
 
 def machine_type(llvm_type: ir.Type) -> Callable[[type[R]], type[R]]:
     """Let the decorated class stand for values of `llvm_type` in kernels."""
 
     def register(python_class: type[R]) -> type[R]:
-        define_type(python_class, llvm_type)
+        LLVM_TYPES[python_class] = llvm_type
         return python_class
 
     return register
 
 
 def primitive(emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
-    """A function that emits its own IR. It receives the builder, then its arguments as LLVM values."""
-    result, (_, *parameters) = types_of(emit)
+    """A function that emits its own IR. It gets the builder, then its arguments as LLVM values or tuples of them."""
+    result, (_, *parameters) = signature_of(emit)
     define(emit, result, parameters, emit)
     return cast(Callable[P, R], emit)
 
 
+def _define_function(
+    key: Callable[..., Any], model: Callable[..., Any], body: Callable[[], Any], how: str, home: Shared | None = None
+) -> None:
+    def emit(b: Builder, *arguments: Any) -> Any:
+        return call_translated(b, b.module.translated(body(), how, home), model, arguments)
+
+    define(key, *signature_of(model), emit)
+
+
 def helper(function: Callable[P, R]) -> Callable[P, R]:
     """A kernel function. It is compiled once and really called, which keeps kernels quick to build."""
-    define_function(function, lambda: function, "noinline")
+    _define_function(function, function, lambda: function, "noinline")
     return function
 
 
 def inline(function: Callable[P, R]) -> Callable[P, R]:
     """A small kernel function, copied into its callers."""
-    define_function(function, lambda: function, "alwaysinline")
+    _define_function(function, function, lambda: function, "alwaysinline")
+    return function
+
+
+@functools.cache
+def _unit_of(module: str) -> tuple[Shared, list[Callable[..., Any]]]:
+    members: list[Callable[..., Any]] = []
+    unit = Shared(module, lambda library: [library.translated(member, "noinline", unit) for member in members])
+    return unit, members
+
+
+def shared(function: Callable[P, R]) -> Callable[P, R]:
+    """A helper that is compiled once for all kernels and products, in one unit with its module's other shared ones.
+
+    LLVM does not see its callers, so it suits large helpers that gain nothing from their constant arguments.
+    """
+    if function.__qualname__ != function.__name__:
+        raise CompileError(f"{function.__qualname__} cannot be @shared, since it is not at the top of its module")
+    unit, members = _unit_of(function.__module__)
+    members.append(function)
+    _define_function(function, function, lambda: function, "noinline", unit)
     return function
 
 
@@ -56,7 +97,7 @@ def for_each_product(**bodies: Callable[P, R]) -> Callable[P, R]:
     def chosen(*arguments: P.args, **keywords: P.kwargs) -> R:
         raise TypeError(f"{model.__name__} runs only in a kernel")
 
-    define_function(chosen, lambda: bodies[current_variant().product], "noinline")
+    _define_function(chosen, model, lambda: bodies[current_product()], "noinline")
     return chosen
 
 
@@ -74,7 +115,4 @@ def typed_like(model: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable
 
 def intrinsic(builder: Builder, name: str, result: ir.Type, *args: Any) -> Any:
     """Call an LLVM intrinsic or a C library function."""
-    function = builder.module.globals.get(name)
-    if function is None:
-        function = ir.Function(builder.module, ir.FunctionType(result, [arg.type for arg in args]), name)
-    return builder.call(function, args)
+    return builder.call(builder.module.external(name, result, [arg.type for arg in args]), args)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from heedful._cpu import target
-from heedful._cpu.target import LANES
 
 PRODUCTS = "float32", "bfloat16", "int8"
 ELEMENTS_PER_WORD = {"float32": 1, "bfloat16": 2, "int8": 4}
@@ -12,34 +11,28 @@ ROTATED = 64  # int8 features are mixed in runs of this many, which spreads an o
 GROUP = 384  # features that are multiplied at a time. In int8, a token has one scale for each group
 
 
-def _has(*features: str) -> bool:
-    return not target.TARGET.features.isdisjoint(features)
-
-
-def _is_arm() -> bool:
-    return target.TARGET.triple.startswith(("aarch64", "arm64")) and LANES == 4
-
-
-def instruction_for(product: str) -> str:
-    is_x86 = target.TARGET.is_x86 and LANES >= 8
+def instruction_for(product: str, processor: target.Target | None = None) -> str:
+    """On that processor, or else on ours."""
+    processor = processor or target.TARGET
+    has, lanes = processor.features.__contains__, processor.shape.lanes
+    is_x86 = processor.is_x86 and lanes >= 8
+    is_arm = processor.triple.startswith(("aarch64", "arm64")) and lanes == 4
     if product == "float32":
         return "fma"
     if product == "bfloat16":
-        return (
-            "vdpbf16ps" if LANES == 16 and _has("avx512bf16") else "bfdot" if _is_arm() and _has("bf16") else PORTABLE
-        )
-    if is_x86 and (_has("avx512vnni") or (LANES == 8 and _has("avxvnni"))):
+        return "vdpbf16ps" if lanes == 16 and has("avx512bf16") else "bfdot" if is_arm and has("bf16") else PORTABLE
+    if is_x86 and (has("avx512vnni") or (lanes == 8 and has("avxvnni"))):
         return "vpdpbusd"
-    if is_x86 and _has("avx512bw" if LANES == 16 else "avx2"):
+    if is_x86 and has("avx512bw" if lanes == 16 else "avx2"):
         return "vpmaddubsw"
-    if _is_arm() and _has("i8mm"):
+    if is_arm and has("i8mm"):
         return "smmla"
-    return "sdot" if _is_arm() and (_has("dotprod") or target.TARGET.cpu.startswith("apple-m")) else PORTABLE
+    return "sdot" if is_arm and (has("dotprod") or processor.cpu.startswith("apple-m")) else PORTABLE
 
 
-def product_for(dtype: str) -> str:
+def product_for(dtype: str, processor: target.Target | None = None) -> str:
     """For inputs of this floating type. Without an instruction for it, they are widened as they are read."""
-    return "bfloat16" if dtype == "bfloat16" and instruction_for(dtype) != PORTABLE else "float32"
+    return "bfloat16" if dtype == "bfloat16" and instruction_for(dtype, processor) != PORTABLE else "float32"
 
 
 class Int8Format(NamedTuple):

@@ -7,24 +7,14 @@ the weights' side.
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-
+from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import I8, I16, Builder, intrinsic
 from heedful._cpu.products.choice import PORTABLE, instruction_for
 from heedful._cpu.simd.vectors import FLOATS, WORDS, emit_fma
 from heedful._cpu.target import LANES
 
 MultiplyAdd = Callable[[Builder, Any, Any, Any], Any]
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """llvmlite has no class for it."""
-
-    def __str__(self) -> str:
-        return "bfloat"
-
-
-PAIRS, BYTES, _SHORTS = (ir.VectorType(kind, count * LANES) for kind, count in ((_BFloat(), 2), (I8, 4), (I16, 2)))
+PAIRS, BYTES, _SHORTS = (ir.VectorType(kind, count * LANES) for kind, count in ((ir.BF16, 2), (I8, 4), (I16, 2)))
 
 
 def _all(value: int) -> Any:

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-
-from heedful._cpu.compiler.language import I1, I64, Builder, helper, inline, primitive
+from heedful._cpu.compiler import ir
+from heedful._cpu.compiler.builder import Function
+from heedful._cpu.compiler.language import I1, I64, Builder, current_product, helper, inline, primitive
+from heedful._cpu.compiler.library import Library, Shared
+from heedful._cpu.compiler.types import leaf_types
 from heedful._cpu.products.product import Product, TileArguments, product_named
 from heedful._cpu.products.views import Factors, Matrix, Rows, Sizes
 from heedful._cpu.simd.lookahead import PIECE_BYTES, PIECE_STEPS, Lookahead, take_pieces
@@ -23,11 +25,11 @@ State = list[Any]  # the values that a loop carries in registers
 def _emit_repeat(b: Builder, count: Any, state: State, body: Callable[[State], State]) -> State:
     """`for _ in range(count): state = body(state)`."""
 
-    def connect(phis: State, values: State, block: ir.Block) -> None:
+    def connect(phis: State, values: State, block: Any) -> None:
         for phi, value in zip(phis, values, strict=True):
             phi.add_incoming(value, block)
 
-    before, loop, after = b.block, b.append_basic_block("loop"), b.append_basic_block("after")
+    before, loop, after = b.block, b.append_basic_block(), b.append_basic_block()
     b.cbranch(b.icmp_signed(">", count, I64(0)), loop, after)
     b.position_at_end(loop)
     left, *carried = phis = [b.phi(value.type) for value in (count, *state)]
@@ -45,7 +47,7 @@ def _emit_repeat(b: Builder, count: Any, state: State, body: Callable[[State], S
 def _opaque(b: Builder, value: Any) -> Any:
     """The same value, with its origin hidden. LLVM would rebuild each row's address from the one before, at a
     price of one more instruction per broadcast, on the ports that the multiplications need."""
-    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+    return b.opaque(value, "r")
 
 
 def _emit_tile(b: Builder, product: Product, rows: int, vectors: int, tile: TileArguments) -> None:
@@ -75,22 +77,29 @@ def _emit_tile(b: Builder, product: Product, rows: int, vectors: int, tile: Tile
     product.emit_end(b, tile, rows, vectors, _emit_repeat(b, b.udiv(steps, I64(words)), state, one_step)[3:])
 
 
-def _members(b: Builder, view: Any) -> list[Any]:
-    return [b.extract_value(view, index) for index in range(len(view.type))]
-
-
-def _tile_function(module: ir.Module, product: Product, rows: int, vectors: int, types: list[ir.Type]) -> ir.Function:
-    # A function of its own, so that no value of the caller competes for the loop's registers.
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), types), f"register_tile_{rows}x{vectors}")
-    function.attributes.add("noinline")
-    b = Builder(function.append_basic_block())
-    _emit_tile(b, product, rows, vectors, TileArguments(*function.args))
-    b.ret_void()
-    return function
-
-
 def _product() -> Product:
-    return product_named(current_variant().product)
+    return product_named(current_product())
+
+
+def _tile_function(library: Library, rows: int, vectors: int) -> Function:
+    """A function of its own, so that no value of the caller competes for the loop's registers."""
+
+    def write(b: Builder) -> None:
+        _emit_tile(b, _product(), rows, vectors, TileArguments(*b.function.args))
+        b.ret()
+
+    name = current_variant().symbol(f"register_tile_{rows}x{vectors}")
+    return library.generated(name, ir.VOID, _TILE_PARAMETERS, write, _TILES)
+
+
+def _tile_functions(library: Library) -> dict[int, Function]:
+    """By rows * TILE_VECTORS + vectors."""
+    shapes = [(rows, vectors) for vectors, most in enumerate(_product().heights, 1) for rows in range(1, most + 1)]
+    return {rows * TILE_VECTORS + vectors: _tile_function(library, rows, vectors) for rows, vectors in shapes}
+
+
+_TILE_PARAMETERS = leaf_types(tuple[Rows, Factors, Matrix, Rows, int, Longs, int])
+_TILES = Shared("register_tiles", lambda library: _tile_functions(library).values(), is_optimal=True)
 
 
 @primitive
@@ -106,16 +115,13 @@ def _register_tile(
     pieces: tuple[Longs, int],
 ) -> None:
     """Run the tile that was generated for this many rows and vectors."""
-    arguments: list[Any] = [word for view in (c, factors, a, panel) for word in _members(b, view)]
-    arguments += steps, *_members(b, pieces)
-    done, product, types = b.append_basic_block("done"), _product(), [argument.type for argument in arguments]
-    switch = b.switch(b.add(b.mul(rows, I64(TILE_VECTORS)), vectors), done)
-    for width, tallest in enumerate(product.heights, 1):
-        for height in range(1, tallest + 1):
-            b.position_at_end(b.append_basic_block())
-            switch.add_case(height * TILE_VECTORS + width, b.block)
-            b.call(_tile_function(b.module, product, height, width, types), arguments)
-            b.branch(done)
+    tiles = _tile_functions(b.module)
+    done, cases = b.append_basic_block(), {shape: b.append_basic_block() for shape in tiles}
+    b.switch(b.add(b.mul(rows, I64(TILE_VECTORS)), vectors), done, cases)
+    for shape, tile in tiles.items():
+        b.position_at_end(cases[shape])
+        b.call(tile, [*c, *factors, *a, *panel, steps, *pieces])
+        b.branch(done)
     b.position_at_end(done)
 
 

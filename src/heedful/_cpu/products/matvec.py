@@ -5,7 +5,7 @@ A register tile is four rows of the weights by up to four tokens. Further tokens
 
 from typing import NamedTuple
 
-from heedful._cpu.compiler.language import I64, Builder, helper, inline, primitive
+from heedful._cpu.compiler.language import I64, Builder, current_product, helper, inline, primitive
 from heedful._cpu.products.choice import GROUP, instruction_for
 from heedful._cpu.products.product import elements_per_word, multiply_add
 from heedful._cpu.products.views import Rows
@@ -14,7 +14,6 @@ from heedful._cpu.simd.dtypes import element_bytes, read_vector
 from heedful._cpu.simd.memory import CACHE_LINE, Floats, prefetch
 from heedful._cpu.simd.vectors import Vec, bits_of, fma, load, signed_to_floats, smaller, splat, store, store_sums
 from heedful._cpu.target import LANES
-from heedful._cpu.variant import current_variant
 
 PIECE_ROWS = 32  # whose sums are finished together
 _BYTES_AHEAD = 4096
@@ -45,7 +44,7 @@ class _Four(NamedTuple):
 @primitive
 def _tile_tokens(b: Builder) -> int:
     """AVX2 has 16 registers, and its int8 product needs two of them."""
-    return I64(4 if LANES != 8 else 2 if instruction_for(current_variant().product) == "vpmaddubsw" else 3)
+    return I64(4 if LANES != 8 else 2 if instruction_for(current_product()) == "vpmaddubsw" else 3)
 
 
 @inline

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from llvmlite import ir
-
-from heedful._cpu.compiler.language import I8, I16, I32, Builder, helper, inline, intrinsic, primitive
+from heedful._cpu.compiler import ir
+from heedful._cpu.compiler.language import I8, I16, I32, Builder, current_product, helper, inline, intrinsic, primitive
 from heedful._cpu.products.choice import GROUP, ROTATED, instruction_for, int8_format, sums_pairs
 from heedful._cpu.products.instructions import PAIRS
 from heedful._cpu.products.product import INT8_HEADER, multiply_add
@@ -42,7 +41,7 @@ _LEAST_NORMAL = 1e-35
 def _emit_side_by_side(b: Builder, first: Any, second: Any) -> Any:
     """Both in bfloat16, as one vector of 16-bit integers."""
     shorts = ir.VectorType(I16, 2 * LANES)
-    if instruction_for("bfloat16") == "vdpbf16ps":
+    if instruction_for(current_product()) == "vdpbf16ps":
         return b.bitcast(intrinsic(b, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", PAIRS, second, first), shorts)
     halves = emit_narrow(b, BFLOAT16, first), emit_narrow(b, BFLOAT16, second)
     return b.shuffle_vector(*halves, ir.VectorType(I32, 2 * LANES)(list(range(2 * LANES))))

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
-from heedful._cpu.compiler.language import I64, Builder, primitive
+from heedful._cpu.compiler import ir
+from heedful._cpu.compiler.language import I64, Builder, current_product, primitive
 from heedful._cpu.products.choice import ELEMENTS_PER_WORD, instruction_for
 from heedful._cpu.products.instructions import emit_smmla, multiply_add_of
 from heedful._cpu.simd.vectors import FLOATS, WORDS, Vec, emit_fma, emit_load, emit_splat, emit_store
 from heedful._cpu.target import LANES, TARGET
-from heedful._cpu.variant import current_variant
 
 INT8_HEADER = 2  # rows before an int8 panel's words: each lane's scale, and the value at which its sums start
 
@@ -38,7 +36,7 @@ def _vectors_at(b: Builder, pointer: Any, count: int, kind: ir.Type = FLOATS) ->
 
 
 def _is_null(b: Builder, pointer: Any) -> Any:
-    return b.icmp_unsigned("==", pointer, ir.Constant(pointer.type, None))
+    return b.icmp_unsigned("==", pointer, pointer.type(None))
 
 
 class Product:
@@ -75,14 +73,17 @@ class Product:
     def emit_end(self, b: Builder, tile: TileArguments, rows: int, vectors: int, sums: list[Any]) -> None:
         # Adding to `c` after the loop, not before, makes a long sum a sum of short ones: less rounding error.
         places = self._places(b, tile, rows, vectors)
-        with b.if_else(_is_null(b, tile.rescale)) as (overwrite, accumulate):
-            with overwrite:
-                for place, total in zip(places, self._emit_overwrite(b, tile, vectors, sums), strict=True):
-                    emit_store(b, *place, total)
-            with accumulate:
-                factors = _vectors_at(b, tile.rescale, vectors)
-                for place, total, factor in zip(places, sums, cycle(factors), strict=False):
-                    emit_store(b, *place, emit_fma(b, emit_load(b, *place), factor, total))
+        overwrite, accumulate, done = (b.append_basic_block() for _ in range(3))
+        b.cbranch(_is_null(b, tile.rescale), overwrite, accumulate)
+        b.position_at_end(overwrite)
+        for place, total in zip(places, self._emit_overwrite(b, tile, vectors, sums), strict=True):
+            emit_store(b, *place, total)
+        b.branch(done)
+        b.position_at_end(accumulate)
+        for place, total, factor in zip(places, sums, cycle(_vectors_at(b, tile.rescale, vectors)), strict=False):
+            emit_store(b, *place, emit_fma(b, emit_load(b, *place), factor, total))
+        b.branch(done)
+        b.position_at_end(done)
 
 
 class _Pairs(Product):
@@ -157,11 +158,11 @@ def product_named(name: str) -> Product:
 @primitive
 def elements_per_word(b: Builder) -> int:
     """Of the product that the kernel is compiled for, as is the one below."""
-    return I64(ELEMENTS_PER_WORD[current_variant().product])
+    return I64(ELEMENTS_PER_WORD[current_product()])
 
 
 @primitive
 def multiply_add(b: Builder, x: Vec, y: Vec, sums: Vec) -> Vec:
     """One step of the register tile. The vectors hold words, and for int8 so do the sums."""
-    name = current_variant().product
+    name = current_product()
     return b.bitcast(multiply_add_of(name)(b, x, y, b.bitcast(sums, WORDS if name == "int8" else FLOATS)), FLOATS)

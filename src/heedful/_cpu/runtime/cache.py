@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -11,11 +10,11 @@ from pathlib import Path
 import llvmlite
 import platformdirs
 
-from heedful._cpu import target
+from heedful._cpu import sources, target
 from heedful._cpu.runtime.interruptions import forks_postponed
+from heedful._cpu.target import Target
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_SOURCES = "_core/**/*.py", "_cpu/**/*.py", "_ops/*/spec.py", "_ops/*/cpu/**/*.py"  # all that a kernel is compiled from
 
 
 def cache_dir() -> Path | None:
@@ -32,31 +31,30 @@ def why_unwritable() -> str:
 
 
 @functools.cache
-def build_key() -> str:
-    """Changes whenever the machine code could: with the kernels' sources, the compiler or the processor."""
-    digest = hashlib.sha256()
-    for source in sorted(path for pattern in _SOURCES for path in Path(__file__).parents[2].glob(pattern)):
-        digest.update(source.read_bytes())
-    with forks_postponed():  # it imports modules on first use
-        compiler = importlib.metadata.version("numba"), llvmlite.__version__
-    processor = [sorted(field) if isinstance(field, frozenset) else field for field in target.TARGET]
-    digest.update(repr((compiler, processor)).encode())
-    return digest.hexdigest()[:24]
+def _key_for(processor: Target, compiler: str) -> str:
+    fields = [sorted(field) if isinstance(field, frozenset) else field for field in processor]
+    with forks_postponed():  # it may import a module
+        return hashlib.sha256(repr((sources.digest(), compiler, fields)).encode()).hexdigest()[:24]
 
 
-def entry_path(name: str) -> Path:
+def build_key(processor: Target | None = None) -> str:
+    """Changes whenever the machine code could: with the kernels' sources, LLVM or the processor, by default ours."""
+    return _key_for(processor or target.TARGET, llvmlite.__version__)
+
+
+def entry_path(name: str, processor: Target | None = None) -> Path:
     if (folder := cache_dir()) is None:
         raise FileNotFoundError(why_unwritable())
-    return folder / f"{name}-{build_key()}.bin"
+    return folder / f"{name}-{build_key(processor)}.bin"
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()  # with the name, a renamed entry fails too
 
 
-def read(name: str) -> bytes | None:
+def read(name: str, processor: Target | None = None) -> bytes | None:
     try:
-        path = entry_path(name)
+        path = entry_path(name, processor)
         with path.open("rb") as file:
             # This is code that will run: take it only from ourselves or from root, who may have built the image.
             # Windows reports no owner here, so there only the folder's permissions protect it.

@@ -3,31 +3,59 @@
 A forked child has only the forking thread: it would wait for ever on the locks that the others held.
 """
 
+# The fork hooks of `concurrent.futures` and `logging` must be older, and so run after ours: we wait for threads that
+# take their locks.
+import concurrent.futures.thread  # noqa: F401
 import contextlib
-import logging  # noqa: F401  # its fork hook must be older, and so run after ours: imports take logging's lock
+import logging  # noqa: F401
 import os
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-_lock = threading.RLock()
+_lock, _gate = threading.RLock(), threading.RLock()
+_past_gate: set[threading.Event] = set()  # for each thread that is in `forks_postponed_for_all`, its leaving
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+def _before_fork() -> None:
+    _lock.acquire()
+    _gate.acquire()
+    for has_left in list(_past_gate):
+        has_left.wait()
+
+
+def _after_fork() -> None:
+    _gate.release()
+    _lock.release()
+
+
+def _renew_locks() -> None:
+    global _lock, _gate
+    _lock, _gate = threading.RLock(), threading.RLock()
+    _past_gate.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_renew_locks)
 
 
 def forks_postponed() -> threading.RLock:
     """While one thread is in this context, no other enters it or forks."""
     return _lock
+
+
+@contextlib.contextmanager
+def forks_postponed_for_all() -> Iterator[None]:
+    """Any number of threads may be in this one. They must not enter the others from it."""
+    has_left = threading.Event()
+    with _gate:
+        _past_gate.add(has_left)
+    try:
+        yield
+    finally:
+        has_left.set()
+        _past_gate.discard(has_left)
 
 
 @contextlib.contextmanager

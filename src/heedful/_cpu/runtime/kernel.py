@@ -7,18 +7,20 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from heedful._cpu import portable, target
 from heedful._cpu.runtime import cache, compiling
 from heedful._cpu.runtime.interruptions import uninterrupted
-from heedful._cpu.runtime.notice import notify
+from heedful._cpu.runtime.notice import notify, progress_line
 from heedful._cpu.target import TARGET
 from heedful._cpu.variant import PLAIN, Variant
 
 _loading = threading.Lock()
+_linked: dict[str, bytes] = {}  # the object code of each unit that is loaded
 
 
 def _forget_lock() -> None:
@@ -47,9 +49,13 @@ def load_ir(source: str, name: str) -> int:
         return _engine().get_function_address(name)
 
 
-def _load_object(code: bytes, name: str) -> int:
+def _link(entry: bytes, name: str) -> int:
+    """The kernel's address. A shared unit is loaded once, with the first kernel that has it."""
     with uninterrupted():
-        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        for unit, code in compiling.units_in(entry).items():
+            if unit not in _linked:
+                _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+                _linked[unit] = code
         _engine().finalize_object()
         return _engine().get_function_address(name)
 
@@ -64,6 +70,13 @@ class Kernel:
         self.function: Any = None
         if not text:
             KERNELS[self.name] = self
+
+    def cached(self) -> bytes | None:
+        """Its entry for this very processor, or else the portable one that computes the same."""
+        entry = cache.read(self.name)
+        if entry is None and (level := portable.level_for(self.source.product, target.TARGET)):
+            return cache.read(self.name, level)
+        return entry
 
 
 KERNELS: dict[str, Kernel] = {}  # each enters itself, unless it is made from a user's function
@@ -83,34 +96,39 @@ def kernel_from(module: str, name: str, text: str) -> Kernel:
 
 
 def _compiled(kernels: Sequence[Kernel]) -> dict[Kernel, bytes]:
-    """Their machine code, which also goes into the cache."""
+    """Their entries, which also go into the cache."""
     notify(f"compiling {' and '.join(kernel.name for kernel in kernels)} for this CPU ...")
-    start, codes, are_kept = time.perf_counter(), {}, True
-    with contextlib.closing(compiling.machine_code([kernel.source for kernel in kernels])) as finished:
-        for kernel, code in zip(kernels, finished, strict=True):
-            codes[kernel] = code
-            are_kept &= cache.write(kernel.name, code)
+    start, entries, are_kept = time.perf_counter(), {}, True
+    sources = [kernel.source for kernel in kernels]
+    with progress_line() as show, contextlib.closing(compiling.machine_code(sources, _linked, show)) as finished:
+        for kernel, entry in zip(kernels, finished, strict=True):
+            entries[kernel] = entry
+            are_kept &= cache.write(kernel.name, entry)
     outcome = f"later runs load it from {cache.cache_dir()}"
     if not are_kept:
         outcome = f"{cache.why_unwritable()}, so set HEEDFUL_CACHE_DIR to keep it for later runs"
     notify(f"compiled in {time.perf_counter() - start:.1f} s; {outcome}")
-    return codes
+    return entries
 
 
-def _load(kernels: Sequence[Kernel]) -> None:
-    codes = {kernel: cache.read(kernel.name) for kernel in kernels if not kernel.address}
-    missing = [kernel for kernel, code in codes.items() if code is None]
-    compiled = _compiled(missing) if missing else {}
-    for kernel, code in codes.items():
-        address = _load_object(code or compiled[kernel], kernel.name)
+def _load(kernels: Sequence[Kernel], upcoming: Callable[[], Iterable[Kernel]]) -> None:
+    entries = {kernel: kernel.cached() for kernel in kernels if not kernel.address}
+    if missing := [kernel for kernel, entry in entries.items() if entry is None]:
+        missing += [each for each in upcoming() if not (each in entries or each.address or each.cached())]
+    for kernel, entry in (entries | (_compiled(missing) if missing else {})).items():
+        assert entry is not None
+        address = _link(entry, kernel.name)
         kernel.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         kernel.address = address
 
 
-def load_together(kernels: tuple[Kernel, ...]) -> int:
-    """The address of a lasting table of their addresses. Those that the cache lacks are compiled in one go."""
+def load_together(kernels: tuple[Kernel, ...], upcoming: Callable[[], Iterable[Kernel]] = tuple) -> int:
+    """The address of a lasting table of their addresses.
+
+    Those that the cache lacks are compiled side by side. If there are any, so are the `upcoming` ones that it lacks.
+    """
     if kernels not in _tables:
         with _loading:
-            _load(kernels)
+            _load(kernels, upcoming)
             _tables.setdefault(kernels, array.array("q", [kernel.address for kernel in kernels]))
     return _tables[kernels].buffer_info()[0]

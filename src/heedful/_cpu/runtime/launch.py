@@ -29,7 +29,7 @@ def run(image: Image, frame: Sequence[int], openmp_parallel: Any) -> None:
     words = image.words[:]
     image.frame.pack_into(words, 8 * image.frame_start, *frame)
     if not words[_KERNELS]:
-        image.words[_KERNELS] = words[_KERNELS] = load_together((*image.kernels, RUNNER))
+        image.words[_KERNELS] = words[_KERNELS] = load_together((*image.kernels, RUNNER), image.upcoming)
     address = words.buffer_info()[0]
     for end_stage, turns in image.launches:
         words[_END_STAGE] = end_stage

@@ -6,7 +6,7 @@ An image holds no address, no stride of an input, and not the run-time length. E
 
 import array
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from heedful._core.operands import ArrayType
@@ -46,6 +46,8 @@ class Program(NamedTuple):
     results: Mapping[str, Result]  # outputs, and scratch that its threads share
     threads: int
     aliases: Mapping[str, tuple[str, Result]] = {}  # a result's name, and other axes for its memory
+    # The kernels that its caller is likely to need next. If any of its own must be compiled, these are too.
+    upcoming: Callable[[], Iterable[Kernel]] = tuple
 
 
 class Source(NamedTuple):
@@ -92,7 +94,7 @@ class Image:
         is_shared = any(stage.items > 1 and stage.items * stage.item_flops > _FLOPS_WORTH_A_THREAD for stage in stages)
         self.threads, self.results = program.threads if is_shared else 1, program.results
         self.kernels = tuple(dict.fromkeys(stage.kernel for stage in stages))
-        self.launches = tuple(_launches(stages, self.threads))
+        self.launches, self.upcoming = tuple(_launches(stages, self.threads)), program.upcoming
 
         self.words = array.array("q", bytes(8 * QUEUE_WORDS * (2 + len(stages))))
         self._links: list[tuple[int, int, int]] = []  # words[first] = words[second] * third

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from pathlib import Path
 
 
@@ -25,3 +26,8 @@ def cpu_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
                 mount, group = root / "cpu" if controllers else root, Path(name.lstrip("/"))
                 folders += [mount / each for each in (group, *group.parents)]
     return min(filter(None, map(_limit_in, folders)), default=None)
+
+
+def usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, cpu_limit() or cpus)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from heedful._cpu.runtime.pool import MOST_THREADS, run_on_pool
-from heedful._cpu.runtime.quota import cpu_limit
+from heedful._cpu.runtime.quota import usable_cpus
 
 _chosen: int | None = None
 _forked = False
@@ -27,8 +27,7 @@ def process_threads() -> int:
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
         return min(int(outermost), MOST_THREADS)
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cpus, cpu_limit() or cpus, MOST_THREADS)
+    return min(usable_cpus(), MOST_THREADS)
 
 
 def _after_fork() -> None:

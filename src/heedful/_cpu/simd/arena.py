@@ -24,8 +24,7 @@ class Arena(Record):
 @primitive
 def new_arena(b: Builder) -> int:
     """The address of an empty one, on the caller's stack."""
-    with b.goto_entry_block():
-        words = b.alloca(I64, len(Arena.__annotations__))
+    words = b.alloca(I64, len(Arena.__annotations__))
     for index in range(len(Arena.__annotations__)):
         b.store(I64(0), b.gep(words, [I64(index)]))
     return b.ptrtoint(words, I64)

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from llvmlite import ir
-
+from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import F32, I8, I16, I32, Builder, inline, intrinsic, primitive
 from heedful._cpu.runtime.jobs import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
 from heedful._cpu.simd.memory import Ints, Longs
@@ -12,7 +11,7 @@ from heedful._cpu.target import LANES, TARGET
 
 HAS_MASKS = LANES == 16 and "avx512bw" in TARGET.features  # loads and stores of part of a vector, at no cost
 _STORED_AS = {FLOAT32: F32, BFLOAT16: I16, FLOAT16: I16, BOOL: I8}
-_SHORTS, _HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES)
+_SHORTS, _HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.F16, LANES)
 
 
 def _words(value: int) -> Any:
@@ -78,9 +77,8 @@ def emit_rounded(b: Builder, dtype: int, x: Any) -> Any:
 def _each_dtype(b: Builder, dtype: Any, codes: tuple[int, ...]) -> Any:
     """Yield each code with the builder inside that code's branch."""
     done, branches = b.append_basic_block(), [b.append_basic_block() for _ in codes]
-    switch = b.switch(dtype, branches[0])
+    b.switch(dtype, branches[0], dict(zip(codes, branches, strict=True)))
     for code, branch in zip(codes, branches, strict=True):
-        switch.add_case(code, branch)
         b.position_at_end(branch)
         yield code
         b.branch(done)
@@ -91,7 +89,7 @@ def _first_lanes(b: Builder, count: Any) -> Any:
     return b.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(b, b.trunc(count, I32)))
 
 
-def _masked(operation: str, kind: ir.VectorType) -> str:
+def _masked(operation: str, kind: ir.Type) -> str:
     return f"llvm.masked.{operation}.v{LANES}{'f32' if kind.element == F32 else kind.element}.p0"
 
 
@@ -119,7 +117,7 @@ def _emit_write(b: Builder, address: Any, dtype: Any, value: Any, whole: bool, c
         if count is None:
             b.store(stored, pointer, align=1)
         else:
-            intrinsic(b, _masked("store", stored.type), ir.VoidType(), stored, pointer, I32(1), _first_lanes(b, count))
+            intrinsic(b, _masked("store", stored.type), ir.VOID, stored, pointer, I32(1), _first_lanes(b, count))
 
 
 @primitive

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from llvmlite import ir
-
+from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import F64, I1, I32, I64, Builder, intrinsic, machine_type, primitive
 from heedful._cpu.simd.vectors import Mask, Words
 from heedful._cpu.target import LANES
@@ -16,16 +15,11 @@ class Wide:
     """LANES 64-bit integers."""
 
 
-@machine_type(DOUBLES)
-class Doubles:
-    """LANES float64 values."""
-
-
-def constant(kind: ir.VectorType, value: float) -> Any:
+def constant(kind: ir.Type, value: float) -> Any:
     return kind([value] * LANES)
 
 
-def emit_truncation(b: Builder, x: Any, integers: ir.VectorType) -> Any:
+def emit_truncation(b: Builder, x: Any, integers: ir.Type) -> Any:
     """Floats to integers. What does not fit, and NaN, gives the lowest, as x86's own instruction does."""
     limit = 2.0 ** (integers.element.width - 1)
     low, high = constant(x.type, -limit), constant(x.type, limit)

@@ -4,8 +4,7 @@ import operator
 import typing
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from llvmlite import ir
-
+from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import (
     F32,
     I8,
@@ -17,7 +16,7 @@ from heedful._cpu.compiler.language import (
     machine_type,
     primitive,
 )
-from heedful._cpu.compiler.private import define
+from heedful._cpu.compiler.types import define
 
 T = TypeVar("T")
 CACHE_LINE = 64
@@ -52,7 +51,7 @@ def _pointer_to(element: ir.Type, python_type: type) -> Any:
         define(pointer, pointer, [int], lambda b, address: b.inttoptr(address, element.as_pointer()))
         define(operator.add, pointer, [pointer, int], lambda b, start, count: b.gep(start, [count]))
         define(operator.getitem, python_type, [pointer, int], read)
-        define(operator.setitem, type(None), [pointer, int, python_type], write)
+        define(operator.setitem, None, [pointer, int, python_type], write)
         return python_class
 
     return register
@@ -86,7 +85,7 @@ def malloc(b: Builder, size: int) -> int:
 
 @primitive
 def free(b: Builder, address: int) -> None:
-    intrinsic(b, "free", ir.VoidType(), b.inttoptr(address, _BYTES))
+    intrinsic(b, "free", ir.VOID, b.inttoptr(address, _BYTES))
 
 
 @primitive
@@ -96,7 +95,7 @@ def address_of(b: Builder, pointer: Floats) -> int:
 
 def emit_prefetch(b: Builder, address: Any) -> None:
     """Start moving a line to the second-level cache, which can wait for more at once. Any address is safe."""
-    intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, _BYTES), I32(0), I32(2), I32(1))
+    intrinsic(b, "llvm.prefetch.p0", ir.VOID, b.inttoptr(address, _BYTES), I32(0), I32(2), I32(1))
 
 
 @primitive
@@ -107,7 +106,7 @@ def prefetch(b: Builder, address: int) -> None:
 @primitive
 def call_with_three(b: Builder, function: int, first: int, second: int, third: int) -> int:
     """Call a C function of up to three words. The result means nothing if the function returns nothing."""
-    return b.call(b.inttoptr(function, ir.FunctionType(I64, [I64] * 3).as_pointer()), [first, second, third])
+    return b.call_pointer(b.inttoptr(function, _BYTES).name, I64, [first, second, third])
 
 
 @inline

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from heedful._cpu.compiler.language import F32, F64, I1, I8, I64, Builder, inline, primitive
-from heedful._cpu.compiler.private import define, define_alias, define_record, define_type, llvm_type_of
+from heedful._cpu.compiler.types import LLVM_TYPES, define, define_alias, define_record
 from heedful._cpu.runtime.jobs import Callee, Extension, Header, Job, Numbers, Operand, Queue
 from heedful._cpu.simd.memory import CACHE_LINE, Longs
 
@@ -54,13 +54,12 @@ class _Layout:
     def read(self, b: Builder, base: Any, name: str) -> Any:
         kind = self.kinds[name]
         if name in self._inside:
-            return self._pointer(b, base, name, llvm_type_of(kind))
-        stored_as = F64 if kind is float else I64 if kind is bool or _lies_elsewhere(kind) else llvm_type_of(kind)
-        word = b.load(self._pointer(b, base, name, stored_as.as_pointer()))
-        if self._read_only:  # lets LLVM lift the load out of loops that store
-            word.set_metadata("invariant.load", b.module.add_metadata([]))
+            return self._pointer(b, base, name, LLVM_TYPES[kind])
+        stored_as = F64 if kind is float else I64 if kind is bool or _lies_elsewhere(kind) else LLVM_TYPES[kind]
+        # LLVM can lift an invariant load out of loops that store.
+        word = b.load(self._pointer(b, base, name, stored_as.as_pointer()), is_invariant=self._read_only)
         if _lies_elsewhere(kind):
-            return b.bitcast(b.gep(base, [b.mul(word, I64(8))]), llvm_type_of(kind))
+            return b.bitcast(b.gep(base, [b.mul(word, I64(8))]), LLVM_TYPES[kind])
         return b.fptrunc(word, F32) if kind is float else b.trunc(word, I1) if kind is bool else word
 
     def write(self, b: Builder, base: Any, name: str, value: Any) -> None:
@@ -87,7 +86,7 @@ def size_of(record_class: type) -> int:
 
 define_alias(Numbers, Longs)
 define_alias(Callee, Longs)
-define_type(Extension, _BYTES)
+LLVM_TYPES[Extension] = _BYTES
 for _shared in Operand, Queue, Header:
     record(_shared)
 

@@ -1,7 +1,6 @@
 """What threads share: counters, and a stage's queue of work items."""
 
-from llvmlite import ir
-
+from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import I32, I64, Builder, inline, intrinsic, primitive
 from heedful._cpu.runtime.jobs import Queue, word_of
 from heedful._cpu.simd.memory import Longs
@@ -30,7 +29,7 @@ def count_arrival(counter: Longs) -> int:
 @primitive
 def _pause(b: Builder) -> None:
     if TARGET.is_x86:
-        intrinsic(b, "llvm.x86.sse2.pause", ir.VoidType())
+        intrinsic(b, "llvm.x86.sse2.pause", ir.VOID)
 
 
 @primitive

@@ -1,25 +1,24 @@
-"""The operations of score and mask functions, on vectors. Each is made for the types that it meets."""
+"""The operations of score and mask functions, on vectors. Each emits the code for the types that it meets."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import ir
-
 from heedful._core.functions.dtypes import LIMITS
 from heedful._core.functions.language import SMALL_NUMBER, Node
 from heedful._core.functions.ranges import Range, ranges_of
-from heedful._cpu.compiler.language import I32, I64, Builder, intrinsic, primitive
-from heedful._cpu.compiler.private import define, llvm_type_of
+from heedful._cpu.compiler import ir
+from heedful._cpu.compiler.emitting import emit_call
+from heedful._cpu.compiler.language import I32, Builder, intrinsic, primitive
+from heedful._cpu.compiler.types import LLVM_TYPES
 from heedful._cpu.runtime.jobs import BFLOAT16, FLOAT16
 from heedful._cpu.simd import precise
 from heedful._cpu.simd.dtypes import emit_rounded
 from heedful._cpu.simd.functions import tanh
 from heedful._cpu.simd.integers import (
     DOUBLES,
-    Doubles,
-    Wide,
+    WIDE,
     constant,
     emit_power,
     emit_quotient,
@@ -27,12 +26,11 @@ from heedful._cpu.simd.integers import (
     emit_shift,
     emit_truncation,
 )
-from heedful._cpu.simd.memory import Longs
-from heedful._cpu.simd.vectors import FLOATS, WORDS, Mask, Vec, Words, emit_splat
+from heedful._cpu.simd.vectors import FLOATS, WORDS, Mask, Vec, emit_splat, emit_store
 from heedful._cpu.target import LANES, TARGET
 
-_MASK = llvm_type_of(Mask)
-_TYPES = {"bool": Mask, "float": Vec, "double": Doubles}
+_MASK = LLVM_TYPES[Mask]
+_TYPES = {"bool": _MASK, "float": FLOATS, "double": DOUBLES}
 _X86_MODE_WITH_DENORMALS = 0x1F80
 
 
@@ -44,30 +42,28 @@ def _range_of_leaf(node: Node) -> Range:
     return (-SMALL_NUMBER, SMALL_NUMBER) if node.kind == "int32" else LIMITS["int64"]
 
 
-def vector_types(nodes: Sequence[Node]) -> list[type]:
+def vector_types(nodes: Sequence[Node]) -> list[ir.Type]:
     """64-bit integers take twice the registers and divide slowly, so those that must fit in 32 bits get 32."""
     lowest, highest = LIMITS["int32"]
     return [
-        _TYPES.get(node.kind) or (Words if lowest <= low and high <= highest else Wide)
+        _TYPES.get(node.kind) or (WORDS if lowest <= low and high <= highest else WIDE)
         for node, (low, high) in zip(nodes, ranges_of(nodes, _range_of_leaf), strict=True)
     ]
 
 
-@primitive
 def keep_denormals(b: Builder) -> None:
     """Until this kernel returns."""
     if TARGET.is_x86:
-        with b.goto_entry_block():
-            mode = b.alloca(I32)
+        mode = b.alloca(I32)
         b.store(I32(_X86_MODE_WITH_DENORMALS), mode)
-        intrinsic(b, "llvm.x86.sse.ldmxcsr", ir.VoidType(), mode)
+        intrinsic(b, "llvm.x86.sse.ldmxcsr", ir.VOID, mode)
 
 
-def _is_float(vector: ir.VectorType) -> bool:
+def _is_float(vector: ir.Type) -> bool:
     return vector in (FLOATS, DOUBLES)
 
 
-def _converted(b: Builder, x: Any, target: ir.VectorType) -> Any:
+def _converted(b: Builder, x: Any, target: ir.Type) -> Any:
     if x.type == target:
         return x
     if target == _MASK:
@@ -157,13 +153,15 @@ _OF_INTEGERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _of_floats(op: str, vector: ir.VectorType) -> Callable[..., Any]:
+def _of_floats(op: str, vector: ir.Type) -> Callable[..., Any]:
     if op in _OF_FLOATS:
         return _OF_FLOATS[op]
     return precise.EMITTERS[op] if vector == FLOATS and op in precise.EMITTERS else _from_c_library(op)
 
 
-def _emit(op: str, result: ir.VectorType, b: Builder, *operands: Any) -> Any:
+def emit_step(b: Builder, op: str, result: ir.Type, *operands: Any) -> Any:
+    if op == "tanh" and result == FLOATS:
+        return emit_call(b, tanh, *operands)
     if op in ("convert", "detach", "divisor"):
         return _converted(b, operands[0], result)
     if op == "exact":
@@ -180,51 +178,24 @@ def _emit(op: str, result: ir.VectorType, b: Builder, *operands: Any) -> Any:
     return _converted(b, found, result)
 
 
-def _primitive(result: Any, parameters: Sequence[type], emit: Callable[..., Any]) -> Callable[..., Any]:
-    def key(*arguments: Any) -> Any:
-        raise TypeError("it runs only in a kernel")
+def on_floats(op: str) -> Callable[[Vec], Vec]:
+    """A step as a primitive, for a kernel that needs its accuracy."""
 
-    define(key, result, parameters, emit)
-    return key
+    def step(b: Builder, x: Vec) -> Vec:
+        return emit_step(b, op, FLOATS, x)
 
-
-@functools.cache
-def step(op: str, result: type, operands: tuple[type, ...]) -> Callable[..., Any]:
-    if op == "tanh" and result is Vec:
-        return tanh
-    return _primitive(result, operands, functools.partial(_emit, op, llvm_type_of(result)))
+    return primitive(step)
 
 
-@functools.cache
-def splat_integer(kind: type) -> Callable[..., Any]:
-    return _primitive(kind, [int], lambda b, x: _converted(b, emit_splat(b, x), llvm_type_of(kind)))
+class Row:
+    """Values on the stack. They are written a vector at a time, and read one at a time, into every lane."""
 
+    def __init__(self, b: Builder, vector: ir.Type, length: int) -> None:
+        self._vector, self._stored = vector, WORDS if vector == _MASK else vector
+        self._start = b.alloca(self._stored.element, length + LANES)
 
-def doubles_of(number: float) -> Callable[..., Any]:
-    return _primitive(Doubles, [], lambda b: constant(DOUBLES, number))
+    def keep(self, b: Builder, place: Any, value: Any) -> None:
+        emit_store(b, self._start, place, _converted(b, value, self._stored))
 
-
-@functools.cache
-def row_steps(kind: type, length: int) -> tuple[Callable[..., Any], ...]:
-    """For a row of values on the stack: making it, storing a vector at a place, and one place's value in every lane."""
-    vector = llvm_type_of(kind)
-    stored = WORDS if kind is Mask else vector
-
-    def make(b: Builder) -> Any:
-        with b.goto_entry_block():
-            return b.alloca(I64, length + LANES)
-
-    def entry(b: Builder, row: Any, place: Any) -> Any:
-        return b.gep(b.bitcast(row, stored.element.as_pointer()), [place])
-
-    def keep(b: Builder, row: Any, place: Any, value: Any) -> None:
-        b.store(_converted(b, value, stored), b.bitcast(entry(b, row, place), stored.as_pointer()), align=1)
-
-    def spread(b: Builder, row: Any, place: Any) -> Any:
-        return _converted(b, emit_splat(b, b.load(entry(b, row, place))), vector)
-
-    return (
-        _primitive(Longs, [], make),
-        _primitive(type(None), [Longs, int, kind], keep),
-        _primitive(kind, [Longs, int], spread),
-    )
+    def spread(self, b: Builder, place: Any) -> Any:
+        return _converted(b, emit_splat(b, b.load(b.gep(self._start, [place]))), self._vector)

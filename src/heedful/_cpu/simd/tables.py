@@ -5,8 +5,7 @@ Lanes that want one entry, or a run of neighbours, are the usual case, and cost 
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
+from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import I32, I64, Builder, inline, primitive
 from heedful._cpu.simd.integers import WIDE, Wide, are_equal, at_most, first_word
 from heedful._cpu.simd.memory import Floats
@@ -37,7 +36,7 @@ def _entries(b: Builder, address: Any, stride: Any, offsets: Any, element: ir.Ty
     return [b.inttoptr(b.add(address, b.mul(offset, stride)), element.as_pointer()) for offset in each]
 
 
-def _emit_gather(b: Builder, address: Any, stride: Any, offsets: Any, vector: ir.VectorType) -> Any:
+def _emit_gather(b: Builder, address: Any, stride: Any, offsets: Any, vector: ir.Type) -> Any:
     result = vector(ir.Undefined)
     for lane, entry in enumerate(_entries(b, address, stride, offsets, vector.element)):
         result = b.insert_element(result, b.load(entry, align=1), I32(lane))

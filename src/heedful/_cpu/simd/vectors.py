@@ -5,10 +5,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from llvmlite import ir
-
+from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import F32, I1, I32, I64, Builder, intrinsic, machine_type, primitive
-from heedful._cpu.compiler.private import define
+from heedful._cpu.compiler.types import define
 from heedful._cpu.simd.memory import Floats, Ints
 from heedful._cpu.target import LANES, TARGET
 
@@ -109,7 +108,7 @@ def load(b: Builder, pointer: Floats, index: int) -> Vec:
 @primitive
 def store(b: Builder, pointer: Floats, index: int, value: Vec) -> None:
     if _SLOW_MASKED_STORES:  # hide the value's origin, or LLVM turns a stored `select` into one
-        value = b.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=x,0", [value], side_effect=False)
+        value = b.opaque(value, "x")
     emit_store(b, pointer, index, value)
 
 
@@ -276,7 +275,6 @@ def store_maxima(b: Builder, target: Floats, w: Vec, x: Vec, y: Vec, z: Vec) -> 
 
 @primitive
 def smaller(b: Builder, x: int, y: int) -> int:
-    """The builtin `min` would bring in Numba's JIT."""
     return b.select(b.icmp_signed("<", x, y), x, y)
 
 

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from heedful._core.qkv import LARGEST_HEAD
 from heedful._cpu.runtime.notice import notify
-from heedful._tools.cli.bench_table import print_report, print_ring
+from heedful._tools.cli.bench_table import print_report, print_ring, print_startup
 from heedful._tools.cli.common import Dtype, check_writable, require
 from heedful._tools.cli.progress import stages
 from heedful._tools.cli.sweep_output import PLOT_FORMATS, plot_sweep, print_sweep
@@ -62,8 +62,8 @@ def _own_case(shape: str, on_gpu: bool, **options: Any) -> "Case":
     return ExactCase((batch, heads, length, dim), **options)
 
 
-def _named_cases(patterns: list[str], on_gpu: bool) -> dict[str, "Case"]:
-    cases = importlib.import_module(f"heedful._tools.bench.{'gpu' if on_gpu else 'catalog'}").CASES
+def _named_cases(patterns: list[str], module: str) -> dict[str, Any]:
+    cases = importlib.import_module(f"heedful._tools.bench.{module}").CASES
     for pattern in patterns:
         if not fnmatch.filter(cases, pattern):
             raise typer.BadParameter(f"no case is named {pattern!r}; there are {', '.join(cases)}", param_hint="CASES")
@@ -129,6 +129,26 @@ def _ring(shape: str, ranks: int, rounds: int, as_json: bool) -> None:
     print(json.dumps(report, indent=2)) if as_json else print_ring(report)
 
 
+def _list(cases: dict[str, Any], as_json: bool) -> None:
+    descriptions, table = {name: case.description for name, case in cases.items()}, Table.grid(padding=(0, 2))
+    for row in descriptions.items():
+        table.add_row(*row)
+    print(json.dumps(descriptions, indent=2)) if as_json else Console(highlight=False).print(table)
+
+
+def _startup(names: list[str], beside: Path | None, rounds: int, as_json: bool) -> None:
+    from heedful._tools.bench.startup import time_startup
+
+    if beside and not (beside / "heedful" / "__init__.py").is_file():
+        raise typer.BadParameter(f"{beside} does not hold a package named heedful", param_hint="--beside")
+    report = _heading(rounds) | {"cases": []}
+    with stages(len(names), rounds) as progress:
+        for name in names:
+            progress.begin(name)
+            report["cases"].append(time_startup(name, beside, rounds, report["threads"], progress.advance))
+    print(json.dumps(report, indent=2)) if as_json else print_startup(report)
+
+
 def _run(cases: dict[str, "Case"], rounds: int, quick: bool, device: "torch.device") -> dict[str, Any]:
     import torch
 
@@ -173,6 +193,12 @@ def bench(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help=f"The sweep's plot. Default: {_PLOT}, or none with --json.")
     ] = None,
+    startup: Annotated[
+        bool, typer.Option("--startup", help="Time first calls in new processes. It has cases of its own.")
+    ] = False,
+    beside: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="With --startup, also time the version of heedful in there.")
+    ] = None,
     shape: Annotated[str | None, typer.Option(metavar="B,H,L,D", help="Time this shape.", rich_help_panel=_OWN)] = None,
     keys: Annotated[int | None, typer.Option(min=1, help="Keys, if not L.", rich_help_panel=_OWN)] = None,
     kv_heads: Annotated[int | None, typer.Option(min=1, help="Key heads, if not H.", rich_help_panel=_OWN)] = None,
@@ -196,6 +222,15 @@ def bench(
         torch.set_num_threads(threads)
     place = _checked_device(device)
     on_gpu = place.type != "cpu"
+    if startup:
+        if on_gpu or quick or ranks or random or sweep or plot or shape or own:
+            raise typer.BadParameter(
+                "it takes only cases, --beside, --list, --rounds, --threads and --json", param_hint="--startup"
+            )
+        chosen = _named_cases(cases or ["*"], "startup")
+        return _list(chosen, as_json) if list_cases else _startup(list(chosen), beside, rounds or 5, as_json)
+    if beside:
+        raise typer.BadParameter("it needs --startup", param_hint="--beside")
     if on_gpu and (sweep or ranks or keys or kv_heads):
         raise typer.BadParameter("it takes no --sweep, --ranks, --keys or --kv-heads", param_hint="--device")
     if random and (cases or on_gpu or ranks or sweep or shape):
@@ -215,18 +250,14 @@ def bench(
         raise typer.BadParameter(
             "it describes a shape of your own; add --shape", param_hint=f"--{next(iter(own))}".replace("_", "-")
         )
-    chosen = _named_cases(
-        cases or ([] if shape is not None else list(QUICK) if quick and not on_gpu else ["*"]), on_gpu
-    )
+    patterns = cases or ([] if shape is not None else list(QUICK) if quick and not on_gpu else ["*"])
+    chosen = _named_cases(patterns, "gpu" if on_gpu else "catalog")
     if random:
         chosen = {f"random-{seed}": random_case(seed) for seed in range(random)}
     if shape is not None:
         chosen["custom"] = _own_case(shape, on_gpu, **own)
     if list_cases:
-        descriptions, table = {name: case.description for name, case in chosen.items()}, Table.grid(padding=(0, 2))
-        for row in descriptions.items():
-            table.add_row(*row)
-        return print(json.dumps(descriptions, indent=2)) if as_json else Console(highlight=False).print(table)
+        return _list(chosen, as_json)
 
     report = _run(chosen, rounds or (5 if quick else 9), quick, place)
     if as_json:

@@ -31,6 +31,17 @@ def print_ring(report: dict[str, Any]) -> None:
     Console(markup=False, highlight=False).print(f"{report['cpu']['name']}: {title}", table)
 
 
+def print_startup(report: dict[str, Any]) -> None:
+    table = Table("case", "", "time", "ratio", "", box=box.SIMPLE_HEAD, pad_edge=False)
+    for case in report["cases"]:
+        ours, *others = case["contenders"].items()
+        table.add_row(case["name"], ours[0], duration(ours[1]["seconds"]), "", case["description"])
+        for label, entry in others:
+            table.add_row("", label, duration(entry["seconds"]), f"{entry['ratio']:.2f}x")
+    title = f"{report['cpu']['name']}: new processes, median of {report['rounds']} interleaved rounds"
+    Console(markup=False, highlight=False).print(title, table)
+
+
 def print_report(report: dict[str, Any]) -> None:
     table = Table("case", "", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     notes: dict[str, None] = {}  # each once, in order

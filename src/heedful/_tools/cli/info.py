@@ -53,7 +53,7 @@ def _facts() -> dict[str, Any]:
         "threads": {"numpy": {"count": process_threads(), "pool": "heedful's own pool"}, "torch": torch_threads},
         "cache": {
             "folder": str(folder) if (folder := cache.cache_dir()) else None,
-            "compiled": {kernel.name: cache.read(kernel.name) is not None for kernel in all_kernels()},
+            "compiled": {kernel.name: kernel.cached() is not None for kernel in all_kernels()},
         },
         "backends": backends,
     }

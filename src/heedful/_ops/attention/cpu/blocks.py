@@ -4,7 +4,7 @@ Causality, windows, padding and packing all end here as one range of slots per t
 never multiplied, so they cost nothing and may hold NaN.
 """
 
-from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.compiler.language import helper, inline, shared
 from heedful._cpu.products.views import Matrix, row_major
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.lookahead import prefetch_operand
@@ -80,7 +80,7 @@ def is_scattered(job: AttentionJob, work: Workspace) -> bool:
     return job.page_table.given or keys[slots - 1] - keys[0] >= slots
 
 
-@helper
+@shared
 def copy_slots(job: AttentionJob, work: Workspace, target: Floats, operand: Operand, count: int) -> None:
     """Copy the block's keys or values to float32 rows of whole vectors, one per slot."""
     address = keys_address(job, work, operand)

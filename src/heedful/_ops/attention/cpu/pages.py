@@ -4,7 +4,7 @@ Pages come as (pages, page_size, kv_heads, dim). So the operand's last batch str
 `head_stride` from *place* to place within a page, and its `row_stride` from head to head.
 """
 
-from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.compiler.language import helper, inline, shared
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.dtypes import element_bytes, read_integer
 from heedful._cpu.simd.lookahead import prefetch_rows
@@ -42,7 +42,7 @@ def _page_at(job: AttentionJob, work: Workspace, entry: int) -> int:
     return smaller(larger(page, 0), job.page_count - 1)
 
 
-@helper
+@shared
 def locate_keys(job: AttentionJob, work: Workspace, start: int, end: int) -> None:
     """Give the block's slots the pages and places of the keys from `start` to `end`."""
     pages, places = work.block.slot_pages, work.block.slot_places
@@ -54,7 +54,7 @@ def locate_keys(job: AttentionJob, work: Workspace, start: int, end: int) -> Non
         entry, first_place, done = entry + 1, 0, done + count
 
 
-@helper
+@shared
 def prefetch_pages(job: AttentionJob, work: Workspace, pages: Operand, first: int, end: int, columns: int) -> None:
     """Ask for these keys' rows, the last page first, since the latest request is served soonest."""
     address, size = head_address(job, work, pages), columns * element_bytes(pages.dtype)

@@ -188,7 +188,9 @@ def plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: Pac
     kernel = DECODE if work.rows <= DECODE_ROWS and "stats" not in wanted else FORWARD[product_for(call.q.dtype)]
     kernel = SINGLE_FORWARD if _is_single(call, work) else kernel
     item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
-    return Program([Stage(kernel, job.replace(k_length=RUN_TIME_LENGTH), items * splits, item_flops)], results, threads)
+    stage = Stage(kernel, job.replace(k_length=RUN_TIME_LENGTH), items * splits, item_flops)
+    backward = SINGLE_BACKWARD if kernel is SINGLE_FORWARD else BACKWARD[product_for(call.q.dtype)]
+    return Program([stage], results, threads, upcoming=lambda: [backward] if "stats" in wanted else [])
 
 
 def _raise_faults(call: AttentionCall, faults: Array) -> None:

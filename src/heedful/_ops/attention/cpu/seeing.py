@@ -1,6 +1,6 @@
 """What a tile sees of a block, under its window and its mask, dense or in blocks."""
 
-from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.compiler.language import helper, inline, shared
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import transpose
 from heedful._cpu.simd.vectors import all_lanes, larger, load, select, smaller, splat, store, store_sums, whole_vectors
@@ -13,7 +13,7 @@ from heedful._ops.attention.cpu.tiles import read_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace
 
 
-@helper
+@shared
 def _read_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
     """Tell whether `mask` lets anything through. If it also hides something, leave it in `work.pairs`."""
     first, span = seen_span(work)
@@ -52,7 +52,7 @@ def _hides_all(tile: Tile, kept: Floats) -> bool:
     return all_lanes(total == splat(0.0))
 
 
-@helper
+@shared
 def _read_block_mask(job: AttentionJob, work: Workspace, tile: Tile) -> bool:
     """Narrow the seen slots. Unless the mask keeps all of their pairs, leave its verdicts in `work.seen.kept`."""
     seen, (first, span) = work.seen, seen_span(work)

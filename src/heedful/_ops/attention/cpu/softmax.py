@@ -1,6 +1,6 @@
 """The online softmax: its start, one step per block, and the results. The forward and decoding kernels share it."""
 
-from heedful._cpu.compiler.language import helper
+from heedful._cpu.compiler.language import helper, shared
 from heedful._cpu.simd.functions import INFINITY, LOWEST, exp, log
 from heedful._cpu.simd.memory import Floats, Longs
 from heedful._cpu.simd.rows import fill
@@ -73,7 +73,7 @@ def softmax_step(job: ForwardJob, work: Workspace, tile: Tile) -> None:
         drop(job, work, tile, work.scores, work.scores)
 
 
-@helper
+@shared
 def _merge_splits(job: ForwardJob, work: Workspace, tile: Tile, sums: Floats, item: int) -> bool:
     """Leave this split's partial result. The last split to arrive merges them all, in order, and returns true."""
     width, item_bytes, row_bytes = work.value_dim, job.partials.head_stride, job.partials.row_stride

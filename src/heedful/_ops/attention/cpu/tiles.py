@@ -1,6 +1,6 @@
 """Tiles of queries: which rows they hold, and moving those rows in and out of operands."""
 
-from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.compiler.language import helper, inline, shared
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.lookahead import prefetch_operand
 from heedful._cpu.simd.memory import Floats, Longs, address_of
@@ -25,7 +25,7 @@ def rows_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
     return sample_address(job, work, operand) + work.problem.q_start * operand.row_stride
 
 
-@helper
+@shared
 def read_rows(
     job: AttentionJob,
     work: Workspace,
@@ -46,7 +46,7 @@ def read_rows(
         read_row(target + lane * stride, operand, address + row_offset(operand, tile, lane), count, factors[lane])
 
 
-@helper
+@shared
 def write_rows(
     job: AttentionJob,
     work: Workspace,
@@ -70,7 +70,7 @@ def write_rows(
         write_row(operand, place, source + lane * stride, count, factors[lane], add)
 
 
-@helper
+@shared
 def read_lanes(job: AttentionJob, work: Workspace, tile: Tile, target: Floats, operand: Operand, column: int) -> None:
     """One float32 for each of the tile's rows."""
     address = rows_address(job, work, operand) + column * operand.column_stride
@@ -78,14 +78,14 @@ def read_lanes(job: AttentionJob, work: Workspace, tile: Tile, target: Floats, o
         target[lane] = Floats(address + row_offset(operand, tile, lane))[0]
 
 
-@helper
+@shared
 def write_lanes(job: AttentionJob, work: Workspace, tile: Tile, operand: Operand, column: int, source: Floats) -> None:
     address = rows_address(job, work, operand) + column * operand.column_stride
     for lane in range(tile.count):
         Floats(address + row_offset(operand, tile, lane))[0] = source[lane]
 
 
-@helper
+@shared
 def read_head_options(job: AttentionJob, work: Workspace, tile: Tile) -> None:
     if job.scales.given:
         read_lanes(job, work, tile, tile.scales, job.scales, 0)
@@ -104,7 +104,7 @@ def read_head_options(job: AttentionJob, work: Workspace, tile: Tile) -> None:
         read_indices(job, work, tile)
 
 
-@helper
+@shared
 def select_chunk(job: AttentionJob, work: Workspace, chunk: int) -> None:
     """Find the chunk's rows, and the range of keys that any of them can see."""
     first = chunk * job.chunk_tiles * PANEL

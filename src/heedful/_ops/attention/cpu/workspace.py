@@ -7,7 +7,7 @@ the softmax needs no horizontal operation and keys and values are only ever broa
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
-from heedful._cpu.compiler.language import helper, inline, typed_like
+from heedful._cpu.compiler.language import helper, inline, shared, typed_like
 from heedful._cpu.products.product import elements_per_word
 from heedful._cpu.runtime.jobs import Operand, Queue
 from heedful._cpu.simd.arena import Arena, kernel_in_arena, take_bytes, take_floats
@@ -326,7 +326,7 @@ def _sequence_address(job: AttentionJob, work: Workspace, operand: Operand) -> i
     return sample_address(job, work, operand) + work.problem.sequence * batch_strides(operand)[0]
 
 
-@helper
+@shared
 def select_problem(job: AttentionJob, work: Workspace, problem: int) -> None:
     work.problem.kv_head = problem % job.kv_heads
     work.problem.sequence = problem // job.kv_heads % job.sequences

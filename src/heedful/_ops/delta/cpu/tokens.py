@@ -7,7 +7,7 @@ from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.dtypes import element_bytes, read_element
 from heedful._cpu.simd.memory import CACHE_LINE, Bytes, Floats, prefetch
 from heedful._cpu.simd.rows import dot, fill, read_row
-from heedful._cpu.simd.steps import step
+from heedful._cpu.simd.steps import on_floats
 from heedful._cpu.simd.vectors import Vec, first_lane, fma, load, splat, square_root, store
 from heedful._cpu.target import LANES
 from heedful._ops.delta.cpu.job import SEGMENT, STRIP, DeltaJob
@@ -15,7 +15,7 @@ from heedful._ops.delta.cpu.workspace import Workspace, address_in
 from heedful._ops.delta.spec import NORM_EPSILON
 
 _LOG2_E = math.log2(math.e)
-_exp2 = step("exp2", Vec, (Vec,))  # correctly rounded: a mild decay's error is repeated at every token
+_exp2 = on_floats("exp2")  # correctly rounded: a mild decay's error is repeated at every token
 
 
 @helper

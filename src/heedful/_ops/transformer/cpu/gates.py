@@ -7,8 +7,8 @@ from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.records import Record, record
 from heedful._cpu.simd.rows import dot, write_row
 from heedful._cpu.simd.sharing import take_item
-from heedful._cpu.simd.steps import step
-from heedful._cpu.simd.vectors import Vec, absolute, load, maximum, smaller, splat, square_root, store, whole_vectors
+from heedful._cpu.simd.steps import on_floats
+from heedful._cpu.simd.vectors import absolute, load, maximum, smaller, splat, square_root, store, whole_vectors
 from heedful._cpu.target import LANES
 from heedful._ops.transformer.cpu.job import OutputGateJob, TokensJob, WriteGatesJob
 from heedful._ops.transformer.cpu.tokens import address_at, length_of, read_entries, read_unless_padded
@@ -16,7 +16,7 @@ from heedful._ops.transformer.spec import NO_NORM
 
 record(WriteGatesJob)
 record(OutputGateJob)
-_exp, _log1p, _sigmoid = (step(name, Vec, (Vec,)) for name in ("exp", "log1p", "sigmoid"))
+_exp, _log1p, _sigmoid = map(on_floats, ("exp", "log1p", "sigmoid"))
 
 
 @record

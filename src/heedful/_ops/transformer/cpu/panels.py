@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.compiler.language import helper, inline, shared
 from heedful._cpu.products.choice import GROUP, ROTATED
 from heedful._cpu.products.product import elements_per_word
 from heedful._cpu.runtime.jobs import Operand
@@ -98,7 +98,7 @@ def row_of(features: Features, panel: int, feature: int) -> Floats:
     return features.start + (panel * features.size + feature) * PANEL
 
 
-@helper
+@shared
 def read_tokens(job: BlocksJob, block: Block, target: Features, operand: Operand) -> None:
     for panel in range(block.panels):
         count, token = tokens_in(block, panel), block.first + panel * PANEL
@@ -111,7 +111,7 @@ def read_tokens(job: BlocksJob, block: Block, target: Features, operand: Operand
             transpose(row_of(target, panel, start), PANEL, block.rows, _MOVED_COLUMNS, count, columns)
 
 
-@helper
+@shared
 def read_transposed(block: Block, target: Features, operand: Operand) -> None:
     """From an operand with a row for each feature."""
     for feature in range(target.size):

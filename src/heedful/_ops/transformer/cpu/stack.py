@@ -2,17 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from heedful._cpu.products.choice import product_for
+from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
 from heedful._ops.attention.cpu.plan import tiled_stage
 from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.transformer.cpu.attending import Cached, cache_stage
-from heedful._ops.transformer.cpu.plan import Division, any_strides, join_job, norm_job, weights_job
+from heedful._ops.transformer.cpu.plan import (
+    FEW_TOKENS,
+    Division,
+    any_strides,
+    join_job,
+    norm_job,
+    rounded_up,
+    weights_job,
+)
 from heedful._ops.transformer.cpu.recurrent import gated_attention_stages, recurrent_stages, state_sources
 from heedful._ops.transformer.cpu.scratch import Batch, Scratch
 from heedful._ops.transformer.spec import Half, LayerSpec, Weights
@@ -172,6 +181,17 @@ class _Stack:
         return list(self._by_products() if is_by_products else self._by_blocks())
 
 
+def _step_kernels(
+    kinds: tuple[LayerKind, ...], calls: tuple[Attending, ...], batch: Batch, division: Division
+) -> Iterable[Kernel]:
+    """A prompt that fills a cache is mostly followed by steps of one token."""
+    if not (calls[0].cache or calls[0].has_states):
+        return ()
+    is_few = batch.samples <= FEW_TOKENS
+    step = division._replace(tokens=batch.samples if is_few else rounded_up(batch.samples), is_few=is_few)
+    return dict.fromkeys(stage.kernel for stage in _Stack(kinds, calls, batch._replace(length=1), step).stages())
+
+
 @functools.lru_cache(PROGRAMS_KEPT)
 def stack_image(kinds: tuple[LayerKind, ...], calls: tuple[Attending, ...], batch: Batch, division: Division) -> Image:
     """The layers stack with each other, and all or none have a cache. The inputs are those below, then `_sources`."""
@@ -181,4 +201,6 @@ def stack_image(kinds: tuple[LayerKind, ...], calls: tuple[Attending, ...], batc
     for index, (kind, call) in enumerate(zip(kinds, calls, strict=True)):
         sources.update(_sources(f"{index}.", kind, call, batch.dtype))
     stack = _Stack(kinds, calls, batch, division)
-    return Image(Program(stack.stages(), stack.scratch.results, division.threads, stack.scratch.aliases), sources)
+    upcoming = functools.partial(_step_kernels, kinds, calls, batch, division)
+    program = Program(stack.stages(), stack.scratch.results, division.threads, stack.scratch.aliases, upcoming)
+    return Image(program, sources)

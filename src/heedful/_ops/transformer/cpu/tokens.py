@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from heedful._cpu.compiler.language import helper, inline
+from heedful._cpu.compiler.language import helper, inline, shared
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.memory import Bytes, Floats, Longs
 from heedful._cpu.simd.records import batch_strides, record
@@ -73,7 +73,7 @@ def read_unless_padded(
         read_row(target, operand, address_at(operand, sample, position, column), count, 1.0)
 
 
-@helper
+@shared
 def write_token(job: BlocksJob, target: Target, token: int, first_column: int, source: Floats, count: int) -> None:
     out, head_dim, first_row = target
     if head_dim == 0:
@@ -88,7 +88,7 @@ def write_token(job: BlocksJob, target: Target, token: int, first_column: int, s
         done += size
 
 
-@helper
+@shared
 def read_entries(target: Floats, vector: Operand, first: int, count: int, otherwise: float) -> None:
     """Of a vector that may be absent."""
     if vector.given:
