@@ -27,7 +27,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: python .ci/try_install.py bare numba==0.62.0 llvmlite==0.45.0 numpy==2.1.0
+      - run: python .ci/try_install.py bare llvmlite==0.45.0 numpy==2.1.0
 
   kernels:
     strategy:
