@@ -16,6 +16,7 @@ from heedful._tools.diagnose.samples import samples
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}  # those of `heedful check`
 STEP, SECOND_STEP = 1e-7, 1e-4
+ROUNDED_STEP = 4e-3
 
 
 def assert_close(what, found, exact, dtype):
@@ -69,6 +70,10 @@ class Trial:
         return self.operation.reference(front_end, self.call._replace(**given))[0]
 
     def exact_tangent(self, directions):
+        if getattr(self.call, "score_mod", ""):  # it rounds the scores to float32, which so small a step shows
+            return (self.exact_at((ROUNDED_STEP, directions)) - self.exact_at((-ROUNDED_STEP, directions))) / (
+                2 * ROUNDED_STEP
+            )
         return (self.exact_at((STEP, directions)) - self.out) / STEP
 
     def exact_curvature(self, first, second):

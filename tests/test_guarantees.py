@@ -64,7 +64,7 @@ def test_a_hidden_finite_key_has_no_effect_however_large(way, softcap, backend):
 @pytest.mark.parametrize("backend", [*BACKENDS, "native"])
 @pytest.mark.parametrize("queries", [1, 70])
 def test_a_hidden_bias_has_no_effect_whatever_it_is(queries, backend):
-    inputs, bias = qkv(queries=queries), torch.randn(2, 4, queries, 70)
+    inputs, bias = qkv(queries=queries, keys=70), torch.randn(2, 4, queries, 70)
     mask, key_mask = torch.rand(queries, 70) < 0.7, torch.rand(2, 70) < 0.8
     options = {"mask": mask, "key_mask": key_mask, "window": (40, 0)}
     is_hidden = heedful.attention_weights(*inputs[:2], **options) == 0

@@ -87,7 +87,7 @@ def recorded(example):
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-            if operator.namespace == "heedful":
+            if operator.namespace == "heedful" and operator._opname != "check_values":
                 names = [argument.name for argument in operator._schema.arguments]
                 values = [x.detach() if torch.is_tensor(x) else x for x in arguments]
                 calls.append((operator._opname, dict(zip(names, values, strict=False))))

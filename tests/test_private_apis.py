@@ -26,6 +26,8 @@ TREES = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
 DOCUMENTED = {
     "_replace",
     "_fields",
+    "_fields_",
+    "_run_module_as_main",  # as the interpreter itself runs a script
     "_field_defaults",
     "_asdict",
     "_make",

@@ -9,7 +9,8 @@ from heedful._cpu.products.choice import PRODUCTS, instruction_for
 from heedful._cpu.target import TARGET
 from heedful._tools.diagnose import proc
 
-_PACKAGES = "heedful", "numpy", "llvmlite", "torch", "triton", "jax", "transformers", "onnxruntime", "openvino"
+# Each is a key of the JSON reports, and those only ever gain keys.
+_PACKAGES = "heedful numpy numba llvmlite torch triton jax transformers onnxruntime openvino".split()
 _FEATURES = (
     "avx",
     "avx2",
