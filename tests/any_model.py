@@ -10,18 +10,18 @@ from transformers.models.auto import modeling_auto
 BATCH, LENGTH, PADDED = 2, 14, 5
 _MOST_PARAMETERS = 20e6
 _VOCABULARY = 256
-_HEADS = (
-    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-)
-# The last table that has a type wins.
-_CLASS_NAMES = {kind: name for table in (modeling_auto.MODEL_MAPPING_NAMES, *_HEADS) for kind, name in table.items()}
-TYPES = sorted(_CLASS_NAMES)
+_CLASS_NAMES = {
+    "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+}
+_WITH_HEADS = {kind for table in _CLASS_NAMES.values() for kind in table}
+_CLASS_NAMES["other"] = {kind: x for kind, x in modeling_auto.MODEL_MAPPING_NAMES.items() if kind not in _WITH_HEADS}
+TYPES = [f"{head}/{kind}" for head, table in _CLASS_NAMES.items() for kind in sorted(table)]
 
 # The first pattern that is found in a setting's name gives its largest value.
 _CAPS = {
-    "per_layer_input": 8,
+    "hidden_size_per_layer_input": 8,
     "vocab_size": _VOCABULARY,
     "key_value_heads|kv_heads|per_tok|top_?k_experts|moe_top_?k|index_n_heads|linear_num_key_heads": 2,
     "^n_group|topk_group|first_k_dense|shared_experts": 1,
@@ -65,6 +65,8 @@ def shrunk(settings):
     if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads"):
         small["num_key_value_heads"] = small["num_attention_heads"]
     small |= {name: value for name, value in _IF_UNSET.items() if small.get(name, value) is None}
+    if "_vl" in settings.get("model_type", "") and "rope_theta" in (small.get("rope_parameters") or ()):
+        small["rope_parameters"] = small["rope_parameters"] | {"mrope_section": [2, 3, 3]}  # of a head of 16
     if "qk_rope_head_dim" in small and "head_dim" in small:
         small["head_dim"] = small["qk_rope_head_dim"]
     if type(small.get("image_size")) is type(small.get("patch_size")) is int and "depths" not in small:
@@ -73,11 +75,14 @@ def shrunk(settings):
 
 
 def build(kind, implementation):
-    """`implementation` may be None, for the type's default."""
-    name = _CLASS_NAMES[kind]
+    """`kind` is one of the TYPES. `implementation` may be None, for the type's default."""
+    head, model_type = kind.split("/")
+    name = _CLASS_NAMES[head][model_type]
     try:
         model_class = getattr(hf, name if isinstance(name, str) else name[0])
         settings = shrunk(model_class.config_class().to_dict())
+        if head == "causal" and "is_decoder" in settings and not settings.get("is_encoder_decoder"):
+            settings["is_decoder"] = True
 
         def make():
             return model_class._from_config(model_class.config_class(**settings), attn_implementation=implementation)

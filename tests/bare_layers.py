@@ -9,13 +9,11 @@ from bare_products import MIXING, InElements
 
 from heedful._cpu.products.choice import PRODUCTS, ROTATED, int8_format, product_for
 from heedful._ops.transformer import spec
-from heedful._ops.transformer.cpu.attending import Cached
+from heedful._ops.transformer.cpu.blocks import Attending
 from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, rounded_up
-from heedful._ops.transformer.cpu.scratch import Batch
-from heedful._ops.transformer.cpu.stack import Attending, layer_kind, stack_image
-from heedful._ops.transformer.spec import Half, LayerSpec, Norm, RecurrentSpec, Weights, Widths
+from heedful._ops.transformer.cpu.stack import Batch, layer_call, stack_image
 
-SIZES = DIM, HEADS, KV_HEADS, HEAD_DIM, HIDDEN = Widths(128, 4, 2, 32, 192)
+DIM, HEADS, KV_HEADS, HEAD_DIM, HIDDEN = 128, 4, 2, 32, 416
 SAMPLES, CACHED, TAPS, EPSILON = 2, 9, 4, 1e-6
 # Of the output's norm. int8 also rounds its activations, which the formula does not.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "int8": 3e-2}
@@ -23,10 +21,6 @@ TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "int8": 3e-2}
 
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))
-
-
-def silu(x):
-    return x * sigmoid(x)
 
 
 def gelu(x):
@@ -59,144 +53,176 @@ def delta_rule(q, k, v, beta, decay, state):
     return np.concatenate(outputs, 2)
 
 
+class Value:
+    """Some cells of a graph, with what they hold for each token in float64."""
+
+    def __init__(self, cells, exact):
+        self.cells, self.exact = cells, exact
+
+    def __getitem__(self, indices):
+        return Value(self.cells[indices], self.exact[..., indices])
+
+
+EXACT = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "gelu": gelu,
+    "times_sigmoid": lambda x, z: x * sigmoid(z),
+}
+
+
 class Layer:
-    """Random arrays, both as the kernels take them and in float64. A subclass describes and computes one family."""
+    """It builds a graph on random arrays, and computes it as it goes. A subclass describes one family."""
 
     def __init__(self, product, length):
         self.product, self.length, self.random = product, length, np.random.default_rng(0)
         self.dtype = "bfloat16" if product == "bfloat16" else "float32"
-        self.stored, self.exact, self.call_arrays = {}, {None: 0.0}, []
+        self.graph, self.arrays, self.attending, self.attention_arrays = spec.Graph(), {}, (), []
 
     def draw(self, *shape, scale=1.0):
         return (scale * self.random.standard_normal(shape)).astype(self.dtype)
 
     def keep(self, array):
-        name = f"w{len(self.stored)}"
-        self.stored[name], self.exact[name] = array, array.astype(float)
+        self.arrays[name := f"w{len(self.arrays)}"] = array
         return name
 
-    def weights(self, rows, columns=DIM, has_bias=False):
-        bias = self.keep(self.draw(rows)) if has_bias else None
-        if self.product != "int8":
-            return Weights(rows, 0, self.keep(self.draw(rows, columns, scale=columns**-0.5)), None, bias)
-        levels, offset = int8_format()
-        mixed = self.random.integers(-levels, levels + 1, (rows, columns))
-        scales = (self.random.uniform(1, 2, rows) / (levels * math.sqrt(MIXING[0].sum() * columns))).astype(np.float32)
-        name = self.keep((mixed + offset).astype(np.uint8))
-        self.exact[name] = (mixed.reshape(-1, ROTATED) @ MIXING).reshape(mixed.shape) * scales[:, None]
-        return Weights(rows, 0, name, self.keep(scales), bias)
+    def given(self, array):
+        op = spec.ENTRIES if array.ndim == 1 else spec.ROWS
+        return Value(self.graph.add(op, array.shape[-1], detail=self.keep(array)), array.astype(float))
 
-    def norm(self, kind, size=DIM):
-        bias = self.keep(self.draw(size, scale=0.2)) if kind == spec.LAYER_NORM else None
-        return Norm(kind, EPSILON, 0.0, self.keep(self.random.uniform(0.5, 1.5, size).astype(self.dtype)), bias)
+    def apply(self, op, *operands):
+        exact = EXACT[op](*(getattr(x, "exact", x) for x in operands))
+        return Value(self.graph.add(op, exact.shape[-1], [getattr(x, "cells", x) for x in operands]), exact)
 
-    def qkvo(self, heads, has_bias=False):
-        qkv = (self.weights(count * HEAD_DIM, DIM, has_bias) for count in heads)
-        return *qkv, self.weights(DIM, HEADS * HEAD_DIM, has_bias)
+    def block(self, op, operands, detail, exact):
+        return Value(self.graph.add(op, exact.shape[-1], [x.cells for x in operands], detail), exact)
 
-    def llama(self, heads, **fields):
-        halves = tuple(Half(self.norm(spec.RMS_NORM), Norm(), None, Norm()) for _ in range(2))
-        mlp = self.weights(HIDDEN), self.weights(HIDDEN), self.weights(DIM, HIDDEN), spec.SILU
-        return LayerSpec(SIZES, halves, self.qkvo(heads), (Norm(), Norm()), HEAD_DIM**-0.5, *mlp, **fields)
+    def linear(self, x, rows, has_bias=False):
+        columns, bias = len(x.cells), self.draw(rows) * has_bias
+        if self.product == "int8":
+            levels, offset = int8_format()
+            mixed = self.random.integers(-levels, levels + 1, (rows, columns + -columns % ROTATED))
+            scales = (self.random.uniform(1, 2, rows) / (levels * math.sqrt(MIXING[0].sum() * columns))).astype(
+                np.float32
+            )
+            exact = ((mixed.reshape(-1, ROTATED) @ MIXING).reshape(mixed.shape) * scales[:, None])[:, :columns]
+            names = self.keep((mixed + offset).astype(np.uint8)), self.keep(scales)
+        else:
+            exact = self.draw(rows, columns, scale=columns**-0.5)
+            names = self.keep(exact), None
+        weights = spec.Weights(rows, columns, *names, self.keep(bias) if has_bias else None, dtype=self.dtype)
+        return self.block(spec.PRODUCT, [x], weights, x.exact @ exact.astype(float).T + bias.astype(float))
 
-    def linear(self, weights, x):
-        return x @ self.exact[weights.weight].T + self.exact[weights.bias]
+    def mean(self, x, size):
+        """Of each run of features, in every place of that run."""
+        sums = self.block("sum", [x], None, x.exact.reshape(*x.exact.shape[:-1], -1, size).sum(-1))
+        return self.apply("div", sums, float(size))[np.arange(len(x.cells)) // size]
 
-    def normed(self, norm, x):
-        if norm.kind == spec.NO_NORM:
-            return x
-        x = x - x.mean(-1, keepdims=True) if norm.kind == spec.LAYER_NORM else x
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON) * self.exact[norm.weight] + self.exact[norm.bias]
+    def normed(self, x, size=DIM, centres=False):
+        x = self.apply("sub", x, self.mean(x, size)) if centres else x
+        unit = self.apply(
+            "div", x, self.apply("sqrt", self.apply("add", self.mean(self.apply("mul", x, x), size), EPSILON))
+        )
+        weight = self.given(self.random.uniform(0.5, 1.5, size).astype(self.dtype))
+        return self.apply("mul", unit, weight[np.arange(len(x.cells)) % size])
 
-    def formula(self, x):
-        layer, (first, second) = self.spec, self.spec.halves
-        x = self.normed(first.after, x + self.linear(layer.qkvo[3], self.mixed(self.normed(first.before, x))))
-        given = self.normed(second.before, x)
-        wide = {spec.GELU: gelu, spec.SILU: silu}[layer.activation](self.linear(layer.up, given))
-        wide = wide * self.linear(layer.gate, given) if layer.gate.rows else wide
-        return self.normed(second.after, x + self.linear(layer.down, wide))
+    def qkv(self, x, heads=(HEADS, KV_HEADS, KV_HEADS), has_bias=False):
+        whole = self.linear(x, sum(heads) * HEAD_DIM, has_bias)
+        return [whole[part] for part in np.split(np.arange(len(whole.cells)), np.cumsum(heads[:2]) * HEAD_DIM)]
 
-    def on_kernels(self, x):
-        tokens, out = SAMPLES * self.length, np.full_like(x, np.nan)
-        is_few = tokens <= FEW_TOKENS
+    def attention(self, keys, operands, exact):
+        detail = spec.Attention("attention", HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM, HEAD_DIM**-0.5, None, keys)
+        return self.block(spec.ATTENTION, operands, detail, joined_heads(exact))
+
+    def output(self, x):
+        """As Llama's, with a low-rank adapter."""
+        x = self.apply("add", x, self.linear(self.mixed(self.normed(x)), DIM))
+        given = self.normed(x)
+        gate = self.linear(given, HIDDEN)
+        wide = self.apply("mul", self.apply("times_sigmoid", gate, gate), self.linear(given, HIDDEN))
+        return self.apply("add", x, self.apply("add", self.linear(wide, DIM), self.linear(self.linear(wide, 8), DIM)))
+
+    def on_kernels(self, result):
+        tokens, out = SAMPLES * self.length, np.full((SAMPLES, self.length, DIM), np.nan, self.dtype)
+        is_few, arrays = tokens <= FEW_TOKENS, self.arrays | {"out0": out}
         rounded, product = int if is_few else rounded_up, "int8" if self.product == "int8" else product_for(self.dtype)
-        kind = layer_kind(self.spec, tuple((name, each.dtype.name, each.ndim) for name, each in self.stored.items()))
-        batch = Batch(self.dtype, SAMPLES, rounded(self.length), False)
-        image = stack_image((kind,), (self.attending,), batch, Division(rounded(tokens), 2, product, is_few))
-        places = np.argwhere(np.ones(x.shape[:2])).astype(np.int64, order="C")
+        kinds = tuple((name, each.dtype.name, each.ndim) for name, each in arrays.items())
+        call = layer_call(spec.finished(self.graph, [result.cells]), kinds, self.attending)
+        batch = Batch(self.dtype, SAMPLES, rounded(self.length))
+        image = stack_image((call,), batch, Division(rounded(tokens), 2, product, is_few))
+        places = np.argwhere(np.ones(out.shape[:2])).astype(np.int64, order="C")
         bounds = np.tile(np.array([0, self.length], np.int64), (SAMPLES, 1, 1, 1))
-        InElements().run(image, [x, out, places, bounds, *self.stored.values(), *self.call_arrays], tokens)
+        InElements().run(image, [places, bounds, *arrays.values(), *self.attention_arrays], tokens)
         return out
 
 
 class Encoder(Layer):
     """As BERT's."""
 
-    def describe(self):
-        halves = tuple(Half(Norm(), Norm(), None, self.norm(spec.LAYER_NORM)) for _ in range(2))
-        mlp = self.weights(HIDDEN, DIM, True), Weights(), self.weights(DIM, HIDDEN, True), spec.GELU
-        qkvo = self.qkvo((HEADS, KV_HEADS, KV_HEADS), has_bias=True)
-        self.spec = LayerSpec(SIZES, halves, qkvo, (Norm(), Norm()), HEAD_DIM**-0.5, *mlp)
-        self.attending = Attending((None, None), None, 0, None, None, None)
-
-    def mixed(self, x):
-        return joined_heads(attention(*(by_heads(self.linear(each, x)) for each in self.spec.qkvo[:3]), causal=False))
+    def output(self, x):
+        self.attending, qkv = (Attending(),), self.qkv(x, has_bias=True)
+        mixed = self.attention(spec.OWN_KEYS, qkv, attention(*(by_heads(each.exact) for each in qkv), causal=False))
+        x = self.normed(self.apply("add", x, self.linear(mixed, DIM, True)), centres=True)
+        wide = self.apply("gelu", self.linear(x, HIDDEN, True))
+        return self.normed(self.apply("add", x, self.linear(wide, DIM, True)), centres=True)
 
 
 class Decoder(Layer):
-    """As Llama's, with a cache, and a gate on attention's output."""
+    """With a cache, rotary positions that pair neighbours, and a gate on attention's output."""
 
-    def describe(self):
-        self.spec = self.llama((HEADS, KV_HEADS, KV_HEADS), output_gate=self.weights(HEADS * HEAD_DIM))
-        end, angles = CACHED + self.length, np.tile(self.random.uniform(0, 6, (SAMPLES, self.length, HEAD_DIM // 2)), 2)
-        self.attending = Attending((None, 0), "float32", HEAD_DIM, None, Cached(end, False, None), None)
-        self.call_arrays = [
-            *(turn(angles).astype(np.float32) for turn in (np.cos, np.sin)),
-            *(self.draw(SAMPLES, KV_HEADS, end, HEAD_DIM) for _ in "kv"),
-            np.array([0, end, CACHED], np.int64),
-        ]
+    def turned(self, x, cos, sin):
+        features = np.arange(len(x.cells))
+        straight, crossed = (
+            self.apply("mul", x[features ^ flip], y[features % HEAD_DIM]) for flip, y in enumerate((cos, sin))
+        )
+        return self.apply("add", straight, crossed)
 
     def mixed(self, x):
-        cos, sin, keys, values, _ = (each.astype(float) for each in self.call_arrays)
-        q, k, v = (by_heads(self.linear(each, x)) for each in self.spec.qkvo[:3])
-        signs = np.repeat([-1, 1], HEAD_DIM // 2)
-        q, k = (each * cos[:, None] + np.roll(each, HEAD_DIM // 2, -1) * signs * sin[:, None] for each in (q, k))
-        keys[:, :, CACHED:], values[:, :, CACHED:] = k, v
-        return joined_heads(attention(q, keys, values, causal=True)) * sigmoid(self.linear(self.spec.output_gate, x))
+        end, angles = CACHED + self.length, self.random.uniform(0, 6, (SAMPLES, self.length, HEAD_DIM))
+        tables, (q, k, v) = [self.given(turn(angles).astype(np.float32)) for turn in (np.cos, np.sin)], self.qkv(x)
+        q, k = (self.turned(self.normed(each, HEAD_DIM), *tables) for each in (q, k))
+        cache = [self.draw(SAMPLES, KV_HEADS, end, HEAD_DIM) for _ in "kv"]
+        self.attending = (Attending((None, 0), keys=end, keys_dtype=self.dtype),)
+        self.attention_arrays = [*cache, np.array([0, end, CACHED], np.int64)]
+        seen = (
+            np.concatenate([old[:, :, :CACHED].astype(float), by_heads(new.exact)], 2)
+            for old, new in zip(cache, (k, v), strict=True)
+        )
+        out = self.attention(spec.CACHED_KEYS, (q, k, v), attention(by_heads(q.exact), *seen, causal=True))
+        return self.apply("times_sigmoid", out, self.linear(x, HEADS * HEAD_DIM))
 
 
 class Recurrent(Layer):
     """As Qwen3.5's gated delta rule."""
 
-    def describe(self):
-        channels = (2 * KV_HEADS + HEADS) * HEAD_DIM
-        gates = self.weights(HEADS), self.weights(HEADS), self.keep(self.draw(HEADS)), self.keep(self.draw(HEADS))
-        taps, norm = self.keep(self.draw(channels, 1, TAPS, scale=0.5)), self.norm(spec.RMS_NORM, HEAD_DIM)
-        own = RecurrentSpec(HEAD_DIM, taps, TAPS, *gates, norm)
-        self.spec = self.llama((KV_HEADS, KV_HEADS, HEADS), output_gate=self.weights(HEADS * HEAD_DIM), recurrent=own)
-        self.attending = Attending((None, 0), None, 0, None, None, None, has_states=True)
-        state = self.draw(SAMPLES, HEADS, HEAD_DIM, HEAD_DIM).astype(np.float32)
-        self.call_arrays = [self.draw(SAMPLES, channels, TAPS), state]
-
     def mixed(self, x):
-        own, (past, state) = self.spec.recurrent, (each.astype(float) for each in self.call_arrays)
-        new = np.concatenate([self.linear(each, x) for each in self.spec.qkvo[:3]], -1)
-        windows = np.lib.stride_tricks.sliding_window_view(np.concatenate([past.mT[:, 1:], new], 1), TAPS, 1)
-        q, k, v = np.split(by_heads(silu((windows * self.exact[own.taps][:, 0]).sum(-1))), [KV_HEADS, 2 * KV_HEADS], 1)
-        rates = np.exp(self.exact[own.log_rates]) * np.logaddexp(
-            0, self.linear(own.decay, x) + self.exact[own.decay_bias]
+        new = self.linear(x, channels := (2 * KV_HEADS + HEADS) * HEAD_DIM)
+        taps, past = self.draw(channels, TAPS, scale=0.5), self.draw(SAMPLES, channels, TAPS)
+        tokens = np.concatenate([past.astype(float).mT[:, 1:], new.exact], 1)
+        exact = (np.lib.stride_tricks.sliding_window_view(tokens, TAPS, 1) * taps.astype(float)).sum(-1)
+        mixed = self.block(spec.CONVOLUTION, [new], spec.Convolution(self.keep(taps), TAPS, self.keep(past)), exact)
+        mixed = self.apply("times_sigmoid", mixed, mixed)
+        qkv = [mixed[part] for part in np.split(np.arange(channels), [KV_HEADS * HEAD_DIM, 2 * KV_HEADS * HEAD_DIM])]
+        beta, rate = (self.apply("times_sigmoid", 1.0, self.linear(x, HEADS)) for _ in range(2))
+        state = self.draw(SAMPLES, HEADS, HEAD_DIM, HEAD_DIM).astype(np.float32)
+        exact = delta_rule(
+            *(by_heads(each.exact) for each in qkv), beta.exact, np.exp(-rate.exact), state.astype(float)
         )
-        out = delta_rule(q, k, v, sigmoid(self.linear(own.beta, x)), np.exp(-rates), state)
-        return joined_heads(self.normed(own.norm, out)) * silu(self.linear(self.spec.output_gate, x))
+        detail = spec.DeltaRule(KV_HEADS, HEADS, HEAD_DIM, HEAD_DIM, True, self.keep(state))
+        return self.normed(
+            self.block(spec.DELTA_RULE, (*qkv, beta, self.apply("neg", rate)), detail, joined_heads(exact)), HEAD_DIM
+        )
 
 
 def check_layer(family, product):
     for length in 1, 3, 11, 75:  # the weights stream; threads share each product's rows; each thread has its tokens
         layer = family(product, length)
-        layer.describe()
-        x = layer.draw(SAMPLES, length, DIM)
-        exact = layer.formula(x.astype(float))  # first, since the kernels change the caches
-        error = np.linalg.norm(layer.on_kernels(x).astype(float) - exact) / np.linalg.norm(exact)
+        result = layer.output(layer.given(layer.draw(SAMPLES, length, DIM)))
+        error = np.linalg.norm(layer.on_kernels(result).astype(float) - result.exact) / np.linalg.norm(result.exact)
         assert error <= TOLERANCES[product], f"at length {length}, the output is off by {error:.2g} of its norm"
 
 

@@ -24,8 +24,8 @@ def multiply(product, x, weight, scales=None):
     out = np.full((len(x), len(weight)), np.nan, np.float32)
     arrays = [x, out, weight, *([] if scales is None else [scales])]
     dtypes = tuple(array.dtype.name.replace("uint16", "bfloat16") for array in arrays)
-    weights = Weights(len(weight), 0, "weight", None if scales is None else "scales")
-    image = linear_image(Division(rounded_up(len(x)), 2, product), x.shape[1], weights, False, dtypes)
+    weights = Weights(len(weight), x.shape[1], "weight", None if scales is None else "scales", dtype=dtypes[2])
+    image = linear_image(Division(rounded_up(len(x)), 2, product), weights, False, dtypes)
     InElements().run(image, arrays, len(x))
     return out
 

@@ -17,6 +17,7 @@ from heedful._core import fallback
 from heedful._cpu.runtime import launch, verdicts
 from heedful._frameworks.torch import memory
 from heedful._frameworks.torch.bind_cache import forget_bindings
+from heedful._models.running import stack, units
 from heedful._ops import dispatch
 from heedful._ops.attention.xla import tiles
 from heedful._tools.diagnose import timing
@@ -135,6 +136,54 @@ def kernels(monkeypatch):
         launch, "run", lambda image, *rest: (ran.extend(each.name for each in image.stage_kernels), run(image, *rest))
     )
     return ran
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each launch of fused layers, as its kernels' names."""
+    ran, image_of = [], stack.stack_image
+
+    def noted(*arguments):
+        image = image_of(*arguments)
+        ran.append([kernel.name for kernel in image.stage_kernels])
+        return image
+
+    monkeypatch.setattr(stack, "stack_image", noted)
+    return ran
+
+
+@pytest.fixture
+def fused_layers(monkeypatch):
+    """The product of each layer that has run fused whole: with its attention, its projections and its MLP."""
+    ran, image_of = [], stack.stack_image
+
+    def noted(calls, batch, division):
+        is_whole = [len(call.layer.details("product")) >= 6 and bool(call.attending) for call in calls]
+        ran.extend([division.product] * sum(is_whole))
+        return image_of(calls, batch, division)
+
+    monkeypatch.setattr(stack, "stack_image", noted)
+    return ran
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """The class of each module that has been recorded, once for each time."""
+    made, record = [], units.record
+    monkeypatch.setattr(units, "record", lambda *given: (made.append(type(given[1])), record(*given))[1])
+    return made
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    """Even on a processor where PyTorch multiplies faster."""
+    monkeypatch.setattr(stack, "kernels_are_faster", lambda *sizes: True)
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture

@@ -11,13 +11,15 @@ from tiny_models import ENCODERS, GENERATORS, build, inputs_for
 from torch import nn
 
 import heedful
-from heedful._models import patches, steps
+from heedful._models import patches
+from heedful._models.running import stack
+from heedful._models.weights import products
 from heedful.compat.bettertransformer import BetterTransformer
 
 
 @pytest.fixture(autouse=True)
 def our_kernels_win(monkeypatch):
-    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
+    monkeypatch.setattr(stack, "kernels_are_faster", lambda *sizes: True)
     heedful.set_num_threads(2)
 
 
@@ -41,12 +43,12 @@ def real_states(model, inputs, **options):
 @pytest.mark.parametrize("family", ENCODERS)
 @pytest.mark.usefixtures("poisoned_memory")
 @torch.no_grad()
-def test_inference_runs_fused_and_gives_the_same_outputs(family, padding, kernels):
+def test_inference_runs_fused_and_gives_the_same_outputs(family, padding, fused_layers):
     original, fast = pair(ENCODERS[family])
     inputs = inputs_for(original, padding)
     assert_close(real_states(fast, inputs), real_states(original, inputs))
-    assert kernels.count("finish_block") == (0 if family == "bert-mish" else 2)
-    assert list(heedful.acceleration_report(fast).left) == ["head.attention"] * (family == "siglip")
+    assert len(fused_layers) == 2
+    assert list(heedful.acceleration_report(fast).left) == ["head", "head.attention"] * (family == "siglip")
     if original(**inputs).get("pooler_output") is not None:
         assert_close(fast(**inputs).pooler_output, original(**inputs).pooler_output)
 
@@ -96,7 +98,7 @@ def test_no_weight_goes_stale(edit):
 
 
 @torch.no_grad()
-def test_copies_saves_casts_and_hidden_states(tmp_path, kernels):
+def test_copies_saves_casts_and_hidden_states(tmp_path, kernels, fused_layers):
     original, fast = pair(ENCODERS["bert"])
     inputs = inputs_for(original)
     expected, real = real_states(original, inputs), inputs["attention_mask"].bool()
@@ -104,7 +106,7 @@ def test_copies_saves_casts_and_hidden_states(tmp_path, kernels):
     for twin in copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)):
         kernels.clear()
         assert_close(real_states(twin, inputs), expected)
-        assert "project_block" in kernels
+        assert "many_tokens" in kernels
         assert heedful.restore(twin).config._attn_implementation == "sdpa"
     for model, name in (fast, "fast"), (original, "original"):
         model.save_pretrained(tmp_path / name)
@@ -120,11 +122,11 @@ def test_copies_saves_casts_and_hidden_states(tmp_path, kernels):
         """
     )
 
-    kernels.clear()
+    fused_layers.clear()
     states = (model(**inputs, output_hidden_states=True).hidden_states for model in (fast, original))
     for found, wanted in zip(*states, strict=True):
         assert_close(found[real], wanted[real])
-    assert kernels.count("finish_block") == 2
+    assert len(fused_layers) == 2
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(real_states(fast, inputs), expected, 0.05)
     assert_close(real_states(fast.double(), inputs), expected)
@@ -134,7 +136,7 @@ def test_copies_saves_casts_and_hidden_states(tmp_path, kernels):
 
 class LowRank(nn.Linear):
     def forward(self, x):
-        return super().forward(x) + x.flip(-1)
+        return super().forward(x) + x.flip(0)
 
 
 def quantise(model):
@@ -153,20 +155,20 @@ def add_hooks(model):
 
 def replace_forwards(model):
     for layer in model.encoder.layer:
-        layer.output.LayerNorm.forward = torch.tanh
+        layer.output.LayerNorm.forward = torch.erfc
 
 
 @pytest.mark.parametrize("change", [quantise, add_adapter, add_hooks, replace_forwards])
 @pytest.mark.filterwarnings("ignore")
 @torch.no_grad()
-def test_a_changed_layer_takes_the_ordinary_path_and_says_why(change, kernels):
+def test_a_changed_layer_takes_the_ordinary_path_and_says_why(change, fused_layers):
     original, fast = pair(ENCODERS["bert"])
     change(original)
     change(fast)
     inputs = inputs_for(original)
     assert_close(fast(**inputs)[0], original(**inputs)[0], 0.05 if change is quantise else 1e-4)
-    assert "finish_block" not in kernels
-    assert "left encoder.layer.* (2): it takes the ordinary path, because" in str(heedful.acceleration_report(fast))
+    assert not fused_layers
+    assert "left encoder.layer.* (2): it ran its own code, because" in str(heedful.acceleration_report(fast))
 
 
 @pytest.mark.parametrize("origin", ["a user", "a new release"])
@@ -246,7 +248,7 @@ def test_nothing_to_change_and_no_model():
     "options", [{"batch_first": True}, {"norm_first": True, "activation": "gelu", "bias": False}], ids=str
 )
 @pytest.mark.filterwarnings("ignore")
-def test_pytorchs_transformer(options, mask, training, kernels):
+def test_pytorchs_transformer(options, mask, training, kernels, fused_layers):
     original = build(lambda: nn.Transformer(32, 4, 2, 1, 50, 0.0, **options))
     fast = copy.deepcopy(original)
     for half in fast.children():  # apart, so that the encoder may skip its padding
@@ -267,7 +269,7 @@ def test_pytorchs_transformer(options, mask, training, kernels):
     keywords["tgt_mask"] = nn.Transformer.generate_square_subsequent_mask(9)
     with torch.set_grad_enabled(training):
         assert_close(*(model.train(training)(source, target, **keywords) for model in (fast, original)))
-    assert kernels.count("finish_block") == (0 if training else 2)
+    assert len(fused_layers) == (0 if training else 3)
     assert kernels.count("attention_forward") >= 4
 
 
@@ -289,6 +291,8 @@ def test_an_odd_layer_neither_runs_fused_nor_stops_the_usual_ones(name, value):
     setattr(original, name, value)
     original.activation_relu_or_gelu *= name != "activation"  # as its constructor would have it
     assert_close(heedful.accelerate(copy.deepcopy(original))(x), original(x))
+    with torch.no_grad():
+        usual.eval()(x)
     assert not heedful.acceleration_report(usual).left
 
 
@@ -335,16 +339,16 @@ SENTENCES = [" ".join(["A quick brown fox jumps over the lazy dog."] * count) fo
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"])
 @torch.no_grad()
-def test_pretrained_encoders(name, kernels):
+def test_pretrained_encoders(name, fused_layers):
     model = (hf.T5EncoderModel if "t5" in name else hf.AutoModel).from_pretrained(name)
     inputs = dict(hf.AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt"))
     expected = real_states(model, inputs)
     assert_close(real_states(heedful.accelerate(model), inputs), expected)
-    assert kernels.count("finish_block") == 6
+    assert len(fused_layers) == 6
 
 
 @pytest.mark.pretrained
-def test_a_pipeline_and_sentence_transformers(kernels):
+def test_a_pipeline_and_sentence_transformers(fused_layers):
     from sentence_transformers import SentenceTransformer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -353,15 +357,15 @@ def test_a_pipeline_and_sentence_transformers(kernels):
     heedful.accelerate(extractor.model)
     assert_close(heedful.accelerate(embedder).encode(SENTENCES, convert_to_tensor=True), expected[0])
     assert_close(extractor(" ".join(SENTENCES), return_tensors=True), expected[1])
-    assert kernels.count("finish_block") == 12
+    assert len(fused_layers) == 12
 
 
 @pytest.mark.usefixtures("no_verdicts")
 def test_the_host_is_timed_once(monkeypatch, kernels):
     monkeypatch.undo()
-    steps.kernels_are_faster.cache_clear()
-    state, slow = torch.get_rng_state(), steps.run_fused
-    monkeypatch.setattr(steps, "run_fused", lambda *arguments: [slow(*arguments) for _ in range(20)])
-    assert not steps.kernels_are_faster(torch.float32, 1, 16)
-    steps.kernels_are_faster.cache_clear()
+    products.is_faster.cache_clear()
+    state, slow = torch.get_rng_state(), products.multiply
+    monkeypatch.setattr(products, "multiply", lambda *arguments: [slow(*arguments) for _ in range(20)])
+    assert not stack.kernels_are_faster(torch.float32, 1, 16)
+    products.is_faster.cache_clear()
     assert torch.equal(state, torch.get_rng_state())

@@ -215,11 +215,10 @@ def test_check_passes_with_progress_and_covers_every_attention_kernel(kernels):
     assert {outcome["platform"] for outcome in outcomes} >= {"numpy/cpu", "torch/cpu", "torch/native", "jax/cpu"}
     others = (
         "fma_peak",
-        "project_",
+        "few_",
+        "many_",
         "finish_",
         "convolve",
-        "write_gates",
-        "output_gate",
         "window_",
         "ffi_",
         "run_program",

@@ -20,7 +20,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 import heedful
 import heedful.flax
 import heedful.nn
-from heedful._models import recurrences
+from heedful._models.transformers import recurrences
 from heedful.compat import fla
 
 PROJECTION = torch.from_numpy(heedful.random_projection(12, 8))

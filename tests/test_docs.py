@@ -7,6 +7,7 @@ import runpy
 import shlex
 from pathlib import Path
 
+import census
 import pytest
 import typer
 
@@ -63,6 +64,10 @@ def test_the_measured_tables_are_the_stored_reports():
         emptied = re.sub(r"(?<=-->\n)(\|.*\n)+", "", text)
         assert emptied != text
         assert render["with_tables"](emptied) == text, f"run docs/benchmarks/render.py for {page.name}"
+
+
+def test_the_table_of_models_lists_the_types_that_are_tested_to_fuse():
+    assert census.PAGE.read_text().endswith(census.table(census.LIST.read_text().split()))
 
 
 def test_each_benchmark_case_stands_once():

@@ -1,6 +1,7 @@
 """Every Transformers type that can be built small gives after `accelerate` what it gave before."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +10,14 @@ from torch.utils._pytree import tree_leaves
 
 import heedful
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("always_fused")]
 # Each has a habit that few others have: top-k keys, a sink for each query, a wrong `is_causal`, its own way to ask for
 # weights, a softcap, a bias, or sliding and full layers in turn.
-UNUSUAL = "deepseek_v32", "inkling2_text", "bridgetower", "falcon", "gemma2", "gpt_oss", "t5", "longt5", "modernbert"
+UNUSUAL = [f"causal/{kind}" for kind in ("deepseek_v32", "inkling2_text", "falcon", "gemma2", "gpt_oss")]
+UNUSUAL += "other/bridgetower", "seq2seq/t5", "seq2seq/longt5", "masked/modernbert"
+POPULAR = "smollm3", "granite", "olmo2", "olmo3", "phi", "opt", "gpt_neox", "cohere", "glm", "starcoder2", "lfm2"
+POPULAR += ("gemma4_text",)
+FUSED = Path(__file__).with_name("fused_types.txt").read_text().split()  # `census.py` writes it
 
 
 def numbers(output):
@@ -35,6 +40,9 @@ def generate(**options):
     )
 
 
+GENERATE = generate()
+
+
 @torch.no_grad()
 def outcome(use, model, inputs):
     torch.manual_seed(2)  # some types draw noise or masks even in eval mode
@@ -45,7 +53,7 @@ def working_uses(model, implementation):
     """Whatever works before `accelerate`, with its result."""
     uses = [("right", forward()), ("left", forward()), ("right", unmasked)]
     uses += [("right", forward(output_attentions=True))] * (implementation == "eager")
-    uses += [("left", generate()), ("left", generate(cache_implementation="static"))] * model.can_generate()
+    uses += [("left", GENERATE), ("left", generate(cache_implementation="static"))] * model.can_generate()
     for side, use in uses:
         for inputs in inputs_for(model, side):
             try:
@@ -58,17 +66,21 @@ def working_uses(model, implementation):
 
 
 def compare(kind, implementation):
+    """Return whether all its layers ran fused in the plainest of its uses: generating, or else a padded call."""
     model = build(kind, implementation)
     uses = list(working_uses(model, implementation))
     if not uses:
         raise Unbuildable(f"{kind} takes none of the usual inputs")
     heedful.accelerate(model)
+    shares = {}
     for use, inputs, expected in uses:
         found = outcome(use, model, inputs)
+        shares[use] = heedful.acceleration_report(model).fused_share
         assert [x.shape for x in found] == [x.shape for x in expected]
         for ours, theirs in zip(found, expected, strict=True):
             largest = theirs.where(theirs.abs() < 1e30, 0).abs().max().item()
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * largest)
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * largest)
+    return shares.get(GENERATE, next(iter(shares.values()))) == 1
 
 
 @pytest.mark.parametrize("kind", UNUSUAL)
@@ -76,11 +88,18 @@ def test_an_unusual_type(kind):
     compare(kind, "eager")
 
 
-@pytest.mark.one_in(25)
+@pytest.mark.one_in(40)
 @pytest.mark.parametrize("implementation", [None, "eager"], ids=["default", "eager"])
 @pytest.mark.parametrize("kind", TYPES)
 def test_a_type(kind, implementation):
     try:
-        compare(kind, implementation)
+        is_fused = compare(kind, implementation)
     except Unbuildable as reason:
+        assert implementation or kind not in FUSED
         pytest.skip(str(reason))
+    assert is_fused or implementation or kind not in FUSED
+
+
+@pytest.mark.parametrize("kind", POPULAR)
+def test_a_popular_type_fuses(kind):
+    assert compare(f"causal/{kind}", None)

@@ -208,7 +208,7 @@ def test_generate_compiles_the_prompts_kernels_and_the_steps_together():
         model.generate(torch.randint(3, 90, (1, 40)), max_new_tokens=3, eos_token_id=None, do_sample=False)
     """)
     (line,) = (line for line in finished.stderr.splitlines() if line.startswith("heedful: compiling"))
-    assert all(name in line for name in ("project_block_int8", "attention_forward", "project_few_int8"))
+    assert all(name in line for name in ("many_tokens_int8", "attention_forward", "few_tokens_int8"))
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

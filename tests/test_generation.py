@@ -15,30 +15,10 @@ from tiny_models import DECODERS, WIDE, build, inputs_for
 
 import heedful
 from heedful._cpu.runtime import launch
-from heedful._models import steps
 from heedful._tools.bench.embeddings import prose
 
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
-
-
-@pytest.fixture(autouse=True)
-def always_fused(monkeypatch):
-    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """Each launch of a stack, as its kernels' names."""
-    ran, run = [], launch.run
-
-    def recorded(image, *rest):
-        if len(image.stage_kernels) > 1:
-            ran.append([kernel.name for kernel in image.stage_kernels])
-        run(image, *rest)
-
-    monkeypatch.setattr(launch, "run", recorded)
-    return ran
+pytestmark = pytest.mark.usefixtures("poisoned_memory", "always_fused")
 
 
 def distance(found, expected):
@@ -52,7 +32,7 @@ def test_each_family_generates_what_it_did_with_one_launch_a_step(name, batch, l
     inputs = prompt_for(stock, batch, length, padded)
     assert_same_generation(generated(fast, inputs), generated(stock, inputs))
     assert len(launches) == NEW_TOKENS + stock.config.is_encoder_decoder
-    assert ("project_few" in launches[-1]) != name.endswith("ragged")
+    assert "few_tokens" in launches[-1]
     assert not heedful.acceleration_report(fast).left
 
 
@@ -216,6 +196,7 @@ def test_lora_before_and_after_merging(name, launches):
     fast, inputs = heedful.accelerate(copy.deepcopy(stock)), prompt_for(stock)
     expected = generated(stock, inputs)
     assert_same_generation(generated(fast, inputs), expected)
+    assert len(launches) == NEW_TOKENS
     launches.clear()
     assert_same_generation(generated(heedful.accelerate(fast.merge_and_unload()), inputs), expected)
     assert len(launches) == NEW_TOKENS
@@ -233,7 +214,7 @@ def test_a_linearized_model_keeps_its_own_attention_in_fused_layers(name, window
     expected = generated(stock, inputs, num_beams=2)
     launches.clear()
     assert_same_generation(generated(fast, inputs, num_beams=2), expected)
-    assert sum("project" in kernels[0] for kernels in launches) == NEW_TOKENS + stock.config.is_encoder_decoder
+    assert len(launches) == NEW_TOKENS + stock.config.is_encoder_decoder
     assert not heedful.acceleration_report(fast).left
 
 
@@ -250,7 +231,9 @@ def test_experts_keep_their_code():
     stock = build(lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**WIDE, num_local_experts=3)))
     fast, inputs = heedful.accelerate(copy.deepcopy(stock)), prompt_for(stock)
     assert_same_generation(generated(fast, inputs), generated(stock, inputs))
-    assert "no fast path for MixtralDecoderLayer" in str(heedful.acceleration_report(fast))
+    report = heedful.acceleration_report(fast)
+    assert "`topk`" in report.left["model.layers.0.mlp"]
+    assert "runs fused" in report.changed["model.layers.0.self_attn"]
 
 
 def test_training_runs_the_models_own_layers(launches):

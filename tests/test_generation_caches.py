@@ -3,7 +3,9 @@
 import copy
 import io
 import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -114,10 +116,10 @@ def test_a_tensor_that_was_read_never_changes_and_a_copy_goes_its_own_way():
 def test_it_grows_in_place_and_a_sliding_layer_keeps_only_its_window():
     _, fast = pair("gemma3")
     cache = filled(fast, 300, 1)
-    sliding, full = (layer._room.buffer for layer in cache.layers[:2])
+    sliding, full = (layer._room.buffers[0] for layer in cache.layers[:2])
     next_logits(fast, cache)
-    assert cache.layers[1]._room.buffer is full
-    assert sliding.shape[3] < 100
+    assert cache.layers[1]._room.buffers[0] is full
+    assert sliding.shape[2] < 100
     buffer = weakref.ref(full)
     del cache, full
     assert buffer() is None, "it must not wait for the garbage collector"
@@ -162,3 +164,22 @@ def test_a_users_own_kind_of_cache_is_asked_to_update():
 
     stock, fast = pair("llama")
     assert_close(next_logits(fast, Halving()), next_logits(stock, Halving()))
+
+
+def test_code_that_walks_a_layers_attributes_finds_plain_tensors():
+    found, expected = (vars(filled(model).layers[0]) for model in reversed(pair("llama")))
+    assert {name: type(x) for name, x in found.items()} == {name: type(x) for name, x in expected.items()}
+    assert_close(found["keys"], expected["keys"])
+
+
+def test_several_threads_may_read_one_cache():
+    (_, fast), barrier = pair("llama"), threading.Barrier(4)
+
+    def read(cache):
+        barrier.wait()
+        return [(layer.get_seq_length(), id(layer.keys)) for layer in cache.layers]
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(100):
+            first, *others = pool.map(read, [filled(fast, 5, 0)] * 4)
+            assert others == [first] * 3

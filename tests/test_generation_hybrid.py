@@ -9,15 +9,9 @@ from generating import assert_same_generation, cache_of, generated, pair, prompt
 from tiny_models import HYBRID, WIDE, build
 
 import heedful
-from heedful._models import steps
 
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytestmark = pytest.mark.usefixtures("poisoned_memory", "always_fused")
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-@pytest.fixture(autouse=True)
-def always_fused(monkeypatch):
-    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
 
 
 def states_of(cache):
@@ -39,7 +33,7 @@ def test_padding_anywhere_leaves_the_models_own_outputs_and_states(name, lengths
         caches = cache_of(stock), cache_of(fast)
         torch.testing.assert_close(fast.logits, stock.logits, **CLOSE)
         torch.testing.assert_close(states_of(caches[1]), states_of(caches[0]), **CLOSE)
-    assert kernels.count("output_gate") == 3 * len(lengths)
+    assert kernels.count("convolve") == 2 * len(lengths)
 
 
 @pytest.mark.parametrize(
@@ -99,4 +93,4 @@ def test_the_model_that_also_sees_pictures(kernels):
     inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 98).int(), "pixel_values": torch.randn(16, 24)}
     inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]])
     assert_same_generation(generated(heedful.accelerate(copy.deepcopy(stock)), inputs), generated(stock, inputs))
-    assert kernels.count("write_gates") == 2 * 14
+    assert kernels.count("convolve") == 2 * 14

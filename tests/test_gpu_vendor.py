@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import heedful
 from heedful._gpu import devices
-from heedful._models.packing import CAUSAL, WHOLE, Packing
+from heedful._models.running.packing import CAUSAL, WHOLE, Packing
 from heedful._ops.attention.native import in_torch, packed
 from heedful.hf._mask import describe_mask
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import heedful
 from heedful._cpu.products.choice import int8_format
-from heedful._models import quantizing
+from heedful._models.weights import quantizing
 from heedful._tools.bench import embeddings
 
 
@@ -30,13 +30,13 @@ def states(model, inputs):
 @pytest.mark.parametrize("family", [name for name in ENCODERS if name != "bert-mish"])
 @pytest.mark.usefixtures("poisoned_memory")
 @torch.no_grad()
-def test_each_family_stays_near_float32_with_many_tokens_and_few(family, kernels):
+def test_each_family_stays_near_float32_with_many_tokens_and_few(family, fused_layers):
     original = build(ENCODERS[family], 0.3 if "t5" in family else 1)  # T5 does not scale its scores
     fast = quantized(original)
     for inputs in inputs_for(original), inputs_for(original, batch=1, length=9):
         assert 1e-5 < distance(states(fast, inputs), states(original, inputs)) < 0.04
-    assert "finish_block_int8" in kernels
-    assert "runs fused in inference in int8" in str(heedful.acceleration_report(fast))
+    assert "int8" in fused_layers
+    assert "runs fused, in int8" in str(heedful.acceleration_report(fast))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -46,7 +46,7 @@ def test_each_family_stays_near_float32_with_many_tokens_and_few(family, kernels
 def test_a_linear_layer_of_any_width(tokens, inputs, outputs, dtype, kernels):
     original, x = nn.Linear(inputs, outputs, dtype=dtype), torch.randn(2, inputs, tokens, dtype=dtype).mT
     found = quantized(original)(x)
-    assert (found.dtype, kernels) == (dtype, ["project_block_int8"])
+    assert (found.dtype, [name.endswith("_tokens_int8") for name in kernels]) == (dtype, [True])
     assert distance(found, original(x)) < 0.03
 
 

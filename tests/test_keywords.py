@@ -80,7 +80,7 @@ def test_a_hybrid_refuses_packed_documents_as_its_own_code_does(name):
     for model in pair("qwen3.5"):
         with pytest.raises(ValueError, match="packed"):
             model(torch.randint(3, 98, (1, 16)), use_cache=False, **{name: packing[name]})
-    assert f"heedful does not take its argument `{name}`" in left(model)
+    assert "packed sequences" in left(model)
 
 
 @torch.no_grad()
@@ -95,4 +95,4 @@ def test_a_keyword_that_only_this_models_attention_reads_is_obeyed(monkeypatch):
     stock, ids = pair("llama", implementation="eager")[0], torch.randint(3, 98, (1, 12))
     fast = heedful.accelerate(copy.deepcopy(stock))
     torch.testing.assert_close(fast(ids, length=2.0).logits, stock(ids, length=2.0).logits, rtol=1e-4, atol=1e-4)
-    assert "`length`" in left(fast)
+    assert heedful.acceleration_report(fast).fused_share == 1

@@ -10,7 +10,7 @@ from tiny_models import ENCODERS, GENERATORS, build, inputs_for
 from transformers import T5EncoderModel
 
 import heedful
-from heedful._models.near_and_far import Keys, Rule, attend_both_ways, attend_causally
+from heedful._models.linearizing.near_and_far import Keys, Rule, attend_both_ways, attend_causally
 
 MODELS = {"bert": ENCODERS["bert"], "gpt2": GENERATORS["gpt2"], "t5": GENERATORS["t5"]}
 

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import threading
 import types
 
 import onnxruntime
@@ -18,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
 import heedful
-from heedful._models import steps, trials, vetting
+from heedful._models.running import stack
 from heedful.hf._mask import MaskRule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -242,15 +241,15 @@ def test_weights_that_are_not_plain_dense_memory(form):
 
 
 @torch.no_grad()
-def test_weights_mapped_from_a_checkpoint_run_fused_though_they_are_not_aligned(kernels, monkeypatch):
-    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
+def test_weights_mapped_from_a_checkpoint_run_fused_though_they_are_not_aligned(fused_layers, monkeypatch):
+    monkeypatch.setattr(stack, "kernels_are_faster", lambda *sizes: True)
     original, fast = pair(ENCODERS["bert"], padding="keep")
     for weight in fast.parameters():
         moved = torch.frombuffer(bytearray(2 + weight.nbytes), dtype=weight.dtype, offset=2)
         weight.data = moved.view_as(weight).copy_(weight)
     inputs = inputs_for(original)
     assert_same(fast(**inputs)[0], original(**inputs)[0])
-    assert kernels.count("finish_block") == 2
+    assert len(fused_layers) == 2
 
 
 def test_the_report_says_when_the_implementation_has_been_changed_since():
@@ -267,25 +266,11 @@ def test_a_layer_with_extra_keys_does_not_share_a_plain_layers_trial():
     assert_same(heedful.accelerate(copy.deepcopy(original))(x), original(x))
 
 
-def test_the_trial_is_invisible_to_other_threads(monkeypatch):
-    model, modes, run_unfused = heedful.accelerate(encoder_layer().train()), [], trials.run_unfused
-
-    def look_from_another_thread(*arguments, **options):
-        thread = threading.Thread(target=lambda: modes.extend(part.training for part in model.modules()))
-        thread.start()
-        thread.join()
-        return run_unfused(*arguments, **options)
-
-    monkeypatch.setattr(vetting, "_findings", {})
-    monkeypatch.setattr(trials, "run_unfused", look_from_another_thread)
-    model(torch.randn(2, 9, 32))
-    assert modes == [True] * len(list(model.modules()))
-
-
-def test_the_trial_may_fall_inside_a_checkpoint(monkeypatch):
-    monkeypatch.setattr(vetting, "_findings", {})
-    models, x = pair(encoder_layer), torch.randn(2, 9, 32, requires_grad=True)
-    losses = (torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sin().sum() for model in models)
+def test_a_recording_may_fall_inside_a_checkpoint():
+    models, x = pair(encoder_layer, padding="skip"), torch.randn(2, 9, 32, requires_grad=True)
+    padding = torch.arange(9) > torch.tensor([[8], [3]])
+    outputs = (torch.utils.checkpoint.checkpoint(model, x, None, padding, use_reentrant=False) for model in models)
+    losses = (out[~padding].sin().sum() for out in outputs)
     assert_same(*(torch.autograd.grad(loss, x)[0] for loss in losses))
 
 
@@ -385,18 +370,25 @@ def test_a_processors_sdpa_runs_on_heedful(kernels):
     assert reasons(ProcessedAttention(lambda module, x: x)) == "heedful found no call of SDPA in its code"
 
 
-def test_the_report_says_what_runs_fused_and_what_does_not(kernels):
+@torch.no_grad()
+def test_the_report_says_what_runs_fused_and_what_does_not():
     _, fast = pair(ENCODERS["bert"])
+    inputs = inputs_for(fast)
+    assert heedful.acceleration_report(fast).fused_share is None
     for dtype in torch.float32, torch.bfloat16:
-        assert "runs fused" in heedful.acceleration_report(fast.to(dtype)).changed["encoder.layer.0"]
-    assert "runs unfused, because" in str(heedful.acceleration_report(pair(ENCODERS["bert-mish"])[1]))
-    assert "float64" in reasons(fast.double())
-    torch.ao.quantization.quantize_dynamic(fast.float(), {nn.Linear}, inplace=True)
-    assert "quantized.dynamic.modules.linear.Linear, not a plain nn.Linear" in reasons(fast)
+        fast.to(dtype)(**inputs)
+        assert "changed encoder.layer.* (2): runs fused, and skips padding" in str(heedful.acceleration_report(fast))
+        assert "100% of the layers' weights ran fused" in str(heedful.acceleration_report(fast))
+    fast.double()(**inputs)
+    assert "float64" in reasons(fast)
+    torch.ao.quantization.quantize_dynamic(fast.float(), {nn.Linear}, inplace=True)(**inputs)
+    assert heedful.acceleration_report(fast).fused_share in (None, 0)
 
-    _, fast = pair(lambda: hf.DebertaV2Model(hf.DebertaV2Config(**TEXT)))
-    left = heedful.acceleration_report(fast).left
-    assert left["encoder.layer.0"] == left["encoder.layer.1"] == "there is no fast path for DebertaV2Layer"
+    _, fast = pair(lambda: hf.DebertaModel(hf.DebertaConfig(**TEXT)))
+    fast(**inputs)
+    report = heedful.acceleration_report(fast)
+    assert "DisentangledSelfAttention.forward (modeling_deberta.py:" in report.left["encoder.layer.0"]
+    assert report.fused_share < 1
 
 
 class CheckpointsALambda(nn.Module):

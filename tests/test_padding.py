@@ -13,8 +13,9 @@ from torch.testing import assert_close
 from transformers.models.auto import modeling_auto
 
 import heedful
-from heedful._models import readers, steps
-from heedful._models.packing import Packing
+from heedful._models.running import stack
+from heedful._models.running.packing import Packing
+from heedful._models.transformers import readers
 from heedful.compat.bettertransformer import BetterTransformer
 
 TEXT_ENCODERS = "bert", "roberta", "distilbert", "mpnet", "clip-text", "t5", "bart"
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("inference")
 
 @pytest.fixture
 def inference(monkeypatch):
-    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
+    monkeypatch.setattr(stack, "kernels_are_faster", lambda *sizes: True)
     with torch.no_grad():
         yield
 
@@ -204,7 +205,7 @@ def test_a_translators_forward_returns_its_encoders_padding(family):
     assert_same(*(model(**inputs).encoder_last_hidden_state for model in (fast, original)))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3.5", "t5", "bart", "marian"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "bart", "marian"])
 def test_generate_skips_only_if_it_returns_tokens(family, skipped):
     original, fast = pair(DECODERS[family])
     inputs, tokens = prompt_for(original), {"return_dict_in_generate": False, "output_logits": False}
@@ -237,9 +238,10 @@ def test_a_call_that_a_logits_processor_makes_is_no_part_of_generate():
 def test_kept_padding_stays_kept_until_it_is_skipped(skipped):
     model = build(classifier)
     inputs = inputs_for(model)
-    for padding in None, "keep", None, "skip", None:
+    for padding, skips in (None, True), ("keep", False), (None, False), ("skip", True), (None, True):
+        skipped.clear()
         heedful.accelerate(model, padding=padding)(**inputs)
-    assert [bool(count) for count in skipped] == [True, False, False, True, True]
+        assert any(skipped) == skips
 
 
 @pytest.mark.parametrize("change", [lambda x: heedful.accelerate(x, padding="skip"), BetterTransformer.transform])
@@ -260,7 +262,7 @@ def test_pytorchs_encoder_which_zeroes_its_padding_only_in_some_calls(gradients,
     padding = padding if side == "right" else padding.flip(1)
     with torch.set_grad_enabled(gradients):
         assert_same(*(model(x, src_key_padding_mask=padding) for model in (fast, original)))
-    assert not heedful.acceleration_report(fast).left
+    assert heedful.acceleration_report(fast).fused_share == (not gradients)
     assert any(skipped) == (side == "right" and not gradients)
 
 

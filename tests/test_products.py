@@ -10,14 +10,14 @@ from tiny_models import ENCODERS, build, inputs_for
 from torch import nn
 
 import heedful
-from heedful._cpu.runtime import launch
 from heedful._cpu.target import TARGET
-from heedful._models import products, steps
+from heedful._models.running import stack
+from heedful._models.weights import products
 
 
 @pytest.fixture(autouse=True)
 def our_products_win(monkeypatch):
-    monkeypatch.setattr(steps, "kernels_are_faster", lambda *sizes: True)
+    monkeypatch.setattr(stack, "kernels_are_faster", lambda *sizes: True)
     monkeypatch.setattr(products, "products_are_faster", lambda *sizes: True)
     heedful.set_num_threads(2)
 
@@ -85,9 +85,9 @@ def test_the_widest_register_tile_uses_its_instruction_and_does_not_spill(shape,
         from heedful._cpu import target, variant
         target.TARGET = target.Target({triple!r}, {cpu!r}, frozenset([{feature!r}]), target.TARGET.shape, frozenset())
         from heedful._cpu.compiler.build import assembly
-        from heedful._ops.transformer.cpu.plan import PROJECT
+        from heedful._ops.transformer.cpu.plan import MANY
         with variant.compiling(variant.Variant({product!r})):
-            code = assembly(PROJECT[{product!r}].source.function(), "tiles", target.TARGET)
+            code = assembly(MANY[{product!r}].source.function(), "tiles", target.TARGET)
         rows, vectors = target.TARGET.shape.heights[-1], target.TARGET.shape.vectors
         tiles = re.findall(rf"register_tile_\\w*{{rows}}x{{vectors}}\\w*:(.*?).Lfunc_end", code, re.DOTALL)
         tile = max(tiles, key=lambda tile: tile.count({multiply!r}))
@@ -128,7 +128,7 @@ def test_a_linear_layer_has_second_derivatives_and_transforms():
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "autocast"])
 @pytest.mark.parametrize("family", ["bert", "vit", "modernbert", "embeddinggemma"])
 @torch.no_grad()
-def test_a_fused_layer_in_half_precision_is_as_exact_as_the_stock_one(family, precision, kernels):
+def test_a_fused_layer_in_half_precision_is_as_exact_as_the_stock_one(family, precision, fused_layers):
     dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
     original, fast = pair(lambda: ENCODERS[family]().to(dtype))
     inputs = inputs_for(original, "none")
@@ -137,14 +137,7 @@ def test_a_fused_layer_in_half_precision_is_as_exact_as_the_stock_one(family, pr
         found, stock = fast(**inputs)[0], original(**inputs)[0]
     assert found.dtype == stock.dtype
     assert distance(found, exact) <= 1.05 * distance(stock, exact)
-    assert sum(name.startswith("finish_block") for name in kernels) == 2
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    images, run = [], launch.run
-    monkeypatch.setattr(launch, "run", lambda image, *rest: (images.append(image), run(image, *rest)))
-    return images
+    assert len(fused_layers) == 2
 
 
 @pytest.mark.parametrize("watcher", [None, "hook", "hidden states"])
@@ -158,57 +151,20 @@ def test_a_stack_is_one_launch_unless_something_watches_its_layers(watcher, laun
         out = model(**inputs, output_hidden_states=watcher == "hidden states")
         seen.append((out[0], *(out.hidden_states or ())))
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
-    assert len(launches) == (2 if watcher else 1)
-
-
-class Loops(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(32, 4, 50, batch_first=True) for _ in range(3))
-
-    def plain(self, x):
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-    def with_residual(self, x):
-        for layer in self.layers:
-            x = x + layer(x)
-        return x
-
-    def stopping_early(self, x):
-        for layer in self.layers:
-            x = layer(x)
-            if x.abs().max() > 0:
-                break
-        return x
-
-    def masked_by_its_state(self, x):
-        for layer in self.layers:
-            x = layer(x, src_mask=x[0, :, :9])
-        return x
-
-
-@pytest.mark.parametrize("loop", ["plain", "with_residual", "stopping_early", "masked_by_its_state"])
-@torch.no_grad()
-def test_only_a_loop_that_just_chains_its_layers_is_one_launch(loop, launches):
-    (original, fast), x = pair(Loops), torch.randn(2, 9, 32)
-    with torch.enable_grad():  # without PyTorch's shortcut, which treats a float mask as a boolean one
-        expected = getattr(original, loop)(x)
-    assert distance(getattr(fast, loop)(x), expected) < 1e-5
-    assert len(launches) == (1 if loop in ("plain", "stopping_early") else 3)
+    assert len(launches) == (2 if watcher == "hook" else 1)
 
 
 def test_lora_trains_with_its_padding_skipped():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["query", "value", "dense"], init_lora_weights=False)
     original, fast = pair(lambda: peft.get_peft_model(ENCODERS["bert"](), config))
+    heedful.accelerate(fast, padding="skip")
     inputs, gradients = inputs_for(original), []
     for model in fast, original:
         model(**inputs)[0][inputs["attention_mask"].bool()].sin().sum().backward()
         gradients.append(torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None]))
     assert distance(*gradients) < 1e-4
-    assert "skips padding" in str(heedful.acceleration_report(fast))
+    assert "on the real tokens only" in str(heedful.acceleration_report(fast))
     assert not heedful.acceleration_report(fast).left
 
 
@@ -218,4 +174,4 @@ def test_a_diffusers_model_runs_its_attention_and_its_linear_layers_on_heedful(k
     original, inputs = diffusers.DiTTransformer2DModel(2, 16, num_layers=1).eval(), torch.randn(2, 4, 32, 32)
     fast, steps = heedful.accelerate(copy.deepcopy(original), quantize="int8"), torch.tensor([10, 500])
     assert distance(*(model(inputs, steps, steps)[0] for model in (fast, original))) < 0.03
-    assert set(kernels) == {"attention_forward", "project_block_int8", "project_few_int8"}
+    assert set(kernels) == {"attention_forward", "many_tokens_int8", "few_tokens_int8"}

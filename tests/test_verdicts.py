@@ -7,8 +7,8 @@ from processes import python
 import heedful
 from heedful._cpu.runtime import verdicts
 from heedful._cpu.target import TARGET
-from heedful._models import products, steps
-from heedful._models.packing import Packing
+from heedful._models.running import stack
+from heedful._models.weights import products
 
 APPLE, OTHER = "arm64-apple-darwin24.0.0", "aarch64-unknown-linux-gnu"
 
@@ -35,7 +35,7 @@ def test_where_no_verdict_can_be_kept_no_timing_decides(monkeypatch, tmp_path):
 
 @pytest.fixture
 def pytorch_wins_from_32_tokens(request, monkeypatch):
-    for module, timing in (steps, "kernels_are_faster"), (products, "_is_faster"):
+    for module, timing in (stack, "kernels_are_faster"), (products, "is_faster"):
         monkeypatch.setattr(module, "TARGET", TARGET._replace(triple=request.getfixturevalue("triple")))
         monkeypatch.setattr(module, timing, lambda dtype, threads, tokens: tokens < 32)
     heedful.set_num_threads(8)
@@ -47,9 +47,9 @@ def pytorch_wins_from_32_tokens(request, monkeypatch):
 def test_on_apple_silicon_short_inputs_are_timed_near_their_own_size(triple, tokens):
     is_ours = triple != APPLE or tokens < 32
     assert products.products_are_faster(torch.float32, tokens, torch.ones(8, 8), False) == is_ours
-    for is_decoder in False, True:
-        assert steps.prefers_kernels(torch.float32, Packing(1, tokens, None, is_decoder), is_decoder) == is_ours
-    assert steps.prefers_kernels(torch.float32, Packing(tokens, 1, None, True), is_decoder=True)
+    for is_encoder in False, True:
+        assert stack.prefers_kernels(torch.float32, tokens, tokens, is_encoder) == is_ours
+    assert stack.prefers_kernels(torch.float32, tokens, 1, is_encoder=False)
 
 
 def test_on_apple_silicon_float32_attention_goes_to_whichever_was_timed_faster():

@@ -65,20 +65,38 @@ def _stored(kind: str) -> Report:
     return json.loads((FOLDER / f"{kind}.json").read_text())
 
 
-def store(path: Path) -> None:
-    """Keep a report, to four digits and with a line for each case, so that a change to it can be read."""
-    report = json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.4g}"))
-    kind = "sweep" if "points" in report else "cases"
-    if kind == "cases" and (FOLDER / "cases.json").exists():
-        earlier = _stored(kind)
-        if differing := [key for key in ("cpu", "gpu", "threads") if earlier[key] != report[key]]:
-            sys.exit(f"{path} has another {differing[0]} than cases.json; delete that to start on a new machine")
-        report["cases"] = list({case["name"]: case for case in earlier["cases"] + report["cases"]}.values())
+def _machines() -> dict[str, Report]:
+    """The stored cases, by the processor that they ran on."""
+    return {path.stem.removeprefix("cases-"): _stored(path.stem) for path in sorted(FOLDER.glob("cases-*.json"))}
+
+
+def _write(kind: str, report: Report) -> None:
+    """With a line for each case, so that a change to it can be read."""
     (FOLDER / f"{kind}.json").write_text(re.sub(r' ?(\{"(?:name|length)":)', r"\n\1", json.dumps(report)) + "\n")
 
 
+def store(path: Path) -> None:
+    """Keep a report, to four digits. A case has one figure, from whichever processor measured it last."""
+    report = json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.4g}"))
+    if "points" in report:
+        return _write("sweep", report)
+    own, names = report["cpu"]["architecture"], {case["name"] for case in report["cases"]}
+    machines = _machines()
+    if differing := [key for key in ("cpu", "gpu", "threads") if machines.get(own, report)[key] != report[key]]:
+        sys.exit(f"{path} has another {differing[0]} than cases-{own}.json; delete that to start on a new machine")
+    for name, earlier in machines.items():
+        earlier["cases"] = [case for case in earlier["cases"] if case["name"] not in names]
+        _write(f"cases-{name}", earlier)
+        if not earlier["cases"]:
+            (FOLDER / f"cases-{name}.json").unlink()
+    return _write(f"cases-{own}", report | {"cases": machines.get(own, {}).get("cases", []) + report["cases"]})
+
+
 def _case(name: str) -> Report:
-    return next(case for case in _stored("cases")["cases"] if case["name"] == name)
+    found = (
+        case | {"on": on} for on, report in _machines().items() for case in report["cases"] if case["name"] == name
+    )
+    return next(found)
 
 
 def _times(ratio: float) -> str:
@@ -108,14 +126,15 @@ def _cases(*names: str) -> Iterator[str]:
         return [
             f"`{case['name']}`",
             case["description"],
+            case["on"],
             duration(ours["seconds"]),
             f"{ours['share_of_peak']:.0%}{of_what}",
             _megabytes(ours["extra_memory_bytes"]),
             ", ".join(f"{name} {_times(entry['ratio'])}" for name, entry in _peers(case)),
         ]
 
-    headings = "case | job | heedful | of peak | memory | the peers' time over heedful's"
-    return _table(headings, "<<>>><", map(row, map(_case, names)))
+    headings = "case | job | on | heedful | of peak | memory | the peers' time over heedful's"
+    return _table(headings, "<<<>>><", map(row, map(_case, names)))
 
 
 def _cosines(*names: str) -> Iterator[str]:
@@ -124,20 +143,26 @@ def _cosines(*names: str) -> Iterator[str]:
     return _table(" | ".join(["contender", *(f"`{name}`" for name in names)]), "<" + ">" * len(names), rows)
 
 
-def _machine() -> Iterator[str]:
-    report = _stored("cases")
+def _facts(report: Report) -> dict[str, str]:
     cpu, peaks = report["cpu"], [case["peak"] for case in report["cases"]]
     rates = {
-        product: median(peak["value"] for peak in peaks if peak["product"] == product) for product in cpu["products"]
+        product: median(values)
+        for product in cpu["products"]
+        if (values := [peak["value"] for peak in peaks if peak["product"] == product])
     }
     bandwidths = [peak["value"] for peak in peaks if peak["unit"] == "GB/s"]
-    rows = {
+    return {
         "processor": f"{cpu['name']} ({cpu['architecture']}, {cpu['tile_shape']}), {report['threads']} threads",
         "peak, GFLOP/s": ", ".join(f"{rate:,.0f} in {product}" for product, rate in rates.items()),
         "bandwidth, GB/s": f"{min(bandwidths):.0f} to {max(bandwidths):.0f}",
         "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),
     }
-    return _table("the machine | ", "<<", rows.items())
+
+
+def _machine() -> Iterator[str]:
+    facts = {name: _facts(report) for name, report in _machines().items()}
+    rows = ([name, *each.values()] for name, each in facts.items())
+    return _table(" | ".join(["machine", *next(iter(facts.values()))]), "<<<<<", rows)
 
 
 def _sweep() -> Iterator[str]:

@@ -8,8 +8,9 @@ import functools
 import inspect
 import pkgutil
 import re
+import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -124,11 +125,22 @@ def is_collecting_hook(hook: Any) -> bool:
     return getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
+def is_idle_hook(frame: FrameType) -> bool:
+    """It is that of such a hook, which is not collecting anything."""
+    return frame.f_code.co_name == "output_capturing_hook" and frame.f_locals.get("key", "") not in (
+        "",
+        *collected_outputs(),
+    )
+
+
+def is_key_sharing_dict(kind: type) -> bool:
+    return kind.__name__ == "KVSharingDict"
+
+
 def collected_outputs() -> Any:
     """The names of those that the running model was asked for, such as "hidden_states"."""
-    from transformers.utils import output_capturing
-
-    return output_capturing._active_collector.get() or ()
+    output_capturing = sys.modules.get("transformers.utils.output_capturing")
+    return (hasattr(output_capturing, "_active_collector") and output_capturing._active_collector.get()) or ()  # type: ignore[union-attr]
 
 
 @functools.cache

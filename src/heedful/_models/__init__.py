@@ -3,15 +3,17 @@
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from heedful._frameworks.transformers import release_refusal
-from heedful._models import config_files
+from heedful._models import pickles
+from heedful._models.linearizing import config_files
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from heedful._models.survey import AccelerationReport
+    from heedful._models.report import AccelerationReport
 
 Model = TypeVar("Model", bound="nn.Module")
 
+pickles.offer_former_names()
 config_files.open_them_when_read()  # after a bare `import heedful`, `from_pretrained` loads a linearized model
 
 
@@ -20,9 +22,9 @@ def accelerate(
 ) -> Model:
     """Make a model faster, in place, and return it. What worked before works after, with the same results.
 
-    Every attention and linear layer within reach runs on heedful, and known encoder and decoder layers run fused, in
-    `generate` too. What heedful cannot serve keeps its own code, call by call, and `acceleration_report` tells why. If
-    this fails, the model is left as it was.
+    In inference, each layer is recorded at its first call, and then runs fused, in `generate` too. Every other
+    attention and linear layer within reach runs on heedful. What heedful cannot serve keeps its own code, call by call,
+    and `acceleration_report` tells why. If this fails, the model is left as it was.
 
     Args:
         quantize: "int8" keeps int8 copies of the linear layers' weights, and uses them whenever no gradient is needed.
@@ -49,9 +51,9 @@ def restore(model: Model) -> Model:
 
 def acceleration_report(model: "nn.Module") -> "AccelerationReport":
     """What heedful has changed in a model as it is now, and what it has left and why. `str()` gives a summary."""
-    from heedful._models import survey
+    from heedful._models.report import report
 
-    return survey.report(model)
+    return report(model)
 
 
 def linearize(model: Model, *, num_features: int = 256, window: int | None = None, seed: int = 0) -> Model:
@@ -71,7 +73,7 @@ def linearize(model: Model, *, num_features: int = 256, window: int | None = Non
     checked_model(model)
     if reason := release_refusal():
         raise RuntimeError(f"cannot linearize this model, because {reason}")
-    from heedful._models import linearized
+    from heedful._models.linearizing import linearized
 
     linearized.linearize(model, num_features, window, seed)
     return model

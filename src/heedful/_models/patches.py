@@ -1,7 +1,8 @@
 """Reversible changes to modules.
 
 A module gets new behaviour by becoming an instance of a subclass of its own class. Unlike a `forward` set on the
-instance, that survives `deepcopy`, pickling, `DataParallel` and `torch.compile`.
+instance, that survives `deepcopy`, pickling, `DataParallel` and `torch.compile`. A *patch* is a function from a class
+to the methods that override its own; `pickles.py` names them all.
 """
 
 import contextlib
@@ -14,10 +15,10 @@ from torch import nn
 
 from heedful._core.checks import type_name
 from heedful._frameworks.torch import private
-from heedful._frameworks.transformers import IMPLEMENTATION
+from heedful._frameworks.transformers import IMPLEMENTATION, is_collecting_hook
+from heedful._models import pickles
 
-Patch = Callable[[type], dict[str, Any]]  # from a class to the methods that override its own
-_RECORD, _MEMORY = "_heedful_changes", "_heedful_memory"
+_RECORD, MEMORY = "_heedful_changes", "_heedful_memory"
 
 
 class _Memory(dict[str, Any]):
@@ -27,15 +28,15 @@ class _Memory(dict[str, Any]):
 
 def memory_of(module: nn.Module) -> dict[str, Any]:
     """What heedful has worked out about this very module. A copy or a pickle of the module leaves it behind."""
-    memory = vars(module).get(_MEMORY)
+    memory = vars(module).get(MEMORY)
     if memory is None or memory["owner"] != id(module):
-        memory = vars(module)[_MEMORY] = _Memory(owner=id(module))
+        memory = vars(module)[MEMORY] = _Memory(owner=id(module))
     return memory
 
 
 def forget(model: nn.Module) -> None:
     for module in model.modules():
-        vars(module).pop(_MEMORY, None)
+        vars(module).pop(MEMORY, None)
 
 
 class _LikeItsBase(type):
@@ -49,7 +50,7 @@ class _LikeItsBase(type):
 
 
 class _Change(NamedTuple):
-    target: Any
+    target: Any  # None is the module that holds the change, which must not refer to itself if it is to be freed at once
     name: str
     existed: bool
     before: Any
@@ -57,24 +58,25 @@ class _Change(NamedTuple):
     def __reduce__(self) -> Any:
         return _unpickled_change, tuple(self)
 
-    def undo(self) -> None:
-        if self.name == IMPLEMENTATION and getattr(self.target, self.name) != "heedful":
+    def undo(self, owner: nn.Module) -> None:
+        target = owner if self.target is None else self.target
+        if self.name == IMPLEMENTATION and getattr(target, self.name) != "heedful":
             return  # the user has chosen another since
         if self.existed:
-            setattr(self.target, self.name, self.before)
-        elif hasattr(self.target, self.name):
-            delattr(self.target, self.name)
+            setattr(target, self.name, self.before)
+        elif hasattr(target, self.name):
+            delattr(target, self.name)
 
 
 class _PreHook(NamedTuple):
     """A hook that heedful added. Undoing it leaves those that the user has added since."""
 
-    target: nn.Module
+    target: None
     hook: Callable[..., None]
     name: str = "_forward_pre_hooks"
 
-    def undo(self) -> None:
-        hooks = private.pre_hooks_of(self.target)
+    def undo(self, owner: nn.Module) -> None:
+        hooks = private.pre_hooks_of(owner)
         for key in [key for key, hook in hooks.items() if hook is self.hook]:
             del hooks[key]
 
@@ -91,14 +93,14 @@ def checked_model(model: Any) -> nn.Module:
     return model
 
 
-def _blank(base: type, patch: Patch) -> Any:
-    return object.__new__(_subclass(base, patch))
+def _blank(base: type, patches: tuple[str, ...]) -> Any:
+    return object.__new__(_subclass(base, patches))
 
 
 @functools.cache
-def _subclass(base: type, patch: Patch) -> type:
+def _subclass(base: type, patches: tuple[str, ...]) -> type:
     def reduce(module: nn.Module, protocol: int) -> Any:
-        return _blank, (base, patch), module.__getstate__()
+        return _blank, (base, patches), module.__getstate__()
 
     def for_torchscript(module: nn.Module) -> Any:
         twin: Any = object.__new__(base)
@@ -110,19 +112,31 @@ def _subclass(base: type, patch: Patch) -> type:
         "__prepare_scriptable__": for_torchscript,
         "__module__": base.__module__,  # torch.fx tells PyTorch's own layers by it
         "_heedful_base": base,
-        "_heedful_patch": staticmethod(patch),
+        "_heedful_patches": patches,
     }
-    return (_LikeItsBase if base is nn.Linear or base.__name__ == "Conv1D" else type(base))(
-        base.__name__, (base,), {**patch(base), **own}
-    )
+    parent = _subclass(base, patches[:-1]) if patches[1:] else base
+    metaclass = _LikeItsBase if base is nn.Linear or base.__name__ == "Conv1D" else type(base)
+    return metaclass(base.__name__, (parent,), {**pickles.resolved(pickles.PATCHES[patches[-1]])(parent), **own})
 
 
 def original_class(module: nn.Module) -> type:
     return vars(type(module)).get("_heedful_base", type(module))
 
 
-def patch_of(module: nn.Module) -> Patch | None:
-    return getattr(type(module), "_heedful_patch", None)
+def patches_of(module: nn.Module) -> tuple[str, ...]:
+    return getattr(type(module), "_heedful_patches", ())
+
+
+def may_run_fused(module: nn.Module) -> bool:
+    return (patches := patches_of(module)) != () and patches[-1] in ("fused", "encoder layer")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Other than heedful's, and those with which Transformers collects outputs."""
+    before, after = private.forward_hook_tables(module)
+    if before and not all(str(getattr(hook, "__module__", "")).startswith("heedful.") for hook in before.values()):
+        return True
+    return private.has_backward_hooks(module) or (bool(after) and not all(map(is_collecting_hook, after.values())))
 
 
 def changed_names(module: nn.Module) -> list[str]:
@@ -130,7 +144,7 @@ def changed_names(module: nn.Module) -> list[str]:
 
 
 def undo_all(model: nn.Module) -> None:
-    wrapped = [(name, x) for name, x in model.named_modules() if patch_of(x) and original_class(x) is type(x)]
+    wrapped = [(name, x) for name, x in model.named_modules() if patches_of(x) and original_class(x) is type(x)]
     for name, module in wrapped:
         if type(module).__bases__ != (nn.Linear,):
             raise ValueError(
@@ -143,7 +157,7 @@ def undo_all(model: nn.Module) -> None:
     forget(model)
     for module in model.modules():
         for change in reversed(vars(module).pop(_RECORD, ())):
-            change.undo()
+            change.undo(module)
 
 
 class Changes:
@@ -153,7 +167,7 @@ class Changes:
         self.owners: list[nn.Module] = []
 
     def _record(self, owner: nn.Module, target: Any, name: str) -> None:
-        change = _Change(target, name, hasattr(target, name), getattr(target, name, None))
+        change = _Change(None if target is owner else target, name, hasattr(target, name), getattr(target, name, None))
         vars(owner).setdefault(_RECORD, []).append(change)
         self.owners.append(owner)
 
@@ -167,13 +181,14 @@ class Changes:
 
     def add_pre_hook(self, module: nn.Module, hook: Callable[..., None]) -> None:
         if hook not in private.pre_hooks_of(module).values():
-            vars(module).setdefault(_RECORD, []).append(_PreHook(module, hook))
+            vars(module).setdefault(_RECORD, []).append(_PreHook(None, hook))
             self.owners.append(module)
             module.register_forward_pre_hook(hook)
 
-    def patch(self, module: nn.Module, patch: Patch) -> None:
-        if patch_of(module) is None:
-            self.set(module, module, "__class__", _subclass(original_class(module), patch))
+    def patch(self, module: nn.Module, patch: str) -> None:
+        if patch not in (earlier := patches_of(module)):
+            patches = tuple(name for name in pickles.PATCHES if name == patch or name in earlier)
+            self.set(module, module, "__class__", _subclass(original_class(module), patches))
 
 
 @contextlib.contextmanager
@@ -183,7 +198,7 @@ def all_or_nothing() -> Iterator[Changes]:
         yield changes
     except BaseException:
         for owner in reversed(changes.owners):
-            vars(owner)[_RECORD].pop().undo()
+            vars(owner)[_RECORD].pop().undo(owner)
             if not vars(owner)[_RECORD]:
                 del vars(owner)[_RECORD]
         raise

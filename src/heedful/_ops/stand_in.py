@@ -1,6 +1,7 @@
 """Standing in for a model's own attention: which calls heedful takes, and a record of those that it left."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class RedirectSdpa(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is not SDPA:
-            return function(*args, **kwargs)
+            return private.as_called(function)(*args, **kwargs)
         reason = None
         if _checkpoint_state() != self._state_on_entry:
             reason = "it called SDPA inside a checkpoint, whose repeat heedful would not see"
@@ -57,6 +58,26 @@ class RedirectSdpa(TorchFunctionMode):
             reason = "the CPU kernels do not take the tensors or options that it gave SDPA"
         note_call(self._caller, reason)
         return (function if reason else sdpa.scaled_dot_product_attention)(*args, **kwargs)
+
+
+class OwnAttention(TorchFunctionMode):
+    """Within it, heedful's attention is this function of q, k and v, each (batch, length, heads, size).
+
+    As a mode, it also keeps PyTorch's layers from their inference shortcut.
+    """
+
+    def __init__(self, attend: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.attend = attend
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return private.as_called(function)(*args, **kwargs or {})
+
+
+def own_attention() -> Callable[..., Tensor] | None:
+    if arrays.is_compiling() or not private.function_mode_count():
+        return None
+    return next((mode.attend for mode in private.function_modes() if isinstance(mode, OwnAttention)), None)
 
 
 def observer_refusal() -> str | None:
@@ -69,7 +90,7 @@ def observer_refusal() -> str | None:
     if arrays.is_traced() or arrays.under_forward_mode():
         return "it was being traced or transformed"
     if private.function_mode_count() and not all(
-        isinstance(mode, (private.DefaultDevice, RedirectSdpa)) for mode in private.function_modes()
+        isinstance(mode, (private.DefaultDevice, RedirectSdpa, OwnAttention)) for mode in private.function_modes()
     ):
         return "a TorchFunctionMode was watching it"
     return None if nn.functional.scaled_dot_product_attention is SDPA else "PyTorch's SDPA has been replaced"

@@ -2,19 +2,21 @@
 
 import warnings
 
-from heedful._frameworks.transformers import release_refusal, wrap_continuous_batching
+from heedful._frameworks.transformers import release_refusal, wrap, wrap_continuous_batching
 
 __all__: list[str] = []
 
 if _reason := release_refusal():
     warnings.warn(f'Transformers will refuse attn_implementation="heedful", because {_reason}', stacklevel=2)
 else:
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
     from heedful.hf import _batching
     from heedful.hf._attend import attend
+    from heedful.hf._implementation import set_attention
     from heedful.hf._mask import describe_mask
 
     AttentionInterface.register("heedful", attend)
     AttentionMaskInterface.register("heedful", describe_mask)  # without it, Transformers silently drops the padding
-    wrap_continuous_batching(_batching.update, _batching.choose_attention)  # both leave other models as they were
+    wrap(PreTrainedModel, "set_attn_implementation", set_attention)
+    wrap_continuous_batching(_batching.update, _batching.choose_attention)  # all leave other models as they were

@@ -74,7 +74,7 @@ def _by_own_code(
                 "heedful.accelerate on it"
             )
         own = "sdpa" if mask is None and is_causal_without_mask(None, module, keywords) else "eager"
-        if own == "eager" and isinstance(mask, Tensor) and mask.dtype == torch.bool:
+        if own == "eager" and type(mask) is Tensor and mask.dtype == torch.bool:
             mask = torch.where(mask, inputs[0].new_zeros(()), torch.finfo(inputs[0].dtype).min)
     mask = mask.dense() if isinstance(mask, MaskRule) else mask
     return code_of(module).function(own)(module, *inputs, mask, **keywords)
@@ -91,6 +91,11 @@ def attend(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     inputs, mask, bias = (query, key, value), attention_mask, keywords.get("position_bias")
+    if hasattr(type(query), "attend_for_transformers"):  # its layer is being recorded
+        return query.attend_for_transformers(module, inputs, mask, dropout, scaling, keywords)  # type: ignore[attr-defined]
+    if on_packed_tokens := stand_in.own_attention():
+        rows = [x.transpose(1, 2) for x in inputs]
+        return on_packed_tokens(*rows, scale=scaling, dropout=dropout, softcap=keywords.get("softcap")), None
     own = stood_in_for(getattr(module, "config", None))
     if is_continuous_batch(keywords):
         keywords.update(dropout=dropout, scaling=scaling)
@@ -105,7 +110,7 @@ def attend(
         # Its own function runs the kernel that heedful would choose, and this spares each token the checks below.
         stand_in.note_call(module, None)
         return code_of(module).function(own)(module, *inputs, None, dropout=dropout, scaling=scaling, **keywords)
-    if own is None and isinstance(mask, Tensor) and mask.shape[-1] > key.shape[-2]:
+    if own is None and type(mask) is Tensor and mask.shape[-1] > key.shape[-2]:
         mask = mask[..., : key.shape[-2]]  # made for the whole of a cache
     reason = refusal(own, module, inputs, mask, dropout, scaling, keywords)
     stand_in.note_call(module, reason)

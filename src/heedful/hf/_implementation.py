@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
-from heedful._frameworks.transformers import IMPLEMENTATION_PROPERTY, implementation_of, supports_sdpa
+from heedful._frameworks.transformers import IMPLEMENTATION, IMPLEMENTATION_PROPERTY, implementation_of, supports_sdpa
 
 NAME = "heedful"
 _LISTS_OF_WEIGHTS = frozenset({"all_attentions", "all_self_attentions", "all_self_attns"})  # as Transformers names them
@@ -68,6 +68,18 @@ def stood_in_for(config: Any) -> str | None:
     """After `accelerate`, the model's own "sdpa" or "eager"; None if the user chose heedful by name."""
     name = implementation_of(config)
     return "sdpa" if name is StandIn.SDPA else "eager" if name is StandIn.EAGER else None
+
+
+def set_attention(stock: Callable[..., Any], model: Any, attn_implementation: Any, *others: Any, **options: Any) -> Any:
+    """Transformers skips a config that already has the name, as a StandIn seems to. So give that one the plain name."""
+    by_part = attn_implementation if isinstance(attn_implementation, dict) else None
+    for part, name in (by_part or {"": attn_implementation}).items():
+        configs = [getattr(model.config, part, None) if part else model.config]
+        configs += [getattr(module, "config", None) for module in model.modules() if by_part is None]
+        for config in configs:
+            if type(name) is str and stood_in_for(config) == name:
+                setattr(config, IMPLEMENTATION, name)
+    return stock(model, attn_implementation, *others, **options)
 
 
 class ModelCode(NamedTuple):

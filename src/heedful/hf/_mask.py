@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from heedful._frameworks.torch.arrays import is_plain_eager
+from heedful._frameworks.torch import private
+from heedful._frameworks.torch.arrays import is_compiling, is_plain_eager
 from heedful._frameworks.torch.private import tree_map_only, version_of
 from heedful._frameworks.transformers import window_of
 from heedful._gpu import devices
@@ -19,6 +20,10 @@ def _on_dense(method: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.dense(), method)(*args)
 
 
+def _dtype_for(request: dict[str, Any]) -> torch.dtype:
+    return torch.bool if stood_in_for(request.get("config")) == "sdpa" else request.get("dtype", torch.float32)
+
+
 class MaskRule:
     """What Transformers asked a mask to be.
 
@@ -26,7 +31,10 @@ class MaskRule:
     their own implementation would have made, built when first touched: bool for "sdpa", and otherwise additive.
     """
 
-    ndim = 4
+    ndim, requires_grad, stands_for_tensor = 4, False, True
+    shape: Any = None  # these hide a tensor's own, which would ask `__torch_function__`
+    dtype: Any = None
+    device: Any = None
 
     def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
@@ -34,10 +42,10 @@ class MaskRule:
         self._dense_version: int | None = None
         self._hides_nothing: bool | None = None
         self._has_empty_row: bool | None = None
-        self.packing: Any = None  # kept for the encoder fast path, whose layers all get the same mask
+        self.packing: Any = None  # kept for fused layers, which all get the same mask
         self.config = request.get("config")
         self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
-        self.dtype = torch.bool if stood_in_for(self.config) == "sdpa" else request.get("dtype", torch.float32)
+        self.dtype = _dtype_for(request)
         self.device = torch.device(request.get("device", "cpu"))
         window = window_of(request["mask_function"])
         self._options: dict[str, Any]
@@ -81,6 +89,9 @@ class MaskRule:
             )
         return self._hides_nothing and not self._may_be_edited()
 
+    def has_padding(self) -> bool:
+        return self._options.get("key_mask") is not None
+
     def has_empty_row(self) -> bool:
         """Whether some query may see no key, as left padding in a decoder does."""
         if "mask" not in self._options and self._options["key_mask"] is None:
@@ -110,6 +121,16 @@ class MaskRule:
             self._dense = dense
         return self._dense
 
+    def detach(self) -> "MaskRule":
+        """A reentrant checkpoint does this to its arguments, and its repeat must find the same structure."""
+        return self
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """It stays structure when only its device changes, as under the hooks of a `device_map`."""
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
@@ -117,7 +138,9 @@ class MaskRule:
             return self.dense().to(*args, **kwargs)
         if target.device == self.device:
             return self
-        return MaskRule(tree_map_only(Tensor, lambda x: x.to(target.device), self._request) | {"device": target.device})
+        return type(self)(
+            tree_map_only(Tensor, lambda x: x.to(target.device), self._request) | {"device": target.device}
+        )
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -137,6 +160,18 @@ for _name in "add", "sub", "mul", "truediv", "and", "or", "xor":
     setattr(MaskRule, f"__r{_name}__", _on_dense(f"__r{_name}__"))
 
 
+class MaskTensor(MaskRule, Tensor):  # type: ignore[misc]
+    """A rule that is a tensor to everyone who asks. `torch.compile` cannot make one."""
+
+    def __new__(cls, request: dict[str, Any]) -> "MaskTensor":
+        shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+        return private.without_memory(cls, shape, dtype=_dtype_for(request), device=request.get("device", "cpu"))
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.__torch_function__(function, types, args, kwargs)
+
+
 def _everything(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return head == 0
 
@@ -154,7 +189,7 @@ def describe_mask(attention_mask: Any = None, q_offset: Any = 0, kv_offset: int 
     if own is not None:
         own_mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own]
         is_stock = own_mask is masking_utils.sdpa_mask or own_mask is masking_utils.eager_mask
-        if observer_refusal() or not is_stock:
+        if is_compiling() or observer_refusal() or not (is_stock and private.CAN_RECORD):
             return own_mask(**request)
         # Whether a mask is left out does not depend on its pattern or its dtype, and this one costs nothing to build.
         skips = {"allow_is_causal_skip": False} if own == "eager" else {}
@@ -163,4 +198,6 @@ def describe_mask(attention_mask: Any = None, q_offset: Any = 0, kv_offset: int 
     request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     if isinstance(q_offset, Tensor):  # a static cache advances its offset in place
         request["q_offset"] = q_offset.clone()
-    return MaskRule(request)
+    return (
+        MaskTensor(request) if private.CAN_RECORD and not (is_compiling() or observer_refusal()) else MaskRule(request)
+    )

@@ -34,7 +34,7 @@ def _reads(function: Any, name: str) -> bool:
     return name in keywords_read_by(function)
 
 
-def _keyword_refusal(own: str | None, module: Any, keywords: dict[str, Any]) -> str | None:
+def keywords_refusal(own: str | None, module: Any, keywords: dict[str, Any]) -> str | None:
     def is_read(name: str) -> bool:
         if name in _BEYOND_SDPA or (own is None and name in _CHOSEN_KEYS):
             return True
@@ -178,7 +178,7 @@ def refusal(
         if reason := stand_in.observer_refusal() or replacement_refusal(own, module):
             return reason
     reason = (
-        _keyword_refusal(own, module, keywords)
+        keywords_refusal(own, module, keywords)
         or (stand_in.tensor_refusal(*inputs) if own is not None or 0 in key.shape else None)
         or _shape_refusal(query, key, value)
         or _score_refusal(own, query, key, mask, keywords)

@@ -6,6 +6,7 @@ An expression gives a `Value`, or else a *constant*: the Python object itself, i
 import ast
 import builtins
 import operator
+import types
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -215,5 +216,5 @@ class Expressions:
         arguments = list(map(self.value, node.args))
         if not hasattr(callee, "_fields") or callee in RECORDS:
             return apply(self.b, callee, arguments)
-        fields = tuple[*callee.__annotations__.values()]  # type: ignore[misc]
+        fields = types.GenericAlias(tuple, tuple(callee.__annotations__.values()))
         return Value(callee, converted(self.b, tuple_of(arguments), fields))

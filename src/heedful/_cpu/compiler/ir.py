@@ -28,7 +28,7 @@ class Type:
     def as_pointer(self) -> "Type":
         return _pointer_to(self)
 
-    def __call__(self, constant: Any) -> "Constant":
+    def __call__(self, constant: Any) -> Any:
         return Constant(self, self._spelled(constant), constant)
 
     def _spelled(self, constant: Any) -> str:

@@ -82,6 +82,8 @@ _OF_FLOATS = {
     operator.truediv: Builder.fdiv,
 }
 
+_kind: type
+_emit: Any
 for _kind, _operators in (int, _OF_INTEGERS | _OF_BITS), (bool, _OF_BITS):
     for _key, _emit in _operators.items():
         define(_key, _kind, [_kind, _kind], _emit)

@@ -87,13 +87,17 @@ def members_of(kind: Kind) -> tuple[Kind, ...] | None:
         return None
     if hasattr(kind, "_fields"):
         return tuple(kind.__annotations__.values())
-    if typing.get_origin(kind) is tuple:
+    if _is_tuple(kind):
         return typing.get_args(kind)
     raise CompileError(f"{name_of(kind)} is not a type that kernels have")
 
 
+def _is_tuple(kind: Kind) -> bool:
+    return getattr(kind, "__origin__", None) is tuple
+
+
 def name_of(kind: Kind) -> str:
-    if typing.get_origin(kind) is tuple:
+    if _is_tuple(kind):
         return f"tuple[{', '.join(map(name_of, typing.get_args(kind)))}]"
     return "float" if kind is Double else getattr(kind, "__name__", str(kind))
 
@@ -157,7 +161,7 @@ def common_kind(first: Kind, second: Kind) -> Kind:
     """The one that can hold either."""
     if first in NUMBERS and second in NUMBERS:
         return Double if {first, second} == {int, float} else max(first, second, key=NUMBERS.index)
-    if typing.get_origin(first) is typing.get_origin(second) is tuple and len(first.__args__) == len(second.__args__):
+    if _is_tuple(first) and _is_tuple(second) and len(first.__args__) == len(second.__args__):
         return tuple[*map(common_kind, first.__args__, second.__args__)]  # type: ignore[misc]
     for narrow, wide in (first, second), (second, first):
         if converts(narrow, wide):

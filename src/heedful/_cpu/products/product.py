@@ -132,7 +132,7 @@ class _QuadMatrices(_Quads):
         self, b: Builder, words: Sequence[Any], panel: Any, panel_step: Any, vectors: int, sums: list[Any]
     ) -> None:
         steps = zip(*(_vectors_at(b, start, vectors) for start in (panel, b.gep(panel, [panel_step]))), strict=True)
-        lanes = [b.shuffle_vector(*step, WORDS(order)) for step in steps for order in ([0, 4, 1, 5], [2, 6, 3, 7])]
+        lanes = [b.shuffle_vector(x, y, WORDS(order)) for x, y in steps for order in ([0, 4, 1, 5], [2, 6, 3, 7])]
         for row in range(0, len(words), 2):
             pair = ir.VectorType(I64, 2)(ir.Undefined)
             for half, word in enumerate((words[row], words[min(row + 1, len(words) - 1)])):
@@ -142,7 +142,7 @@ class _QuadMatrices(_Quads):
 
     def emit_end(self, b: Builder, tile: TileArguments, rows: int, vectors: int, sums: list[Any]) -> None:
         by_rows = [
-            b.shuffle_vector(*sums[first : first + 2], WORDS([2, 3, 6, 7] if row % 2 else [0, 1, 4, 5]))
+            b.shuffle_vector(sums[first], sums[first + 1], WORDS([2, 3, 6, 7] if row % 2 else [0, 1, 4, 5]))
             for row in range(rows)
             for first in range(row // 2 * 2 * vectors, (row // 2 + 1) * 2 * vectors, 2)
         ]

@@ -37,6 +37,12 @@ class Numbers(tuple[int, ...]):
     __slots__ = ()
 
 
+class Jobs(tuple["Job", ...]):
+    """Any number of other jobs. A kernel sees a pointer to their distances from it, in words."""
+
+    __slots__ = ()
+
+
 class Callee(tuple[int, ...]):
     """The type of a field that holds a kernel, for the job's own kernel to call. Its words are their distance from the
     image's start, and the kernel's index among the program's.
@@ -62,8 +68,8 @@ RUN_TIME_LENGTH = _RunTimeLength()  # as a field's value: the length that each l
 class Job:
     """Its fields are its base's, then the `operands` that its class statement lists, then its annotated ones.
 
-    Those are numbers, flags, `Numbers`, operands, kernels, other jobs or an `Extension`. An operand is the program's
-    array of the same name, or of the name that is given as its value. It is absent if the program has no such array.
+    Those are numbers, flags, `Numbers`, operands, kernels, other jobs, `Jobs` or an `Extension`. An operand is the
+    program's array of the same name, or of the name that is given as its value. It is absent if there is no such array.
     """
 
     fields: ClassVar[dict[str, Any]] = {}

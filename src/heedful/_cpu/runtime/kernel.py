@@ -97,7 +97,10 @@ def kernel_from(module: str, name: str, text: str) -> Kernel:
 
 def _compiled(kernels: Sequence[Kernel]) -> dict[Kernel, bytes]:
     """Their entries, which also go into the cache."""
-    notify(f"compiling {' and '.join(kernel.name for kernel in kernels)} for this CPU ...")
+    names = dict.fromkeys(
+        "a model's routines" if kernel.source.module.endswith("routines") else kernel.name for kernel in kernels
+    )
+    notify(f"compiling {' and '.join(names)} for this CPU ...")
     start, entries, are_kept = time.perf_counter(), {}, True
     sources = [kernel.source for kernel in kernels]
     with progress_line() as show, contextlib.closing(compiling.machine_code(sources, _linked, show)) as finished:

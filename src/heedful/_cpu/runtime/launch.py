@@ -26,7 +26,7 @@ _array_type = functools.lru_cache(PROGRAMS_KEPT)(ArrayType)  # finding one is qu
 def run(image: Image, frame: Sequence[int], openmp_parallel: Any) -> None:
     if not image.launches:
         return
-    words = image.words[:]
+    words = image.fresh_words()
     image.frame.pack_into(words, 8 * image.frame_start, *frame)
     if not words[_KERNELS]:
         image.words[_KERNELS] = words[_KERNELS] = load_together((*image.kernels, RUNNER), image.upcoming)
@@ -42,6 +42,7 @@ def run(image: Image, frame: Sequence[int], openmp_parallel: Any) -> None:
                 names = " or ".join(kernel.name for kernel in image.kernels)
                 raise MemoryError(f"{names} could not allocate its scratch memory")
         words[_FIRST_STAGE] = end_stage
+    image.spare_words[:] = [words]
 
 
 class Launcher:

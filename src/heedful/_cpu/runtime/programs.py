@@ -19,6 +19,7 @@ from heedful._cpu.runtime.jobs import (
     Extension,
     Header,
     Job,
+    Jobs,
     Numbers,
     Operand,
     Queue,
@@ -89,7 +90,7 @@ def _launches(stages: Sequence[Stage], threads: int) -> Iterator[Launch]:
 class Image:
     """Its frame is the run-time length; each input's address and strides; and each result's address."""
 
-    def __init__(self, program: Program, inputs: Mapping[str, Source]) -> None:
+    def __init__(self, program: Program, inputs: Mapping[str, Source], may_be_unused: Iterable[str] = ()) -> None:
         stages = [stage for stage in program.stages if stage.items]
         is_shared = any(stage.items > 1 and stage.items * stage.item_flops > _FLOPS_WORTH_A_THREAD for stage in stages)
         self.threads, self.results = program.threads if is_shared else 1, program.results
@@ -97,6 +98,7 @@ class Image:
         self.launches, self.upcoming = tuple(_launches(stages, self.threads)), program.upcoming
 
         self.words = array.array("q", bytes(8 * QUEUE_WORDS * (2 + len(stages))))
+        self.spare_words: list[array.array[int]] = []
         self._links: list[tuple[int, int, int]] = []  # words[first] = words[second] * third
         self.frame_start = len(self.words)
         self.address_words: dict[str, int] = {}  # in the frame
@@ -105,7 +107,7 @@ class Image:
         self._append([0] * frame_words)
         self._absent = self._append([0] * len(Operand.__annotations__))
         self._operands = self._add_operands(inputs, program.aliases)
-        self._unbound = set(self._operands)
+        self._unbound = set(self._operands).difference(may_be_unused)
         self._jobs: dict[Job, int] = {}
         jobs = [self._add_job(stage.job) for stage in stages]
         if stages and self._unbound:
@@ -119,6 +121,15 @@ class Image:
             kernel = self.kernels.index(stage.kernel)
             self._set(Queue, index * QUEUE_WORDS, end_item=stage.items, threads=self.threads, kernel=kernel, job=job)
         del self._links, self._jobs, self._operands  # an image is kept for long
+
+    def fresh_words(self) -> "array.array[int]":
+        """For one launch. Of an earlier one's, only the queues need resetting, since stage zero writes the rest."""
+        try:
+            words = self.spare_words.pop()
+        except IndexError:
+            return self.words[:]
+        words[: self.frame_start] = self.words[: self.frame_start]
+        return words
 
     def _append(self, words: Sequence[int]) -> int:
         self.words.extend(words)
@@ -166,8 +177,11 @@ class Image:
             return self._operands.get(value, self._absent) - job_start
         if kind is Numbers:
             return self._append(value) - job_start
+        if kind is Jobs:
+            starts = list(map(self._add_job, value))
+            return self._append([start - len(self.words) for start in starts]) - job_start
         if isinstance(value, Kernel):
-            self.kernels = tuple(dict.fromkeys((*self.kernels, value)))
+            self.kernels += () if value in self.kernels else (value,)
             return self._append([len(self.words), self.kernels.index(value)]) - job_start
         if isinstance(value, Job):
             return self._add_job(value) - job_start

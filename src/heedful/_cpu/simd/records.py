@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from heedful._cpu.compiler.language import F32, F64, I1, I8, I64, Builder, inline, primitive
 from heedful._cpu.compiler.types import LLVM_TYPES, define, define_alias, define_record
-from heedful._cpu.runtime.jobs import Callee, Extension, Header, Job, Numbers, Operand, Queue
+from heedful._cpu.runtime.jobs import Callee, Extension, Header, Job, Jobs, Numbers, Operand, Queue
 from heedful._cpu.simd.memory import CACHE_LINE, Longs
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ _BYTES = I8.as_pointer()
 
 def _lies_elsewhere(kind: type) -> bool:
     """Then the field holds its distance from the record's start, in words."""
-    return issubclass(kind, (Operand, Numbers, Callee, Extension, Job))
+    return issubclass(kind, (Operand, Numbers, Jobs, Callee, Extension, Job))
 
 
 class Record:
@@ -85,6 +85,7 @@ def size_of(record_class: type) -> int:
 
 
 define_alias(Numbers, Longs)
+define_alias(Jobs, Longs)
 define_alias(Callee, Longs)
 LLVM_TYPES[Extension] = _BYTES
 for _shared in Operand, Queue, Header:
@@ -119,6 +120,16 @@ def records_in_numbers(python_class: type[T]) -> Callable[[Numbers, int], T]:
 
     def at(b: Builder, numbers: Numbers, index: int) -> python_class:  # type: ignore[valid-type]
         return b.bitcast(b.gep(numbers, [b.mul(index, I64(len(python_class.__annotations__)))]), _BYTES)
+
+    return primitive(at)
+
+
+def jobs_as(job_type: type[T]) -> Callable[[Jobs, int], T]:
+    """A primitive that finds one of several jobs of this type."""
+    record(job_type)
+
+    def at(b: Builder, jobs: Jobs, index: int) -> job_type:  # type: ignore[valid-type]
+        return b.bitcast(b.gep(jobs, [b.load(b.gep(jobs, [index]), is_invariant=True)]), _BYTES)
 
     return primitive(at)
 

@@ -6,7 +6,7 @@ turns off the path which needs the name. `MISSING` lists those names, and a test
 
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -166,7 +166,6 @@ unwrap_if_dead = _find("_C._functorch.unwrap_if_dead", lambda tensor: tensor)
 # What `is_grads_batched` and `vectorize` pass to a backward pass. It takes few kinds of view, and cannot be detached.
 is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor", _always(False))
 _HAS_VERSION = _has("Tensor._version")
-_TensorGuards = _find("_C._dynamo.guards.TensorGuards", _always(SimpleNamespace(check=_always(False))))
 
 
 def dispatch_key_bits(name: str) -> int:
@@ -186,16 +185,65 @@ def version_of(tensor: Tensor) -> Any:
     return tensor._version if _HAS_VERSION else object()
 
 
-def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Given tensors, it tells whether they have these ones' types, dtypes, devices, shapes and strides. It may also
-    say no in another autograd mode."""
-    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def address_of_record(value: Any) -> int:
+    """Of the C++ object behind a tensor or a storage."""
+    return getattr(value, "_cdata", 0)
+
+
+# Recording a layer, and putting off its launch. Without any of these, every layer runs its own code.
+_MISSING_BEFORE = len(MISSING)
+without_memory = _find("Tensor._make_wrapper_subclass", None)  # a tensor of the given class and shape
+NO_TORCH_FUNCTION = _find("_C._disabled_torch_function_impl", None)
+without_subclasses = _find("_C.DisableTorchFunctionSubclass", None)
+without_function_modes = _find("_C.DisableTorchFunction", None)
+push_dispatch_mode = _find("_C._push_on_torch_dispatch_stack", None)
+_pop_dispatch_mode, _dispatch_mode_at = (
+    _find("_C._pop_torch_dispatch_stack", None),
+    _find("_C._get_dispatch_stack_at", None),
+)
+
+
+class DispatchMode(_find("utils._python_dispatch.TorchDispatchMode", _Nothing)):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first operator would import Dynamo, which takes a second
+
+
+CAN_RECORD = HAS_DISPATCH_KEYS and len(MISSING) == _MISSING_BEFORE
+
+
+def leave_dispatch_mode(mode: Any) -> None:
+    """Whatever has been entered since stays."""
+    count = dispatch_mode_count()
+    for index in range(count - 1, -1, -1):
+        if _dispatch_mode_at(index) is mode:
+            for other in [_pop_dispatch_mode(None) for _ in range(index, count)][-2::-1]:
+                push_dispatch_mode(other)
+            return
+
+
+_TensorBase = _find("_C.TensorBase", _Nothing)
+
+
+def as_called(function: Any) -> Any:
+    """For `__torch_function__`. It gets what Tensor has under a method's name, even a wrapper that has just run."""
+    if type(function) is not FunctionType or function.__globals__.get("__name__", "").startswith("torch."):
+        return function
+    names = (name for name, value in vars(Tensor).items() if value is function and hasattr(_TensorBase, name))
+    return next((getattr(_TensorBase, name) for name in names), function)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
+    return [given[x.name] for x in declared if x.alias_info and x.alias_info.is_write and given.get(x.name) is not None]
 
 
 # Modules. Their own tables are read only by `accelerate`, which leaves a model as it was if it fails.
 LOAD_OWN_STATE = "_load_from_state_dict"
+NAMES_OF_A_CALL = "_call_impl", "_wrapped_call_impl", "_compiled_call_impl"
 _HAS_GLOBAL_HOOKS = _has(
-    *[f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward")]
+    *[f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 )
 _HAS_COMPILED_CALL = _has("nn.Module._compiled_call_impl")
 
@@ -230,18 +278,32 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+def global_hook_tables() -> list[dict[int, Any]]:
+    """Those that apply to every module."""
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return [getattr(all_modules, f"_global_{kind}_hooks", {0: None}) for kind in kinds]
+
+
 def has_global_hooks() -> bool:
-    return not _HAS_GLOBAL_HOOKS or bool(
-        all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks or all_modules._global_backward_hooks
+    return any(global_hook_tables())
+
+
+def is_called_plainly(module: nn.Module) -> bool:
+    """Nothing on the instance comes between a call and its class's `forward`."""
+    own = vars(module)
+    return not (
+        own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own or own.get("_compiled_call_impl")
     )
 
 
-def twin_without_hooks(module: nn.Module, kind: type, children: dict[str, Any], parameters: dict[str, Any]) -> Any:
-    """Of that class, with the module's attributes, these children and parameters, and no hooks on its output."""
-    twin: Any = object.__new__(kind)
-    vars(twin).update(
-        vars(module), _modules=children, _parameters=parameters, _forward_hooks=type(module._forward_hooks)()
-    )
+def tables_of_parts(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers, module._modules
+
+
+def container_like(container: nn.Module) -> nn.Module:
+    """A new one with the same members, as a slice of all of them gives."""
+    twin = type(container)()
+    twin._modules.update(container._modules)
     return twin
 
 

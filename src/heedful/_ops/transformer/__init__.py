@@ -1,1 +1,1 @@
-"""Linear layers and whole transformer layers, for `accelerate`. Only its models call these kernels."""
+"""Whole layers of a model, given as graphs."""

@@ -1,91 +1,205 @@
-"""A layer as the kernels' plans know it. Arrays appear by name, and None stands for one that is absent."""
+"""A layer as a graph of what it computes for one token.
 
-from typing import NamedTuple
+Each node is a vector of floats. Only a *block*, such as attention, looks at other tokens. Arrays appear by name.
+"""
 
-ACTIVATIONS = "identity", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"
-IDENTITY, RELU, GELU, GELU_TANH, QUICK_GELU, SILU = range(len(ACTIVATIONS))
-NO_NORM, LAYER_NORM, RMS_NORM = range(3)
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 
-class Norm(NamedTuple):
-    kind: int = NO_NORM
-    epsilon: float = 0.0
-    weight_offset: float = 0.0  # added to each weight, as in Gemma
-    weight: str | None = None
-    bias: str | None = None
+Cells: TypeAlias = Any  # an int64 array. Each entry names one element of one node, as `node << 32 | index`
+Operand: TypeAlias = Any  # an int, for a whole node; a float, for a number; or Cells
+
+ROWS, ENTRIES = "rows", "entries"  # inputs: an array with a row for each token, and a vector that all tokens share
+PRODUCT = "product"
+REDUCTIONS = "sum", "largest"  # of runs of equal length, one for each element of the result
+BLOCKS = ATTENTION, CONVOLUTION, DELTA_RULE = "attention", "convolution", "delta rule"
+OWN_KEYS, CACHED_KEYS, GIVEN_KEYS = "own", "cached", "given"
+_KINDS_KEPT = 256
 
 
 class Weights(NamedTuple):
-    """Some rows of a linear layer."""
+    """A product's: some rows of a matrix."""
 
-    rows: int = 0
-    first_row: int = 0
-    weight: str | None = None
+    rows: int
+    depth: int
+    weight: str
     scales: str | None = None  # of each row, if the weights are int8
     bias: str | None = None
+    first_row: int = 0
     is_transposed: bool = False  # the array is (inputs, outputs)
     is_dense: bool = True  # along its last axis
-    spacing: int = 1  # they are one head in this many
+    dtype: str = "float32"
 
 
-class Half(NamedTuple):
-    """x = after(x + gain * of_branch(branch(before(x)))), where the branch is the attention or the MLP."""
+class Attention(NamedTuple):
+    """Its operands are q, and unless the keys are given whole, the token's own k and v."""
 
-    before: Norm
-    of_branch: Norm
-    gain: str | None
-    after: Norm
-
-
-class Widths(NamedTuple):
-    dim: int
+    name: str  # the start of its arrays' names
     heads: int
     kv_heads: int
-    head_dim: int
-    hidden: int
-
-
-class CrossSpec(NamedTuple):
-    """An attention between the two halves, to keys and values that have already been projected."""
-
-    half: Half
-    q: Weights
-    o: Weights
+    dim: int
+    value_dim: int
     scale: float
+    softcap: float | None
+    keys: str
 
 
-class RecurrentSpec(NamedTuple):
-    """The gated delta rule, in place of attention. The layer's `heads` are v's, and its `kv_heads` those of q and k."""
+class Convolution(NamedTuple):
+    """Causal, and of each feature apart."""
 
-    key_dim: int
-    taps: str  # (channels of q, k and v, 1, width): a causal convolution, which the activation follows
+    taps: str  # (features, width)
     width: int
-    beta: Weights  # before a sigmoid
-    decay: Weights  # the log decay is -exp(log_rates) * softplus(this + decay_bias)
-    log_rates: str
-    decay_bias: str
-    norm: Norm  # of each head's output
+    past: str | None  # (batch, features, width): the last inputs, which it brings up to date
 
 
-class LayerSpec(NamedTuple):
-    sizes: Widths
-    halves: tuple[Half, Half]
-    qkvo: tuple[Weights, ...]
-    head_norms: tuple[Norm, Norm]  # of each head's queries and keys
-    scale: float
-    up: Weights
-    gate: Weights  # multiplies the activation
-    down: Weights
-    activation: int
-    softcap: float | None = None
-    cross: CrossSpec | None = None
-    output_gate: Weights = Weights()  # its sigmoid multiplies attention's output; its SiLU, the delta rule's
-    recurrent: RecurrentSpec | None = None
+class DeltaRule(NamedTuple):
+    """Its operands are q, k, v, beta and the log decay."""
 
-    def stacks_with(self, other: "LayerSpec") -> bool:
-        """Whether the two can share their scratch arrays."""
-        if self.recurrent and other.recurrent:
-            return self.sizes == other.sizes and self.recurrent.key_dim == other.recurrent.key_dim
-        if self.recurrent or other.recurrent:
-            return (self.sizes.dim, self.sizes.hidden) == (other.sizes.dim, other.sizes.hidden)
-        return self.sizes == other.sizes
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    normalizes: bool
+    state: str | None
+
+
+class Node(NamedTuple):
+    """Any other `op` than those above works element by element. `cpu/routines.py` lists them."""
+
+    op: str
+    size: int
+    operands: tuple[Operand, ...] = ()
+    detail: Any = None  # an input's name, or one of the records above
+
+    def sources(self) -> list[int]:
+        """The nodes that it reads."""
+        return list(dict.fromkeys(node for operand in self.operands for node in nodes_in(operand)))
+
+
+def cells_of(node: int, size: int) -> Cells:
+    return np.arange(node << 32, (node << 32) + size, dtype=np.int64)
+
+
+def indices_of(cells: Cells) -> Any:
+    return cells & 0xFFFFFFFF
+
+
+def nodes_in(operand: Operand) -> list[int]:
+    if not isinstance(operand, np.ndarray):
+        return [operand] if isinstance(operand, int) else []
+    first, last = int(operand.min()) >> 32, int(operand.max()) >> 32
+    return [first] if first == last else np.unique(operand >> 32).tolist()
+
+
+class Graph:
+    """A node comes after all that it reads."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def operand(self, given: "float | Cells") -> Operand:
+        if not isinstance(given, np.ndarray):
+            return float(given)
+        cells = given.reshape(-1)
+        node = int(cells[0]) >> 32
+        is_whole = len(cells) == self.nodes[node].size and np.array_equal(cells, cells_of(node, len(cells)))
+        return node if is_whole else cells
+
+    def whole(self, cells: Cells) -> int:
+        """The node that consists of just these."""
+        found = self.operand(cells)
+        return found if isinstance(found, int) else int(self.add("copy", cells.size, [cells])[0]) >> 32
+
+    def add(self, op: str, size: int, operands: Sequence["float | Cells"] = (), detail: Any = None) -> Cells:
+        takes_whole_nodes = op in (PRODUCT, *BLOCKS, *REDUCTIONS)
+        node = Node(op, size, tuple(map(self.whole if takes_whole_nodes else self.operand, operands)), detail)
+        self.nodes.append(node)
+        return cells_of(len(self.nodes) - 1, size)
+
+
+class Layer:
+    """A finished graph. Equal ones are one object, so layers of one kind share their plans."""
+
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[int]) -> None:
+        self.nodes, self.outputs = tuple(nodes), tuple(outputs)  # output i goes to the array f"out{i}"
+        digest = hashlib.sha256(repr(self.outputs).encode())
+        for op, size, operands, detail in self.nodes:
+            digest.update(repr((op, size, detail)).encode())
+            for operand in operands:
+                digest.update(operand.tobytes() if isinstance(operand, np.ndarray) else f"{operand!r},".encode())
+        self._digest = digest.digest()
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layer) and other._digest == self._digest
+
+    def details(self, op: str) -> list[Any]:
+        return [node.detail for node in self.nodes if node.op == op]
+
+
+_shared = functools.lru_cache(_KINDS_KEPT)(lambda layer: layer)
+
+
+def _needed(nodes: Sequence[Node], results: Sequence[Cells]) -> set[int]:
+    """A block may write to a cache, so it is needed even if its result is not."""
+    needed = {node for cells in results for node in nodes_in(cells)}
+    for index in reversed(range(len(nodes))):
+        if index in needed or nodes[index].op in BLOCKS:
+            needed.update(nodes[index].sources(), [index])
+    return needed
+
+
+def _separate_ranges(index: int, size: int, uses: Sequence[Operand]) -> Iterator[tuple[int, int]]:
+    """Of a node's elements. Each of the uses lies within one."""
+    spans = []
+    for use in uses:
+        own = (0, size - 1) if isinstance(use, int) else indices_of(use[use >> 32 == index])
+        spans.append((int(np.min(own)), int(np.max(own)) + 1))
+    (first, end), *rest = sorted(spans)
+    for start, stop in rest:
+        if start >= end:
+            yield first, end
+            first = start
+        end = max(end, stop)
+    yield first, end
+
+
+def finished(graph: Graph, results: Sequence[Cells]) -> Layer:
+    """Without what no result needs. A product whose parts go separate ways, as q, k and v do, becomes several."""
+    needed, new = sorted(_needed(graph.nodes, results)), Graph()
+    results = [cells.reshape(-1) for cells in results]
+    uses: dict[int, list[Operand]] = {index: [] for index in needed}
+    for operand in (*results, *(operand for index in needed for operand in graph.nodes[index].operands)):
+        for node in nodes_in(operand):
+            uses[node].append(operand)
+    moved: dict[int, Cells] = {}  # each old node's elements, in the new graph
+
+    def translated(operand: Operand) -> "float | Cells":
+        if not isinstance(operand, np.ndarray):
+            return moved[operand] if isinstance(operand, int) else operand
+        cells = np.empty_like(operand)
+        for node in nodes_in(operand):
+            is_its = operand >> 32 == node
+            cells[is_its] = moved[node][indices_of(operand[is_its])]
+        return cells
+
+    for index in needed:
+        op, size, operands, detail = graph.nodes[index]
+        given: list[Any] = list(map(translated, operands))
+        if op == PRODUCT:
+            moved[index] = np.zeros(size, np.int64)
+            for first, end in _separate_ranges(index, size, uses[index]):
+                part = detail._replace(rows=end - first, first_row=detail.first_row + first)
+                moved[index][first:end] = new.add(PRODUCT, end - first, given, part)
+        elif op == "copy" and isinstance(given[0], np.ndarray) and isinstance(new.operand(given[0]), int):
+            moved[index] = given[0]
+        else:
+            moved[index] = new.add(op, size, given, detail)
+    outputs = [new.whole(translated(cells)) for cells in results]
+    return _shared(Layer(new.nodes, outputs))

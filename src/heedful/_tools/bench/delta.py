@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from heedful._frameworks.transformers import function_behind
-from heedful._models.recurrences import mamba2_scan
+from heedful._models.transformers.recurrences import mamba2_scan
 from heedful._ops.delta import delta_attention
 from heedful._tools.bench.case import Case, Contender, Workload, imported, normal_tensors, with_gradients
 from heedful._tools.diagnose.checks import TOLERANCES

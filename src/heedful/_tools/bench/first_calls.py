@@ -44,6 +44,16 @@ def tokens() -> Call:
     return lambda: model.generate(prompt, **options)
 
 
+def recording() -> Call:
+    import transformers
+
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 1000}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3)
+    model, token = transformers.LlamaModel(config).eval().requires_grad_(False), torch.ones(1, 1, dtype=torch.long)
+    model(token)
+    return torch.no_grad()(lambda: heedful.accelerate(model)(token))
+
+
 def function() -> Call:
     _attention(score_mod=lambda score, b, h, i, j: 2 * score)()
     return _attention(score_mod=lambda score, b, h, i, j: 30 * torch.tanh(score / 30) - 0.1 * (h + 1) * (i - j))

@@ -1,4 +1,4 @@
-"""The cases of `generate`. They download their checkpoints, but for Qwen3 and 3.5, which have random weights."""
+"""The cases of `generate`. A model is a checkpoint, which is downloaded, or has random weights."""
 
 import copy
 import functools
@@ -12,19 +12,15 @@ from torch import Tensor
 from heedful._cpu.products.choice import product_for
 from heedful._frameworks.torch.arrays import DTYPE_NAMES
 from heedful._models import accelerate
-from heedful._models.layer import is_conv1d
+from heedful._models.weights.int8 import is_conv1d
 from heedful._tools.bench import generators
 from heedful._tools.bench.case import Contender, Workload, imported
 from heedful._tools.bench.embeddings import prose
 from heedful._tools.bench.generators import Job
+from heedful._tools.bench.random_models import FAMILIES, HYBRID, NARROW, NO_LAYERS, QWEN, RandomModel
 
-SMOL, QWEN = "HuggingFaceTB/SmolLM2-135M-Instruct", "a model of Qwen3-0.6B's size"
-DISTILGPT2, FLAN_T5, WHISPER = "distilbert/distilgpt2", "google/flan-t5-small", "openai/whisper-tiny"
-HYBRID = "a model of Qwen3.5-0.8B's size"
-_HYBRID_SIZES = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "tie_word_embeddings": True}
-_HYBRID_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
-_QWEN_SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "tie_word_embeddings": True}
-_QWEN_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+FLAN_T5, WHISPER = "google/flan-t5-small", "openai/whisper-tiny"
 _KINDS = {FLAN_T5: "AutoModelForSeq2SeqLM", WHISPER: "AutoModelForSpeechSeq2Seq"}
 _TRANSCRIBE_ENGLISH = [50258, 50259, 50359, 50363]  # without timestamps
 _LEAST_COSINE = 0.9
@@ -38,8 +34,12 @@ def _in_transformers(model: Any, job: Job) -> Contender:
     if job.is_prefilled:
         with torch.no_grad():
             given["past_key_values"] = cache = model.base_model(prompt[:, :-1]).past_key_values
-        # A recurrent layer cannot be cropped, so its states are put back.
-        states = {index: copy.deepcopy(x) for index, x in enumerate(cache.layers) if hasattr(x, "recurrent_states")}
+        # A recurrent or sliding layer cannot be cropped, so its states are put back.
+        states = {
+            index: copy.deepcopy(x)
+            for index, x in enumerate(cache.layers)
+            if hasattr(x, "recurrent_states") or x.is_sliding
+        }
 
     def generate(count: int, **options: Any) -> Any:
         # Whisper's own `generate` would choose the task itself, and might decode again.
@@ -64,7 +64,7 @@ def _multiplied_weights(module: torch.nn.Module) -> int:
 
 @dataclass(frozen=True)
 class GenerationCase:
-    model: str
+    model: str | RandomModel
     precision: str
     length: int  # of the prompt; for Whisper, the positions of 30 seconds
     new_tokens: int
@@ -77,17 +77,15 @@ class GenerationCase:
             job = f"decoding {self.new_tokens} tokens after {self.length}"
         else:
             job = f"{'30 s' if self.model == WHISPER else f'{self.length} tokens'} in and {self.new_tokens} out"
-        return f"{self.model.split('/')[-1]} in {self.precision}, {job}" + f", batch {self.batch}" * (self.batch > 1)
+        name = self.model.description if isinstance(self.model, RandomModel) else self.model.split("/")[-1]
+        return f"{name} in {self.precision}, {job}" + f", batch {self.batch}" * (self.batch > 1)
 
     def _model_and_prompt(self) -> tuple[Any, Tensor]:
         library, shape = imported("transformers"), (self.batch, self.length)
         library.logging.disable_progress_bar()
         library.logging.set_verbosity_error()
-        if self.model == HYBRID:
-            model = library.Qwen3_5ForCausalLM(library.Qwen3_5TextConfig(**_HYBRID_SIZES, **_HYBRID_HEADS)).eval()
-            return model, torch.randint(model.config.vocab_size, shape)
-        if self.model == QWEN:
-            model = library.Qwen3ForCausalLM(library.Qwen3Config(**_QWEN_SIZES, **_QWEN_HEADS)).eval()
+        if isinstance(self.model, RandomModel):
+            model = self.model.build()
             return model, torch.randint(model.config.vocab_size, shape)
         model = getattr(library, _KINDS.get(self.model, "AutoModelForCausalLM")).from_pretrained(self.model).float()
         if self.model == WHISPER:
@@ -103,8 +101,11 @@ class GenerationCase:
                 engines[f"llama.cpp-{kind}{suffix}"] = functools.partial(
                     generators.llama_cpp, model, job, kind, is_flash
                 )
-        if self.precision == "int8" and self.model not in (QWEN, HYBRID):
-            engines["ctranslate2-int8"] = lambda: generators.ctranslate2_int8(self.model, model.config, job)
+        if self.precision == "int8" and isinstance(self.model, str):
+            engines["ctranslate2-int8"] = functools.partial(generators.ctranslate2_int8, self.model, model.config, job)
+        if self.model == NARROW:
+            bare = _in_transformers(NO_LAYERS.build(), job)
+            engines["no-layers"] = lambda: Contender(bare.run, same_function=False)
         return engines
 
     def prepare(self, quick: bool) -> Workload:
@@ -136,7 +137,7 @@ class GenerationCase:
         return Workload(contenders, flops, 1 - _LEAST_COSINE, streamed, product, first_logits()[0])
 
 
-def _decoding(model: str, precision: str, length: int = 512, batch: int = 1) -> GenerationCase:
+def _decoding(model: str | RandomModel, precision: str, length: int = 512, batch: int = 1) -> GenerationCase:
     return GenerationCase(model, precision, length, 32, is_prefilled=True, batch=batch)
 
 
@@ -156,6 +157,8 @@ CASES = {
     "qwen3.5-prefill": GenerationCase(HYBRID, "bfloat16", 2048, 1),
     "qwen3.5-bfloat16": _decoding(HYBRID, "bfloat16"),
     "qwen3.5-int8": _decoding(HYBRID, "int8"),
+    **{f"family-{name}": _decoding(model, "float32", 128) for name, model in FAMILIES.items()},
+    "narrow": GenerationCase(NARROW, "float32", 8, 200),
     "distilgpt2": GenerationCase(DISTILGPT2, "float32", 400, 48),
     "flan-t5": GenerationCase(FLAN_T5, "float32", 400, 48),
     "flan-t5-int8": GenerationCase(FLAN_T5, "int8", 400, 48),

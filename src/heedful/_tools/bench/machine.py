@@ -10,7 +10,18 @@ from heedful._cpu.target import TARGET
 from heedful._tools.diagnose import proc
 
 # Each is a key of the JSON reports, and those only ever gain keys.
-_PACKAGES = "heedful numpy numba llvmlite torch triton jax transformers onnxruntime openvino".split()
+_PACKAGES = [
+    "heedful",
+    "numpy",
+    "numba",
+    "llvmlite",
+    "torch",
+    "triton",
+    "jax",
+    "transformers",
+    "onnxruntime",
+    "openvino",
+]
 _FEATURES = (
     "avx",
     "avx2",

@@ -1,4 +1,4 @@
-"""The cases of models that have no fused layer, and gain through their linear layers. Their weights are random."""
+"""The cases of models that are not built like BERT or Llama. Their weights are random."""
 
 import copy
 from collections.abc import Callable
@@ -30,6 +30,27 @@ class _ClipBlock(nn.Module):
         x = x + self.attention(normalized, normalized, normalized, need_weights=False)[0]
         hidden = self.up(self.norms[1](x))
         return x + self.down(hidden * torch.sigmoid(1.702 * hidden))
+
+
+class _OwnBlock(nn.Module):
+    """Built as in nanoGPT."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (y.unflatten(2, (-1, 64)).transpose(1, 2) for y in self.qkv(self.norms[0](x)).chunk(3, 2))
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norms[1](x))
+
+
+def _own_blocks() -> Example:
+    x = torch.randn(1, 12, 384)
+    return nn.Sequential(*(_OwnBlock(384) for _ in range(6))), lambda model: model(x)
 
 
 def _clip() -> Example:
@@ -66,6 +87,7 @@ def _dit() -> Example:
 class OtherModelCase:
     build: Callable[[], Example]
     description: str
+    quantize: Any = "int8"
 
     def prepare(self, quick: bool) -> Workload:
         with torch.random.fork_rng():
@@ -78,14 +100,18 @@ class OtherModelCase:
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             exact = run(model.eval().requires_grad_(False)).flatten(1)
         contenders = {
-            "heedful": lambda: contender(accelerate(copy.deepcopy(model), quantize="int8")),
+            "heedful": lambda: contender(accelerate(copy.deepcopy(model), quantize=self.quantize)),
             "sdpa": lambda: contender(model),
-            "heedful-float32": lambda: contender(accelerate(copy.deepcopy(model))),
         }
-        return Workload(contenders, counter.get_total_flops(), 1 - _LEAST_COSINE, product="int8", exact=exact)
+        if self.quantize:
+            contenders["heedful-float32"] = lambda: contender(accelerate(copy.deepcopy(model)))
+        return Workload(
+            contenders, counter.get_total_flops(), 1 - _LEAST_COSINE, product=self.quantize or "float32", exact=exact
+        )
 
 
 CASES = {
+    "own-blocks": OtherModelCase(_own_blocks, "six blocks as in nanoGPT, of width 384, on 12 tokens", None),
     "int8-deberta": OtherModelCase(_deberta, "DeBERTa-v2 of deberta-v3-base's size in int8, 4 x 128"),
     "int8-swin": OtherModelCase(_swin, "Swin-T in int8, batch 4"),
     "int8-dit": OtherModelCase(_dit, "diffusers' DiT-B/2 in int8, batch 2"),

@@ -27,6 +27,7 @@ CASES = {
     "first-tokens": StartupCase("the first four tokens of a small int8 Llama, after a prompt of 100", "tokens"),
     "first-function": StartupCase("a new score function, when the kernels are loaded", "function"),
     "first-cached": StartupCase("the first attention call, with a full cache", "forward", is_cached=True),
+    "first-recording": StartupCase("accelerating 30 layers and calling them, with a full cache", "recording", True),
     "warmup": StartupCase("the command heedful warmup", None),
 }
 

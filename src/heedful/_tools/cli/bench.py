@@ -141,7 +141,7 @@ def _startup(names: list[str], beside: Path | None, rounds: int, as_json: bool) 
 
     if beside and not (beside / "heedful" / "__init__.py").is_file():
         raise typer.BadParameter(f"{beside} does not hold a package named heedful", param_hint="--beside")
-    report = _heading(rounds) | {"cases": []}
+    report: dict[str, Any] = _heading(rounds) | {"cases": []}
     with stages(len(names), rounds) as progress:
         for name in names:
             progress.begin(name)

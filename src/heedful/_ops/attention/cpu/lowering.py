@@ -100,7 +100,7 @@ class _Lowering:
         b, (op, kind, operands, detail), own = self.b, self.nodes[index], self.types[index]
         given, is_float = [self.values[operand] for operand in operands], table_of(kind) == "floats"
         if op in _FIELDS or op == "panel":
-            return emit_load(b, self.fields[_FIELDS.get(op, detail)], place, FLOATS if is_float else WORDS)
+            return emit_load(b, self.fields[_FIELDS.get(op, str(detail))], place, FLOATS if is_float else WORDS)
         if op == "literal":
             return constant(own, float(detail) if is_float else int(detail))
         if op == "sample":

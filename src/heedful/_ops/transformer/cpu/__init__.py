@@ -1,9 +1,9 @@
-"""All of a layer but its attention. `project` and `few` also serve a linear layer on its own.
+"""From a layer's graph to a program.
 
-A *block* of tokens is moved into panels, with tokens along the lanes, and stays so through every product, activation
-and norm. Weights are the broadcast operand, read where they lie. With many tokens, an item is a block, and `finish`
-does all that follows the attention. With few, an item is some of a product's rows, and each product is a stage. Both
-ways add in the same order, so a token's result does not depend on how many others there are.
+`schedule.py` orders the nodes into phases, and `passes.py` turns those into the steps that a kernel takes. What lies
+between the products is compiled into *routines* (`loops.py`, `routines.py`). Two kernels take the steps:
 
-A decoder's step has too few tokens to fill a vector. `few` serves those, with features along the lanes.
+- `many.py` moves a *block* of tokens into panels, with tokens along the lanes. Weights are the broadcast operand, read
+  where they lie. A token's result does not depend on how many others there are.
+- `few.py` serves a decoder's step, which has too few tokens to fill a vector, with features along the lanes.
 """

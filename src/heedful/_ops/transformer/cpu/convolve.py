@@ -10,8 +10,6 @@ from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import fma, load, smaller, store
 from heedful._cpu.target import LANES
 from heedful._ops.transformer.cpu.job import ConvolveJob
-from heedful._ops.transformer.cpu.pointwise import activation
-from heedful._ops.transformer.cpu.tokens import address_at, length_of, read_unless_padded
 
 record(ConvolveJob)
 _ROWS_AHEAD = 8  # rows lie too far apart for the processor to guess
@@ -28,6 +26,11 @@ class Window(Record):
 def _lay_out(job: ConvolveJob, work: Window, arena: Arena) -> None:
     size = job.width * job.part_size
     work.taps, work.inputs, work.row = take_floats(arena, size), take_floats(arena, size), take_floats(arena, size)
+
+
+@inline
+def _address_at(operand: Operand, sample: int, row: int, column: int) -> int:
+    return operand.address + sample * operand.head_stride + row * operand.row_stride + column * operand.column_stride
 
 
 @helper
@@ -59,33 +62,25 @@ def _convolve_token(job: ConvolveJob, work: Window, position: int, count: int) -
         taps, inputs = work.taps + tap * job.part_size, work.inputs + (position + 1 + tap) % job.width * job.part_size
         for index in range(0, count, LANES):
             store(out, index, fma(load(taps, index), load(inputs, index), load(out, index)))
-    for index in range(0, count, LANES):
-        store(out, index, activation(job.activation, load(out, index)))
 
 
 @helper
 def _run_item(job: ConvolveJob, work: Window, sample: int, first: int) -> None:
-    count, channel, length = (
-        smaller(job.features - first, job.part_size),
-        job.first_channel + first,
-        length_of(job, sample),
-    )
+    count, length = smaller(job.features - first, job.part_size), job.tokens // job.samples
     fill(work.taps, job.width * job.part_size, 0.0)
     fill(work.inputs, job.width * job.part_size, 0.0)
-    _read_transposed(job, work, work.taps, job.taps, address_at(job.taps, channel, 0, 0), count)
+    _read_transposed(job, work, work.taps, job.taps, _address_at(job.taps, 0, first, 0), count)
     if job.past.given:
-        _read_transposed(job, work, work.inputs, job.past, address_at(job.past, sample, channel, 0), count)
+        _read_transposed(job, work, work.inputs, job.past, _address_at(job.past, sample, first, 0), count)
     for position in range(length):
-        address = address_at(job.x, sample, position, first)
+        address = _address_at(job.x, sample, position, first)
         for offset in range(0, count * job.x.column_stride, CACHE_LINE):
             prefetch(address + _ROWS_AHEAD * job.x.row_stride + offset)
-        read_unless_padded(
-            job, work.inputs + position % job.width * job.part_size, job.x, (sample, position, first), count
-        )
+        read_row(work.inputs + position % job.width * job.part_size, job.x, address, count, 1.0)
         _convolve_token(job, work, position, count)
         write_row(job.x, address, work.row, count, 1.0, False)
     if job.past.given:
-        _write_past(job, work, address_at(job.past, sample, channel, 0), count, length)
+        _write_past(job, work, _address_at(job.past, sample, first, 0), count, length)
 
 
 @inline

@@ -1,117 +1,72 @@
-"""What a layer's kernels are told. The small jobs mirror the records of `spec.py`.
+"""What a layer's kernels are told.
 
 An operand with a row for each token is (batch, length, features), and `places` says which rows are tokens.
 """
 
-from heedful._cpu.runtime.jobs import Job, Operand
+from typing import Any
+
+from heedful._cpu.runtime.jobs import Callee, Job, Jobs, Numbers, Operand
+
+READ, READ_TRANSPOSED, READ_ENTRIES, ROUTINE, PACK, PROJECT, PROJECT_ROW_BY_ROW, ADD_PRODUCT, WRITE = range(9)
+_ABSENT: Any = None
 
 
-class NormJob(Job):
+class StepJob(Job):
+    """In a strand's pass, it is taken for each slice. Otherwise there is one unit: the whole row."""
+
     kind: int
-    epsilon: float
-    weight_offset: float
-    weight: Operand
-    bias: Operand
+    size: int  # features in a unit; for a routine, how many pointers it takes
+    source: int = 0  # offsets in the frame, and how far they move for each unit before the slice
+    source_shift: int = 0
+    target: int = 0
+    target_shift: int = 0
+    operand: Operand = _ABSENT  # that is read or written
+    head_dim: int = 0  # if that is a cache, (batch, heads, rows, head_dim)
+    cache_rows: Operand = _ABSENT  # the first row that attention sees, the end, and the first new row
+    routine: Callee = Callee()
+    places: Numbers = Numbers()  # for each pointer: whether it is into the entries, its offset and its shift
+    rows: int = 0  # from here on, as in `Weights`
+    depth: int = 0
+    weight: Operand = _ABSENT
+    scales: Operand = _ABSENT
+    bias: Operand = _ABSENT
+    first_row: int = 0
+    is_transposed: bool = False
 
 
-class WeightsJob(Job):
-    rows: int
-    first_row: int
-    weight: Operand
-    scales: Operand
-    bias: Operand
-    is_transposed: bool
-    is_dense: bool
-    spacing: int
-    target: Operand  # where `project` writes their results
-    cache_rows: Operand  # if that is a cache: the first row that attention sees, the end, and the first new row
+class PassJob(Job):
+    steps: Jobs
+    step_count: int
+    slice_units: int
+    bounds: Numbers  # where each part's units start, and where the last one's end
+    is_whole: bool  # it takes whole rows, once in each thread
 
 
-class JoinJob(Job):
-    """How a branch joins the residual."""
+class RowsJob(Job):
+    """An item is a part of the work for a block of tokens."""
 
-    of_branch: NormJob
-    gain: Operand
-    after: NormJob
-
-
-class BlocksJob(Job):
     tokens: int
     places: Operand  # (tokens, 2): each one's sample and position. Without it, operands are (tokens, features)
     blocks: int
     block_unit: int  # blocks are whole multiples of this many tokens
     panels: int  # in the largest block
-    dim: int
-    x: Operand
-    norm: NormJob  # before the products, or in `finish`, before the MLP
-    gate: WeightsJob
-    activation: int
+    parts: int
+    passes: Jobs
+    pass_count: int
+    frame: int  # features for each token
+    entries: int
+    widest: int  # the most features in a value, and the most pointers of a routine
 
 
-class ProjectJob(BlocksJob):
-    """Up to three linear layers of one input. With a `branch`, that joins x first, and the sum goes to `joined`."""
+class ConvolveJob(Job):
+    """It works in place on `x`, (batch, length, features). An item is a part of one sample's features."""
 
-    x_is_transposed: bool  # it is (features, tokens)
-    branch: Operand
-    join: JoinJob
-    joined: Operand
-    first: WeightsJob
-    second: WeightsJob
-    third: WeightsJob
-    parts: int  # items for each block
-    part_rows: int
-    slice_rows: int  # that are finished at a time; whole heads, if these matter:
-    head_dim: int
-    q_norm: NormJob
-    k_norm: NormJob
-    rotary_dim: int  # how many of a head's features turn
-    cos: Operand
-    sin: Operand
-
-
-class FinishJob(BlocksJob):
-    inner: int  # heads x head size
-    attended: Operand
-    o: WeightsJob
-    first_join: JoinJob
-    up: WeightsJob
-    down: WeightsJob
-    second_join: JoinJob
-    out: Operand  # it may be x
-
-
-class TokensJob(Job):
-    """For a kernel that works in place on `x`, (batch, length, features). A padded token counts as zeros."""
-
-    bounds: Operand  # (batch, 1, 1, 2): zero, and each sample's length
-    key_mask: Operand  # (batch, 1, 1, length)
+    tokens: int
+    samples: int
     x: Operand
     features: int
-    parts: int  # items for each sample
+    parts: int
     part_size: int
-
-
-class ConvolveJob(TokensJob):
-    """A part is some features."""
-
-    first_channel: int  # of x's features, among those of the two below
-    taps: Operand  # (channels, 1, width), contiguous
-    past: Operand  # (batch, channels, width), contiguous: the last inputs, which it brings up to date
+    taps: Operand  # (features, width), contiguous
+    past: Operand  # (batch, features, width), contiguous
     width: int
-    activation: int
-
-
-class WriteGatesJob(TokensJob):
-    """x becomes beta, and `decays` the log decay. A part is some tokens."""
-
-    decays: Operand
-    log_rates: Operand
-    decay_bias: Operand
-
-
-class OutputGateJob(TokensJob):
-    """x = norm(x) * sigmoid(gates), head by head; with a norm, times the gates too. A part is some tokens."""
-
-    gates: Operand
-    head_dim: int
-    norm: NormJob

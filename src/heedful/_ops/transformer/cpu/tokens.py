@@ -1,41 +1,25 @@
-"""Where a token's features lie in the operands, a cache among them."""
+"""What the two kernels share: where a token's features lie in the operands, calling routines, and taking passes."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TypeVar
 
-from heedful._cpu.compiler.language import helper, inline, shared
+from heedful._cpu.compiler.language import inline, shared, typed_like
 from heedful._cpu.runtime.jobs import Operand
-from heedful._cpu.simd.memory import Bytes, Floats, Longs
-from heedful._cpu.simd.records import batch_strides, record
+from heedful._cpu.runtime.runner import call_kernel
+from heedful._cpu.simd.memory import Floats, Longs, address_of
+from heedful._cpu.simd.records import batch_strides, jobs_as, record
 from heedful._cpu.simd.rows import fill, read_row, write_row
 from heedful._cpu.simd.vectors import smaller
-from heedful._ops.transformer.cpu.job import BlocksJob, FinishJob, JoinJob, NormJob, ProjectJob, TokensJob, WeightsJob
+from heedful._ops.transformer.cpu.job import WRITE, PassJob, RowsJob, StepJob
 
-for _job in NormJob, WeightsJob, JoinJob, BlocksJob, ProjectJob, FinishJob, TokensJob:
-    record(_job)
-
-
-class Target(NamedTuple):
-    """With a `head_dim` it is a cache, (batch, heads, rows, head_dim), whose new rows start at `first_row`."""
-
-    operand: Operand
-    head_dim: int
-    first_row: int
+AnyWork = TypeVar("AnyWork")
+_step_at, _pass_at = jobs_as(StepJob), jobs_as(PassJob)
+record(RowsJob)
+UNITS, WIDTH, POINTERS = range(3)  # the words of a routine's argument
 
 
 @inline
-def linear_at(job: ProjectJob, index: int) -> WeightsJob:
-    return job.first if index == 0 else job.second if index == 1 else job.third
-
-
-@inline
-def target_of(job: ProjectJob, weights: WeightsJob) -> Target:
-    if weights.cache_rows.given:
-        return Target(weights.target, job.head_dim, Longs(weights.cache_rows.address)[2])
-    return Target(weights.target, 0, 0)
-
-
-@inline
-def _place(job: BlocksJob, token: int) -> tuple[int, int]:
+def _place(job: RowsJob, token: int) -> tuple[int, int]:
     """Its sample and position."""
     if not job.places.given:
         return 0, token
@@ -44,42 +28,18 @@ def _place(job: BlocksJob, token: int) -> tuple[int, int]:
 
 
 @inline
-def row_address(job: BlocksJob, operand: Operand, token: int) -> int:
+def row_address(job: RowsJob, operand: Operand, token: int) -> int:
     sample, position = _place(job, token)
     return operand.address + sample * operand.head_stride + position * operand.row_stride
 
 
-@inline
-def length_of(job: TokensJob, sample: int) -> int:
-    return Longs(job.bounds.address + sample * batch_strides(job.bounds)[0] + job.bounds.column_stride)[0]
-
-
-@inline
-def address_at(operand: Operand, sample: int, position: int, column: int) -> int:
-    return (
-        operand.address + sample * operand.head_stride + position * operand.row_stride + column * operand.column_stride
-    )
-
-
-@helper
-def read_unless_padded(
-    job: TokensJob, target: Floats, operand: Operand, place: tuple[int, int, int], count: int
-) -> None:
-    """`place` is a sample, a position and a column. Padding may never have been written."""
-    (sample, position, column), mask = place, job.key_mask
-    if mask.given and not Bytes(mask.address + sample * batch_strides(mask)[0])[position * mask.column_stride]:
-        fill(target, count, 0.0)
-    else:
-        read_row(target, operand, address_at(operand, sample, position, column), count, 1.0)
-
-
 @shared
-def write_token(job: BlocksJob, target: Target, token: int, first_column: int, source: Floats, count: int) -> None:
-    out, head_dim, first_row = target
+def write_token(job: RowsJob, step: StepJob, token: int, first_column: int, source: Floats, count: int) -> None:
+    out, head_dim = step.operand, step.head_dim
     if head_dim == 0:
         write_row(out, row_address(job, out, token) + first_column * out.column_stride, source, count, 1.0, False)
         return
-    sample, position = _place(job, token)
+    (sample, position), first_row = _place(job, token), Longs(step.cache_rows.address)[2]
     row, done = out.address + sample * batch_strides(out)[0] + (first_row + position) * out.row_stride, 0
     while done < count:
         head, column = (first_column + done) // head_dim, (first_column + done) % head_dim
@@ -95,3 +55,34 @@ def read_entries(target: Floats, vector: Operand, first: int, count: int, otherw
         read_row(target, vector, vector.address + first * vector.column_stride, count, 1.0)
     else:
         fill(target, count, otherwise)
+
+
+@inline
+def call_routine(step: StepJob, argument: int, frame: Floats, entries: Floats, first: int, spacing: int) -> None:
+    """For one frame, whose features lie `spacing` floats apart. The caller has set the argument's other words."""
+    for slot in range(step.size):
+        offset = step.places[3 * slot + 1] + first * step.places[3 * slot + 2]
+        start = entries + offset if step.places[3 * slot] else frame + offset * spacing
+        Longs(argument)[POINTERS + slot] = address_of(start)
+    call_kernel(step.routine, argument)
+
+
+def taking_passes(
+    take_step: Callable[[RowsJob, AnyWork, StepJob, int, int], None],
+) -> Callable[[RowsJob, AnyWork, int, bool], None]:
+    """`take_step` gets a slice's first unit, and how many it has."""
+
+    @inline
+    @typed_like(take_step)
+    def take_passes(job: RowsJob, work: AnyWork, part: int, is_new_block: bool) -> None:
+        """Every thread repeats the work on whole rows, which saves a stage. One of them writes its results."""
+        for index in range(job.pass_count):
+            each = _pass_at(job.passes, index)
+            start, end = (0, 0 + is_new_block) if each.is_whole else (each.bounds[part], each.bounds[part + 1])
+            for first in range(start, end, each.slice_units):
+                for number in range(each.step_count):
+                    step = _step_at(each.steps, number)
+                    if not (each.is_whole and step.kind == WRITE and part > 0):
+                        take_step(job, work, step, first, smaller(end - first, each.slice_units))
+
+    return take_passes

@@ -12,7 +12,7 @@ from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import read_row
 from heedful._cpu.simd.vectors import load, smaller, splat, store, whole_vectors
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.transformer.cpu.job import WeightsJob
+from heedful._ops.transformer.cpu.job import StepJob
 from heedful._ops.transformer.cpu.panels import PIECE_ROWS, Block, Features, row_of, width_of
 from heedful._ops.transformer.cpu.tokens import read_entries
 
@@ -32,48 +32,43 @@ def _packed_rows(count: int) -> int:
 
 
 @inline
-def _group_of(packed: Features, panel: int, first: int) -> Floats:
-    return packed.start + (panel * _packed_rows(packed.size) + _packed_rows(first)) * PANEL
+def _group_of(block: Block, packed: int, panel: int, first: int) -> Floats:
+    return row_of(block, panel, packed + _packed_rows(first))
 
 
-def _as_it_is(block: Block, room: Floats, source: Features) -> Features:
-    """The source as the product reads it. If that differs, it is put in `room`."""
-    return source
+def _as_it_is(block: Block, packed: int, source: Features) -> None:
+    """Put the source in the product's words, at this offset."""
 
 
-def _in_pairs(block: Block, room: Floats, source: Features) -> Features:
-    packed = Features(room, source.size)
+def _in_pairs(block: Block, packed: int, source: Features) -> None:
     for panel in range(block.panels):
-        target = panel_rows(_group_of(packed, panel, 0))
-        pack_pairs(target, panel_rows(row_of(source, panel, 0)), source.size, width_of(block, panel))
-    return packed
+        target, rows = panel_rows(row_of(block, panel, packed)), panel_rows(row_of(block, panel, source.offset))
+        pack_pairs(target, rows, source.size, width_of(block, panel))
 
 
-def _in_quads(block: Block, room: Floats, source: Features) -> Features:
-    packed = Features(room, source.size)
+def _in_quads(block: Block, packed: int, source: Features) -> None:
     for panel in range(block.panels):
         for first in range(0, source.size, GROUP):
-            count, width = smaller(source.size - first, GROUP), width_of(block, panel)
-            pack_quads(_group_of(packed, panel, first), row_of(source, panel, first), count, width, block.rotated)
-    return packed
+            count, rows = smaller(source.size - first, GROUP), row_of(block, panel, source.offset + first)
+            pack_quads(_group_of(block, packed, panel, first), rows, count, width_of(block, panel), block.rotated)
 
 
 pack = for_each_product(float32=_as_it_is, bfloat16=_in_pairs, int8=_in_quads)
 
 
 @inline
-def _corner(weights: WeightsJob, row: int, step: int) -> int:
+def _corner(weights: StepJob, row: int, step: int) -> int:
     weight, row = weights.weight, weights.first_row + row
     down, along = (step, row) if weights.is_transposed else (row, step)
     return weight.address + down * weight.row_stride + along * weight.column_stride
 
 
-def _in_place(block: Block, weights: WeightsJob, corner: int, height: int, depth: int) -> Matrix:
+def _in_place(block: Block, weights: StepJob, corner: int, height: int, depth: int) -> Matrix:
     """A piece of the weights as the product reads it."""
     return row_major(Floats(corner), weights.weight.row_stride // 4)
 
 
-def _in_place_or_staged(block: Block, weights: WeightsJob, corner: int, height: int, depth: int) -> Matrix:
+def _in_place_or_staged(block: Block, weights: StepJob, corner: int, height: int, depth: int) -> Matrix:
     weight, piece, per_word = weights.weight, block.piece, elements_per_word()
     if weights.is_transposed:
         stride = whole_vectors(height)
@@ -97,17 +92,17 @@ _piece = for_each_product(float32=_in_place_or_staged, bfloat16=_in_place_or_sta
 
 
 @inline
-def _prefetch_piece(block: Block, weights: WeightsJob, row: int, step: int, height: int, depth: int) -> None:
+def _prefetch_piece(block: Block, weights: StepJob, row: int, step: int, height: int, depth: int) -> None:
     block.ahead.count = 0
     rows, columns = (depth, height) if weights.is_transposed else (height, depth)
     prefetch_operand(block.ahead, weights.weight, _corner(weights, row, step), rows, columns)
 
 
 @helper
-def start_with_bias(block: Block, target: Features, weights: WeightsJob, first_row: int) -> None:
+def start_with_bias(block: Block, target: Features, weights: StepJob, first_row: int) -> None:
     read_entries(block.terms, weights.bias, weights.first_row + first_row, target.size, 0.0)
     for panel in range(block.panels):
-        rows, width, terms = row_of(target, panel, 0), width_of(block, panel), block.terms
+        rows, width, terms = row_of(block, panel, target.offset), width_of(block, panel), block.terms
         for feature in range(target.size):
             for lane in range(0, width, LANES):
                 store(rows, feature * PANEL + lane, splat(terms[feature]))
@@ -115,7 +110,7 @@ def start_with_bias(block: Block, target: Features, weights: WeightsJob, first_r
 
 @helper
 def add_product(
-    block: Block, target: Features, weights: WeightsJob, first_row: int, first_step: int, packed: Features
+    block: Block, target: Features, weights: StepJob, first_row: int, first_step: int, packed: Features
 ) -> None:
     """target[i] += the sum over t of weights[first_row + i, first_step + t] * packed[t]."""
     piece_rows = PIECE_ROWS if weights.is_transposed else _ROWS * elements_per_word()
@@ -136,11 +131,6 @@ def add_product(
             a = _piece(block, weights, _corner(weights, first_row + row, first_step + step), height, depth)
             factors = Factors(block.ones, Floats(weights.scales.address) + (weights.first_row + first_row + row))
             for panel in range(block.panels):
-                c, b = panel_rows(row_of(target, panel, row)), panel_rows(_group_of(packed, panel, step))
+                c = panel_rows(row_of(block, panel, target.offset + row))
+                b = panel_rows(_group_of(block, packed.offset, panel, step))
                 multiply(c, factors, a, b, Sizes(height, width_of(block, panel), _words(depth)), block.ahead)
-
-
-@helper
-def project(block: Block, target: Features, weights: WeightsJob, first_row: int, packed: Features) -> None:
-    start_with_bias(block, target, weights, first_row)
-    add_product(block, target, weights, first_row, 0, packed)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from heedful._models.survey import AccelerationReport
+from heedful._models.report import AccelerationReport
 from heedful._tools.diagnose.profile.measurements import AS_IT_IS, FALLBACK, WRITTEN_OUT, Measurements, Side
 from heedful._tools.diagnose.units import duration, size
 

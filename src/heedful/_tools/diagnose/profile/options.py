@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from heedful._models import accelerate, padding
+from heedful._models import accelerate
+from heedful._models.running import padding
 from heedful._tools.diagnose.profile.difference import difference
 from heedful._tools.diagnose.profile.measurements import AS_IT_IS, Option
 from heedful._tools.diagnose.profile.subject import Subject, stand_in

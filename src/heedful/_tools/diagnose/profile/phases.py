@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from heedful._models.int8 import QUANTIZES
-from heedful._models.layer import is_conv1d
+from heedful._models.weights.int8 import QUANTIZES, is_conv1d
 from heedful._tools.diagnose.profile.measurements import Phases
 from heedful._tools.diagnose.profile.subject import Subject, synchronise
 from heedful._tools.diagnose.timing import interleaved

@@ -12,7 +12,7 @@ from heedful._core.checks import check_flag, check_sizes
 from heedful._cpu.products.choice import product_for
 from heedful._frameworks.torch import private
 from heedful._models import acceleration_report
-from heedful._models.int8 import QUANTIZES
+from heedful._models.weights.int8 import QUANTIZES
 from heedful._tools.diagnose.profile import probes
 from heedful._tools.diagnose.profile.breakdown import side
 from heedful._tools.diagnose.profile.difference import difference

@@ -1,0 +1,1 @@
+"""`linearize`: Performer attention in pretrained models, and their checkpoints."""

@@ -1,0 +1,294 @@
+"""The recorder, which gets every call of PyTorch that a layer's code makes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import FrameType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from heedful._frameworks.torch import arrays, private
+from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._frameworks.transformers import is_idle_hook
+from heedful._models.recording import attention, sides
+from heedful._models.recording.arguments import Arguments, Untouchable
+from heedful._models.recording.lengths import BATCH, TOKENS, Length, Unrecordable, length_for, shape_for
+from heedful._models.recording.rows import Axes, NotRows, Row, new_row
+from heedful._models.recording.sides import EXAMPLES, Repeatable, Scope, Side, leaves, mapped
+from heedful._models.recording.symbols import FLOATS, Symbol, View, of_row, symbol
+from heedful._models.recording.watch import Watch
+from heedful._models.weights import linears
+from heedful._models.weights.int8 import is_conv1d, wants_int8
+from heedful._ops.transformer.spec import Graph, Weights, cells_of
+
+_FACTS = "dtype device ndim dim layout is_cpu is_cuda is_meta is_nested is_sparse is_quantized is_floating_point"
+_FACTS += " is_complex element_size itemsize requires_grad"
+_MATRIX_PRODUCTS = "matmul", "__matmul__", "bmm"
+_NARROW = 64  # an adapter that came after `quantize` is so narrow, and is quantised with its layer
+
+
+class Array(NamedTuple):
+    """Where the kernels find a view of a weight, or of its int8 copy."""
+
+    weight: int
+    offset: int  # from the weight's start: in elements, or for the copy in rows
+    strides: tuple[int, ...]
+    dtype: str
+    of_copy: str | None = None  # "values" or "scales"
+
+
+class SideRows(NamedTuple):
+    side: Side
+    dims: tuple[int | None, int | None]  # of the batch and of the tokens
+    dtype: torch.dtype  # that the kernels get
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", str(function))
+    return function.__self__.__name__ if name == "__get__" else name
+
+
+class Sizes(dict[int, int]):
+    """A size that the arguments do not show is asked of the cache."""
+
+    def __init__(self, arguments: Arguments, finders: dict[int, Callable[[Arguments], int]]) -> None:
+        super().__init__(arguments.sizes)
+        self._arguments, self._finders = arguments, finders
+
+    def __missing__(self, prime: int) -> int:
+        return self.setdefault(prime, self._finders[prime](self._arguments))
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, module: nn.Module, arguments: Arguments, autocast: torch.dtype | None, is_int8: bool) -> None:
+        super().__init__()
+        self.arguments, self.device, self.autocast, self.is_int8 = arguments, arguments.device, autocast, is_int8
+        self.dtypes = arguments.types[0].dtype, autocast
+        self.watch, self.graph, self.parts = Watch(module), Graph(), list(module.modules())
+        self.weights: list[Tensor] = []
+        self.constants: dict[int, Tensor] = {}  # that the code has made from nothing, by their ids
+        self.arrays: dict[Array, str] = {}
+        self.rows: dict[str, SideRows] = {}
+        self.weights_by_dtype: dict[torch.dtype, int] = {}
+        self.attentions: list[attention.Attended] = []
+        self.updates: list[attention.CacheUpdate] = []  # that no attention has read yet
+        self.states: dict[str, tuple[str, int, Callable[..., Any]]] = {}  # each one's dtype and rank, and its `reserve`
+        self.conditions: list[tuple[Callable[[Scope], Any], Any]] = []
+        self.effects: list[Side] = []
+        self.finders: dict[int, Callable[[Arguments], int]] = {}
+        self.asks_for_sizes = self.draws = self.has_lengths = self.attends_along_batch = False
+        held = SimpleNamespace(weights=self.weights, parts=self.parts)
+        self.scope = Scope(Sizes(arguments, self.finders), arguments.leaves, held)
+        self._examples = [Scope(sizes, None, held) for sizes in EXAMPLES]
+        self._symbols: dict[int, Symbol] = {}
+        self.owners = {
+            id(weight): (index, name)
+            for index, part in enumerate(self.parts)
+            for name, weight in private.own_parameters(part).items()
+        }
+
+    def let_go(self) -> None:
+        """Of the model and the call's arguments, which must not wait for the garbage collector."""
+        for part in self.watch, self.scope, self:
+            vars(part).clear()
+
+    # For the watch
+
+    def may_ignore(self, frame: FrameType) -> bool:
+        return is_idle_hook(frame)
+
+    def is_its_own(self, value: Any) -> bool:
+        return type(value) is Symbol or issubclass(type(value), Untouchable)
+
+    def answer(self, question: Callable[[Scope], Any]) -> Any:
+        """For this call. The recording serves another only if that has the same answer."""
+        self.conditions.append((question, None))  # which stays, if the question raises
+        with self.paused():
+            self.conditions[-1] = question, (found := question(self.scope))
+        return found
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For heedful's own work, which sees the primes, and may compute with real tensors."""
+        with self.watch.switched(False), private.without_function_modes():
+            yield
+
+    # For the operators
+
+    on_scores = staticmethod(attention.on_scores)
+
+    def symbol_for(self, value: Any) -> Any:
+        """A real tensor is a weight."""
+        if type(value) is Symbol or not issubclass(type(value), Tensor):
+            return value
+        if id(value) in self.constants:  # the code may yet change it
+            value = value.clone()
+            self.constants[id(value)] = value
+        if id(value) not in self._symbols:
+            if type(value) not in PLAIN_TYPES or not arrays.holds_its_values(value):
+                raise Unrecordable("has weights that are not plain dense memory")
+            if value.device != self.device and value.ndim:
+                raise Unrecordable(f"has weights on {value.device}")
+            number = len(self.weights)
+            self.weights.append(value)
+            known = {"side": Side(lambda scope: scope.weights[number]), "view_of_weight": View(number, value.detach())}
+            self._symbols[id(value)] = symbol(value.shape, value.dtype, is_given=True, **known)
+        return self._symbols[id(value)]
+
+    def constant_in(self, x: Symbol) -> float | None:
+        view = x.view_of_weight
+        is_constant = view and id(self.weights[view.number]) in self.constants and x.numel() == 1
+        return view.tensor.item() if view and is_constant else None
+
+    def _named(self, array: Array) -> str:
+        return self.arrays.setdefault(array, f"w{len(self.arrays)}")
+
+    def array_for(self, number: int, view: Tensor) -> str:
+        offset = int(view.storage_offset() - self.weights[number].storage_offset())
+        return self._named(Array(number, offset, view.stride(), arrays.dtype_name(view)))
+
+    def rows_for(self, x: Symbol, axes: Axes) -> str:
+        assert x.side is not None
+        dims: Any = tuple(axes[prime][0] if prime in axes else None for prime in (BATCH, TOKENS))
+        self.rows[name := f"rows{len(self.rows)}"] = SideRows(
+            x.side, dims, x.dtype if x.dtype in FLOATS else torch.float32
+        )
+        return name
+
+    def _in_int8(self, number: int, matrix: Tensor) -> tuple[str, str]:
+        """The names of its values and of its scales."""
+        weight = self.weights[number]
+        owner = self.parts[self.owners[id(weight)][0]] if id(weight) in self.owners else None
+        whole = weight.T if owner is not None and is_conv1d(owner) else weight
+        first, rest = divmod(int(matrix.storage_offset() - weight.storage_offset()), whole.stride(0))
+        is_some_rows = (whole.stride(), whole.shape[1:], rest) == (matrix.stride(), matrix.shape[1:], 0)
+        if owner is None or not is_some_rows or not (wants_int8(owner) or min(matrix.shape) <= _NARROW):
+            raise Unrecordable("has a weight that is not quantised beside others that are")
+        values, scales = (
+            Array(number, first, (0, 0), "uint8", "values"),
+            Array(number, first, (0,), "float32", "scales"),
+        )
+        return self._named(values), self._named(scales)
+
+    def weights_for(self, weight: View, dtype: torch.dtype, bias: View | None) -> Weights:
+        """For a product in this dtype. The view is (inputs, outputs)."""
+        matrix, bias_name = weight.tensor.T, bias and self.array_for(*bias)
+        self.weights_by_dtype[dtype] = self.weights_by_dtype.get(dtype, 0) + matrix.numel()
+        if self.is_int8:
+            return Weights(*matrix.shape, *self._in_int8(weight.number, matrix), bias_name)  # type: ignore[call-arg]
+        is_transposed = matrix.stride(0) == 1 != matrix.stride(1)
+        stored = weight.tensor if is_transposed else matrix
+        layout = is_transposed, stored.stride(1) == 1, arrays.dtype_name(stored)
+        return Weights(len(matrix), matrix.shape[1], self.array_for(weight.number, stored), None, bias_name, 0, *layout)
+
+    # Calls
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.watch.switched(False):
+            try:
+                return self.call(private.as_called(function), args, kwargs)
+            except Unrecordable as reason:
+                raise Unrecordable(f"calls `{name_of(function).strip('_')}`, which {reason}") from None
+
+    def call(self, function: Any, args: Any, kwargs: Any = None) -> Any:
+        name, kwargs = name_of(function), kwargs or {}
+        given = [x for x in leaves((args, kwargs)) if type(x) is Length or issubclass(type(x), Tensor)]
+        if all(id(x) in self.constants for x in given):
+            with Repeatable(may_read_values=True):
+                found = function(*args, **kwargs)
+            self.constants |= {id(x): x for x in leaves(found) if isinstance(x, Tensor)}
+            return found
+        args, kwargs = mapped(self.symbol_for, (args, kwargs))
+        if name in _FACTS.split():
+            return function(*args, **kwargs)
+        if name in ("shape", "size", "numel", "__len__"):
+            found = args[0].shape[0] if name == "__len__" else function(*args, **kwargs)
+            return length_for(found) if isinstance(found, int) else shape_for(found)
+        if function is private.SDPA:
+            return attention.sdpa(*args, **kwargs)
+        if name in _MATRIX_PRODUCTS and not kwargs and (found := attention.multiply(*args)) is not None:
+            return found
+        if name == "baddbmm" and args[0].side:
+            return self._scaled_product(*args, **kwargs)
+        if function is functional.dropout and kwargs["training"] and kwargs["p"] > 0:
+            self.draws = True
+            return self.call(torch.clone, args)
+        if name in ("contiguous", "data"):  # whether that copies depends on strides
+            return self.call(torch.detach, args[:1])
+        if name in ("to", "type_as") and type(args[-1]) is Symbol and len(args) == 2:
+            return self.call(Tensor.to, (args[0], args[1].dtype))
+        return self._computed(function, name, args, kwargs)
+
+    def _scaled_product(
+        self, bias: Symbol, batch1: Symbol, batch2: Symbol, beta: float = 1, alpha: float = 1
+    ) -> Symbol:
+        scores = self.call(torch.mul, (self.call(torch.bmm, (batch1, batch2)), alpha))
+        return self.call(torch.add, (scores, self.call(torch.mul, (bias, beta)))) if beta else scores
+
+    def _as_side(self, function: Any, args: Any, kwargs: Any, is_in_place: bool) -> Side | None:
+        if any(type(x) is Symbol and x.side is None for x in leaves((args, kwargs))):
+            return None
+        view = args[1].view_of_weight if function is private.LINEAR and len(args) > 1 else None
+        args, kwargs = mapped(lambda x: x.side if type(x) is Symbol else x, (args, kwargs))
+        if view and id(weight := self.weights[view.number]) in self.owners and view.tensor.is_set_to(weight):
+            index, name = self.owners[id(weight)]  # it then runs as the linear layer would on its own
+            function, args = linears.project, (Side(lambda scope: scope.parts[index]), name, args[0], *args[2:])
+        return sides.repeating(function, args, kwargs, is_in_place)
+
+    def _by_example(self, side: Side, inputs: list[Any]) -> Any:
+        with Repeatable():
+            examples = [scope.value(side) for scope in self._examples]
+        if isinstance(examples[0], tuple | list):
+            return tuple(self._by_example(sides.part_of(side, index), inputs) for index in range(len(examples[0])))
+        if not isinstance(examples[0], Tensor):
+            raise Unrecordable("reads a value")
+        side.shape = tuple(sides.shape_from(examples))
+        found = symbol(side.shape, examples[0].dtype, side=side)
+        for x in (x for x in inputs if type(x) is Symbol):
+            assert x.side is not None
+            if (example := self._examples[0].value(x.side)).untyped_storage() is examples[0].untyped_storage():
+                is_same = example.is_set_to(examples[0]) and (x.shape, x.dtype) == (found.shape, found.dtype)
+                found.side = x.side if is_same else side  # so that a mask stays the argument that it was
+                return found.shares(x.memory)
+        return found
+
+    def _assigned(self, x: Symbol, index: Any, value: Any) -> None:
+        """x[index] = value."""
+        row = x.row
+        numbered: Any = of_row(row.with_cells(cells_of(0, row.cells.size).reshape(row.cells.shape)), x.dtype)
+        places = numbered[index].row
+        new = value.row if type(value) is Symbol else new_row("copy", (), {}, [value])
+        if (new := new.expanded(places.shape)).axes != places.axes:
+            raise NotRows("works across tokens")
+        cells = row.cells.copy()
+        cells.put(places.cells, new.cells)
+        x.become(of_row(Row(cells, row.axes), x.dtype))
+
+    def _computed(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        inputs, is_in_place = leaves((args, kwargs)), name == "__setitem__" or name[-1] == "_" != name[-2]
+        side, outer = self._as_side(function, args, kwargs, is_in_place), self.has_lengths
+        self.has_lengths = any(type(x) is Length for x in inputs)
+        try:
+            if side is not None and (is_in_place or not any(type(x) is Symbol for x in inputs)):
+                raise NotRows
+            encoded = mapped(lambda x: x.encoded if type(x) is Length else x, (args, kwargs))
+            if name == "__setitem__":
+                return self._assigned(*encoded[0])
+            found = function(*encoded[0], **encoded[1])
+        except (NotRows, RuntimeError):
+            if side is None:
+                raise
+            found = self._by_example(side, inputs)
+            return (args[0].become(found), args[0])[1] if is_in_place else found
+        finally:
+            self.has_lengths = outer
+        results = leaves(found)
+        if not all(type(x) is Symbol for x in results):
+            raise Unrecordable("reads a value")
+        for index, x in enumerate(results):
+            if side is not None and not any(x is each for each in inputs):
+                x.side = side if x is found else sides.part_of(side, index)
+        return found

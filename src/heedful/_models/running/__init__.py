@@ -1,0 +1,1 @@
+"""Running recorded layers: binding a call, launching a stack, and which tokens are computed."""

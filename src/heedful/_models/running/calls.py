@@ -1,0 +1,215 @@
+"""One call of a recorded layer, bound for the kernels. A stack's layers mostly share their arguments, and this work."""
+
+import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.storage import is_cpu_memory
+from heedful._models.recording.arguments import Arguments
+from heedful._models.recording.attention import Attended
+from heedful._models.recording.record import Recording
+from heedful._models.recording.recorder import SideRows, Sizes
+from heedful._models.recording.sides import Misfit, Scope, Side
+from heedful._models.recording.symbols import FLOATS
+from heedful._models.running.masks import Seen, seen_under
+from heedful._models.running.packing import Packing
+from heedful._models.running.padding import keeps_padding, kept_positions
+from heedful._ops.transformer.cpu.blocks import Attending
+from heedful._ops.transformer.cpu.stack import LayerCall
+from heedful._ops.transformer.spec import GIVEN_KEYS
+
+
+class Slot(NamedTuple):
+    """Keys and values, or a state, for one launch."""
+
+    words: tuple[int, ...]  # their addresses and strides
+    memory: Any  # keeps those addresses alive
+    # The first and the end of those that are filled, their dtype, and whether it is a static cache's
+    rows: tuple[int, int, str, bool] = 0, 0, "", False
+    advance: Callable[[int], Any] | None = None  # to be told how many tokens the launch has added
+    owner: int = 0  # the id of the cache's layer
+
+
+AWAITED: dict[int, Callable[[], None]] = {}  # by a slot's owner, the launch that is yet to fill it
+
+
+def settle(owner: Any) -> None:
+    if launch := AWAITED.get(id(owner)):
+        launch()
+
+
+class Bound(NamedTuple):
+    """What a launch needs of a layer, but for its input, outputs, weights and slots."""
+
+    packing: Packing
+    layer: LayerCall
+    words: list[list[int]]  # before each slot's, and after the last one's
+    rows: list[Any]  # each slot's
+    in_python: list[Any]  # for each attention: None, or the function that takes its kernel's place
+    is_encoder: bool
+
+
+def broadcasting(tensor: Tensor | None) -> list[int]:
+    """Its address and strides, as if it were expanded."""
+    if tensor is None:
+        return []
+    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [tensor.data_ptr(), *strides]
+
+
+def as_rows(tensor: Tensor, dims: Sequence[int | None]) -> Tensor:
+    """(batch or 1, length or 1, features), from a tensor that has the first two at `dims`, or lacks them."""
+    if tensor.ndim == 3 and dims == (0, 1):
+        return tensor
+    own = [dim for dim in dims if dim is not None]
+    return tensor.movedim(own, list(range(len(own)))).reshape(*[1 if x is None else tensor.shape[x] for x in dims], -1)
+
+
+class Call:
+    """`keeps` overrides the layers' choice of padding."""
+
+    def __init__(self, arguments: Arguments, takes_cache: bool, keeps: bool | None = None) -> None:
+        self.arguments, self.takes_cache, self._keeps = arguments, takes_cache, keeps
+        self.held: list[Any] = []  # what the frame points into
+        self._known: dict[Any, Any] = {}
+        self._precedents: dict[Any, Bound] = {}  # by their recordings' kinds
+        self.last_scope: tuple[Recording, Scope] | None = None
+        self._all_tokens = Packing(arguments.batch, arguments.length, None, False)
+
+    def scope(self, recording: Recording) -> Scope:
+        if self.last_scope is None or self.last_scope[0] is not recording:
+            sizes = Sizes(self.arguments, recording.finders)
+            self.last_scope = recording, Scope(sizes, self.arguments.leaves, recording.guard)
+        return self.last_scope[1]
+
+    def meets(self, recording: Recording) -> bool:
+        scope = self.scope(recording)
+        return all(question(scope) == answer for question, answer in recording.conditions)
+
+    def value(self, recording: Recording, side: Side) -> Any:
+        if side.argument is None:
+            return self.scope(recording).value(side)
+        return self.arguments.leaves[side.argument]
+
+    def _readable(self, *tensors: Tensor | None) -> None:
+        for x in tensors:
+            if x is not None:
+                if not is_cpu_memory(x) or arrays.requires_gradient(x):
+                    raise Misfit("an input of it needs gradients, or is not plain memory on the CPU")
+                self.held.append(x.untyped_storage())
+
+    def _rows(self, recording: Recording, rows: SideRows) -> list[int]:
+        key = rows.side.argument, rows.dims
+        if (words := self._known.get(key)) is None:
+            tensor = as_rows(self.value(recording, rows.side), rows.dims).to(rows.dtype)
+            self._readable(tensor)
+            words = broadcasting(tensor)
+            if rows.side.argument is not None:
+                self._known[key] = words
+        return words
+
+    def seen(self, recording: Recording, attended: Attended, module: nn.Module) -> tuple[Seen, Packing]:
+        """And the tokens to compute, if this attention is the one that decides them."""
+        decides = attended is recording.deciding
+        key = attended.shared_as and (attended.shared_as, decides and (keeps_padding(module),))
+        if (found := self._known.get(key)) is None:
+            terms = [self.value(recording, term) for term in attended.sight.terms]
+            seen = seen_under(attended.sight, terms, self.arguments.length)
+            packing = self._packing(seen, module) if decides else self._all_tokens
+            if seen.is_blind and not (self.takes_cache and packing.skips_all_padding):
+                seen, packing = seen.averaging(), self._all_tokens
+            found = seen, packing
+            if key:
+                self._known[key] = found
+        return found
+
+    def _packing(self, seen: Seen, module: nn.Module) -> Packing:
+        """A rule keeps it, since a checkpoint's repeat must find the same."""
+        (batch, length), rule, is_causal = (self.arguments.batch, self.arguments.length), seen.rule, seen.window[1] == 0
+        is_own = (
+            seen.key_mask is not None
+            and not seen.earlier_keys
+            and (rule is not None or seen.key_mask.shape[3] == length)
+        )
+        if not is_own:
+            return self._all_tokens
+        if keeps_padding(module) and self._keeps is None:
+            return self._all_tokens
+        if (packing := None if rule is None else rule.packing) is None:
+            real, config = seen.key_mask[:, 0, 0, :length], None if rule is None else rule.config  # type: ignore[index]
+            keeps = (
+                kept_positions(module, real, config, is_causal and self.takes_cache)
+                if self._keeps is None
+                else self._keeps
+            )
+            packing = Packing(batch, length, real, is_causal, keeps)
+            if rule is not None:
+                rule.packing = packing
+        return packing
+
+    def _given(self, recording: Recording, attended: Attended) -> Slot:
+        keys, values = (self.value(recording, side) for side in attended.given or ())
+        spec, rows = attended.spec, keys.shape[2]
+        shapes = [(self.arguments.batch, spec.kv_heads, rows, dim) for dim in (spec.dim, spec.value_dim)]
+        if [keys.shape, values.shape] != shapes or keys.dtype != values.dtype or keys.dtype not in FLOATS or not rows:
+            raise Misfit("the keys that it was given do not fit its queries")
+        self._readable(keys, values)
+        return Slot((*broadcasting(keys), *broadcasting(values)), None, (0, rows, arrays.dtype_name(keys), False))
+
+    def _told(self, attended: Attended, seen: Seen, packing: Packing, slot: Slot | None) -> tuple[Attending, list[int]]:
+        batch, length, words = self.arguments.batch, self.arguments.length, list[int]()
+        keys, key_mask, (start, filled, dtype, is_static) = length, seen.key_mask, (slot or Slot((), None)).rows
+        if slot is not None:
+            end = filled + length * (attended.spec.keys != GIVEN_KEYS)
+            self.held.append(rows := array.array("q", (start, end, filled)))
+            keys, words = end - start, [rows.buffer_info()[0], 1]
+        elif packing.kept is not None:
+            key_mask = packing.places.key_mask
+        seen.check(batch, attended.spec.heads, length, keys, is_static)
+        self._readable(*(tensors := (key_mask, seen.mask, seen.bias)))
+        bias = None if seen.bias is None else arrays.dtype_name(seen.bias)
+        told = Attending(seen.window, key_mask is not None, seen.mask is not None, bias)
+        told = told if slot is None else told._replace(keys=1 << keys.bit_length(), keys_dtype=dtype)
+        return told, words + [word for x in tensors for word in broadcasting(x)]
+
+    def bound(self, recording: Recording, module: nn.Module) -> tuple[Bound, list[Slot]]:
+        """It raises Misfit, and then leaves what every cache holds as it was."""
+        if (like := self._precedents.get(recording.kind)) is not None:
+            if not like.rows:
+                return like, []
+            slot = recording.attentions[0].reserve(self.arguments, like.packing.kept is not None)  # type: ignore[misc]
+            if slot.rows == like.rows[0]:
+                return like, [slot]
+        bound, slots = self._bound_afresh(recording, module)
+        if recording.kind is not None:
+            self._precedents[recording.kind] = bound
+        return bound, slots
+
+    def _slot(self, recording: Recording, attended: Attended, packing: Packing) -> Slot | None:
+        if attended.reserve:
+            return attended.reserve(self.arguments, packing.kept is not None)
+        return self._given(recording, attended) if attended.given else None
+
+    def _bound_afresh(self, recording: Recording, module: nn.Module) -> tuple[Bound, list[Slot]]:
+        packing = self.seen(recording, recording.deciding, module)[1] if recording.deciding else self._all_tokens
+        words = [[word for rows in recording.rows.values() for word in self._rows(recording, rows)]]
+        slots, attending = [reserve(self.arguments) for _, _, reserve in recording.states.values()], []
+        words += [[] for _ in slots]
+        for attended in recording.attentions:
+            seen = self.seen(recording, attended, module)[0]
+            if slot := self._slot(recording, attended, packing):
+                slots.append(slot)
+                words.append([])
+            key = id(seen), attended.spec.heads, attended.spec.keys, slot and slot.rows
+            if (told := self._known.get(key)) is None:
+                told = self._known[key] = *self._told(attended, seen, packing, slot), seen
+            attending.append(told[0])
+            words[-1] += told[1]
+        in_python = [each.in_python and self.value(recording, each.in_python) for each in recording.attentions]
+        for effect in recording.effects:
+            self.value(recording, effect)
+        layer, is_encoder = recording.binding.call_for(tuple(attending)), attending and attending[0].window[1] != 0
+        return Bound(packing, layer, words, [x.rows for x in slots], in_python, bool(is_encoder and not slots)), slots

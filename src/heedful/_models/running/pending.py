@@ -1,0 +1,122 @@
+"""Putting off a stack's launch while a loop hands each layer's output to the next.
+
+A launch is *pending* only while a list of layers is being iterated. It happens at the loop's end, however that comes,
+and before anything else could notice: any PyTorch operator in this thread, and any use of an output in any thread.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from heedful._frameworks.torch import private
+from heedful._models.patches import has_hooks, may_run_fused
+from heedful._models.recording.lengths import is_recording
+from heedful._models.recording.sides import leaves
+from heedful._models.running.calls import Call
+from heedful._models.running.stack import Stack
+
+_FACTS = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_nested")]
+_FACTS += Tensor.size, Tensor.dim
+_OWNER = "_heedful_launch"
+
+
+class Uncomputed(Tensor):
+    """An output has this class until its launch."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in _FACTS:
+            for x in leaves((args, kwargs)):
+                if type(x) is Uncomputed:
+                    compute(x)
+        with private.without_subclasses():
+            return private.as_called(function)(*args, **kwargs or {})
+
+
+def compute(x: Tensor) -> None:
+    if pending := vars(x).get(_OWNER):
+        pending.launch()
+    if type(x) is Uncomputed:
+        raise RuntimeError("this tensor was never computed, because its model's call was interrupted")
+
+
+class Pending(private.DispatchMode):
+    def __init__(self, stack: Stack) -> None:
+        self.stack: Any = stack
+        self.calls: dict[tuple[Any, ...], tuple[Call, Any]] = {}  # by their arguments' ids, which the second keeps
+        self._lock = threading.RLock()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.launch()
+        return function(*args, **kwargs or {})
+
+    def mark(self, out: Tensor) -> None:
+        if type(out) is Tensor:
+            vars(out)[_OWNER], out.__class__ = self, Uncomputed
+
+    def step_aside(self) -> None:
+        """Stop watching this thread's operators."""
+        private.leave_dispatch_mode(self)
+
+    def launch(self) -> None:
+        self.step_aside()
+        with self._lock:
+            stack, self.stack, self.calls = self.stack, None, {}
+            if stack is not None:
+                stack.launch()
+                for out in stack.outputs:
+                    out.__class__ = Tensor
+                    vars(out).pop(_OWNER, None)
+
+
+class _Loop(threading.local):
+    member: nn.Module | None = None  # that a list has just given out
+    pending: Pending | None = None
+
+
+LOOP = _Loop()
+
+
+def launch_pending() -> None:
+    if (pending := LOOP.pending) is not None:
+        LOOP.pending = None
+        pending.launch()
+
+
+def _has_only_collectors(member: nn.Module) -> bool:
+    return not (has_hooks(member) or "forward" in vars(member) or private.is_compiled_in_place(member))
+
+
+def _members(members: Iterator[nn.Module]) -> Iterator[nn.Module]:
+    try:
+        for member in members:
+            if may_run_fused(member) and (private.is_called_plainly(member) or _has_only_collectors(member)):
+                LOOP.member = member
+            else:
+                launch_pending()
+            yield member
+    finally:
+        LOOP.member = None
+        launch_pending()
+
+
+def _may_wait() -> bool:
+    is_eager = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or is_recording())
+    return is_eager and private.CAN_RECORD
+
+
+def one_launch(base: Any) -> dict[str, Callable[..., Any]]:
+    """The patch of an nn.ModuleList or an nn.Sequential."""
+
+    def members(layers: Any) -> Iterator[Any]:
+        return _members(base.__iter__(layers)) if _may_wait() else base.__iter__(layers)
+
+    def part(layers: Any, index: Any) -> Any:
+        """A decoder's loop takes a slice of all its layers, and adding them one by one to a new list is slow."""
+        is_whole = type(index) is slice and _may_wait() and index.indices(len(layers)) == (0, len(layers), 1)
+        return private.container_like(layers) if is_whole else base.__getitem__(layers, index)
+
+    return {"__iter__": members, "__getitem__": part}

@@ -1,0 +1,226 @@
+"""A module that may run fused: finding the recording that serves a call, and running it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from heedful._frameworks.torch import arrays, private
+from heedful._frameworks.transformers import collected_outputs
+from heedful._models.patches import memory_of, original_class
+from heedful._models.recording.arguments import Arguments, parameters_of
+from heedful._models.recording.lengths import THREAD, is_recording
+from heedful._models.recording.record import Output, Recording, record
+from heedful._models.recording.sides import Misfit, Side, leaves, mapped
+from heedful._models.recording.watch import followed
+from heedful._models.running import packed
+from heedful._models.running.binding import Binding
+from heedful._models.running.calls import AWAITED, Call
+from heedful._models.running.pending import LOOP, Pending, Uncomputed, compute, launch_pending
+from heedful._models.running.stack import Stack
+from heedful._models.weights.int8 import wants_int8
+from heedful._ops import stand_in
+
+_CACHES = {"cache", "past_key_values", "past_key_value", "layer_past"}
+_KEPT_FOR_A_SIGNATURE, _SIGNATURES_KEPT = 4, 32
+_FREE_RECORDINGS, _CALLS_TO_EARN_ONE = 32, 64
+_NEEDS_GRADIENTS = "it was training, or gradients were enabled"
+
+
+class OwnCode(Exception):
+    """The module's own code must serve this call. The message says why."""
+
+
+class Unit:
+    """What heedful has learnt of one module."""
+
+    def __init__(self) -> None:
+        self.recordings: dict[object, list[Recording]] = {}  # by signature, the one that served last first
+        self.is_length_first = False
+        self.outcome: Recording | str | None = None  # of its last call, for the report
+        self.debt, self.rest = 0.0, 0  # recordings made lately, and calls to pass up because they were too many
+
+    def known(self, module: nn.Module, call: Call) -> Recording | None:
+        recordings = self.recordings.get(call.arguments.signature, ())
+        for index, recording in enumerate(recordings):
+            if (not recording.conditions or call.meets(recording)) and recording.guard.holds(module):
+                if index:
+                    self.recordings[call.arguments.signature] = [
+                        recording,
+                        *(x for x in recordings if x is not recording),
+                    ]
+                self.debt -= (self.debt > 0) / _CALLS_TO_EARN_ONE
+                return recording
+        return None
+
+    def new(self, module: nn.Module, function: Callable[..., Any], call: Call) -> Recording | None:
+        """None if the tokens lie along the input's other axis."""
+        self.debt += 1
+        if self.debt > _FREE_RECORDINGS:  # something about it changes in every call
+            self.rest = 1 << min(int(self.debt) - _FREE_RECORDINGS + 6, 16)
+        recording = record(function, module, call.arguments, any(map(wants_int8, module.modules())))
+        if recording is not None:
+            earlier = self.recordings.pop(call.arguments.signature, [])
+            kept = list(self.recordings.items())[1 - _SIGNATURES_KEPT :]
+            self.recordings = dict(kept) | {call.arguments.signature: [recording, *earlier][:_KEPT_FOR_A_SIGNATURE]}
+        return recording
+
+
+def unit_of(module: nn.Module) -> Unit:
+    memory = memory_of(module)
+    return memory.get("unit") or memory.setdefault("unit", Unit())
+
+
+def _ambient(module: nn.Module) -> tuple[Any, ...]:
+    """What code can ask PyTorch and Transformers about the call that it runs in."""
+    is_autocasting = private.is_any_autocast_enabled() and [
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
+    ]
+    return (
+        torch.is_grad_enabled(),
+        is_autocasting and tuple(is_autocasting),
+        module.training and private.is_inside_function(),
+        torch.get_default_dtype(),
+        *collected_outputs(),
+    )
+
+
+def _new_call(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool | None) -> Call:
+    x: Any = args[0] if args else next(iter(kwargs.values()), None)
+    if type(x) is not Uncomputed:
+        if reason := stand_in.tensor_refusal(x):
+            raise OwnCode(reason)
+        if x.ndim < 3 or not arrays.holds_its_values(x):
+            raise OwnCode("its first argument is not a dense batch of sequences")
+    if reason := stand_in.observer_refusal() or (stand_in.own_attention() and "its layer ran on packed tokens"):
+        raise OwnCode(reason)
+    if not private.CAN_RECORD:
+        raise OwnCode(f"PyTorch {torch.__version__} lacks {', '.join(private.MISSING)}")
+    for other in leaves((args, kwargs))[1:]:
+        if type(other) is Uncomputed:
+            compute(other)
+    names = parameters_of(original_class(module).forward)  # type: ignore[attr-defined]
+    arguments = Arguments(names, args, kwargs, unit.is_length_first, _ambient(module))
+    return Call(arguments, arguments.has_cache or not _CACHES.isdisjoint(names), keeps)
+
+
+def _call_for(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool | None) -> Call:
+    """While a launch is pending, no tensor can have changed, so the same objects make the same call."""
+    pending = LOOP.pending
+    if pending is None or not args or not pending.stack.is_continued_by(args[0]):
+        return _new_call(unit, module, args, kwargs, keeps)
+    ids = *map(id, args[1:]), *kwargs, *map(id, kwargs.values())
+    key = type(module), unit.is_length_first, pending.stack.last_type, ids, _ambient(module)
+    if (known := pending.calls.get(key)) is None or private.dispatch_mode_count() or private.function_mode_count():
+        known = _new_call(unit, module, args, kwargs, keeps), (args[1:], kwargs)
+        if not known[0].arguments.has_mutable_parts:
+            pending.calls[key] = known
+    known[0].last_scope = None
+    return known[0]
+
+
+def _on_kernels(call: Call, recording: Recording, module: nn.Module, x: Tensor, storages: Any, may_wait: bool) -> Any:
+    (bound, slots), pending = call.bound(recording, module), LOOP.pending
+    results = recording.results
+    if type(results) is not Output:
+        results = mapped(lambda x: call.value(recording, x) if type(x) is Side else x, results)
+    if pending is None or not (
+        pending.stack and pending.stack.is_continued_by(x) and pending.stack.takes(call, recording, bound)
+    ):
+        launch_pending()
+        if type(x) is Uncomputed:
+            compute(x)
+        pending = Pending(Stack(call, x, recording, bound))
+    outputs = pending.stack.add(call, recording, bound, slots, storages)
+    LOOP.pending = pending
+    for slot in slots:
+        AWAITED[slot.owner] = pending.launch
+    if may_wait and len(outputs) == 1:
+        pending.mark(outputs[0])
+    else:
+        launch_pending()
+    if type(results) is Output:
+        return outputs[0]
+    tensors = dict(zip(map(id, recording.outputs), outputs, strict=True))
+    return mapped(lambda x: tensors[id(x)] if type(x) is Output else x, results)
+
+
+def _run(
+    unit: Unit, module: nn.Module, function: Any, args: Any, kwargs: Any, keeps: bool | None, may_wait: bool
+) -> Any:
+    if private.is_jit_tracing():  # it would record even the questions that are asked of a tensor
+        raise OwnCode("it was being traced")
+    if unit.rest:
+        unit.rest -= 1
+        raise OwnCode("it changes too often to be worth recording")
+    x: Any = args[0] if args else next(iter(kwargs.values()), None)
+    is_for_kernels = type(x) is Uncomputed or (type(x) is Tensor and x.is_cpu)
+    if is_for_kernels and torch.is_grad_enabled():
+        is_for_kernels = not (x.requires_grad or any(weight.requires_grad for weight in module.parameters()))
+    if not (is_for_kernels or packed.may_skip(module, args, kwargs)):
+        raise OwnCode(_NEEDS_GRADIENTS if getattr(x, "is_cpu", False) else "its input is not a tensor on the CPU")
+    call = _call_for(unit, module, args, kwargs, keeps)
+    if (recording := unit.known(module, call) or unit.new(module, function, call)) is None:
+        unit.is_length_first ^= True
+        call = _new_call(unit, module, args, kwargs, keeps)
+        if (recording := unit.known(module, call) or unit.new(module, function, call)) is None:
+            raise OwnCode("it attends along both of its input's first axes")
+    if recording.refusal:
+        raise OwnCode(recording.refusal)
+    if is_for_kernels and torch.is_grad_enabled():
+        is_for_kernels = not any(weight.requires_grad for weight in recording.guard.weights)
+    if recording.draws or not is_for_kernels:
+        launch_pending()
+        found, unit.outcome = packed.run(call, x, recording, module, function), packed.SKIPS
+        return found
+    if (storages := recording.binding and recording.binding.storages(recording.guard.watched)) is None:
+        recording.binding = Binding(recording, arrays.DTYPE_NAMES[call.arguments.types[0].dtype])
+        if (storages := recording.binding.storages(recording.guard.watched)) is None:
+            raise OwnCode("another thread was changing its weights")
+    found, unit.outcome = _on_kernels(call, recording, module, x, storages, may_wait), recording
+    return found
+
+
+def run_fused(
+    module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, keeps: bool | None = None
+) -> Any:
+    """`function(module, *args, **kwargs)`, or else it raises OwnCode."""
+    unit, may_wait, LOOP.member = unit_of(module), LOOP.member is module, None
+    if (pending := LOOP.pending) is not None:
+        pending.step_aside()
+        if pending.stack is None:
+            LOOP.pending = None
+    try:
+        found = _run(unit, module, function, args, kwargs, keeps, may_wait)
+    except (OwnCode, Misfit) as reason:
+        unit.outcome = str(reason)
+        launch_pending()
+        raise OwnCode(unit.outcome) from None
+    except BaseException:
+        launch_pending()
+        raise
+    if LOOP.pending is not None:
+        private.push_dispatch_mode(LOOP.pending)
+    return found
+
+
+def fused(base: Any) -> dict[str, Any]:
+    """The patch of any module that may be a layer, or a part of one."""
+
+    def own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return (
+            followed(base.forward, module, *args, **kwargs) if is_recording() else base.forward(module, *args, **kwargs)
+        )
+
+    @functools.wraps(base.forward)
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and THREAD.recorder is None:
+            try:
+                return run_fused(module, own_forward, args, kwargs)
+            except OwnCode:
+                pass
+        return own_forward(module, *args, **kwargs)
+
+    return {"forward": forward}

@@ -1,0 +1,1 @@
+"""What `accelerate` knows of Transformers: its models, caches, recurrent layers and callers."""
