@@ -5,18 +5,19 @@ import math
 
 import ml_dtypes  # noqa: F401  # it teaches NumPy the name "bfloat16"
 import numpy as np
-from bare_products import MIXING, InElements
+from bare_products import InElements, packed, unpacked
 
-from heedful._cpu.products.choice import PRODUCTS, ROTATED, int8_format, product_for
+from heedful._cpu.products.choice import product_for
+from heedful._cpu.products.formats import FORMATS
 from heedful._ops.transformer import spec
 from heedful._ops.transformer.cpu.blocks import Attending
 from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, rounded_up
 from heedful._ops.transformer.cpu.stack import Batch, layer_call, stack_image
 
 DIM, HEADS, KV_HEADS, HEAD_DIM, HIDDEN = 128, 4, 2, 32, 416
-SAMPLES, CACHED, TAPS, EPSILON = 2, 9, 4, 1e-6
-# Of the output's norm. int8 also rounds its activations, which the formula does not.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "int8": 3e-2}
+SAMPLES, CACHED, TAPS, EXPERTS, EPSILON = 2, 9, 4, 3, 1e-6
+# Of the output's norm. The packed formats also round their activations, which the formula does not.
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "int8": 3e-2, "int4": 3e-2}
 
 
 def sigmoid(x):
@@ -101,21 +102,26 @@ class Layer:
     def block(self, op, operands, detail, exact):
         return Value(self.graph.add(op, exact.shape[-1], [x.cells for x in operands], detail), exact)
 
-    def linear(self, x, rows, has_bias=False):
-        columns, bias = len(x.cells), self.draw(rows) * has_bias
-        if self.product == "int8":
-            levels, offset = int8_format()
-            mixed = self.random.integers(-levels, levels + 1, (rows, columns + -columns % ROTATED))
-            scales = (self.random.uniform(1, 2, rows) / (levels * math.sqrt(MIXING[0].sum() * columns))).astype(
-                np.float32
-            )
-            exact = ((mixed.reshape(-1, ROTATED) @ MIXING).reshape(mixed.shape) * scales[:, None])[:, :columns]
-            names = self.keep((mixed + offset).astype(np.uint8)), self.keep(scales)
-        else:
-            exact = self.draw(rows, columns, scale=columns**-0.5)
-            names = self.keep(exact), None
-        weights = spec.Weights(rows, columns, *names, self.keep(bias) if has_bias else None, dtype=self.dtype)
-        return self.block(spec.PRODUCT, [x], weights, x.exact @ exact.astype(float).T + bias.astype(float))
+    def matrices(self, count, rows, columns, stays_floats):
+        """Their arrays, as `Weights` names them, and their exact values."""
+        floats = self.draw(count, rows, columns, scale=columns**-0.5)
+        if stays_floats or self.product not in FORMATS:
+            return {"weight": floats}, floats.astype(float)
+        parts = packed(floats, FORMATS[self.product])
+        exact = np.stack([unpacked(*each)[:, :columns] for each in zip(*parts, strict=True)])
+        return dict(zip(("weight", "scales", "columns"), parts, strict=False)), exact
+
+    def weights(self, arrays, rows, columns):
+        names, run_bytes = {field: self.keep(x) for field, x in arrays.items()}, 0
+        if "scales" in names:
+            run_bytes = FORMATS[self.product].run_bytes
+        return spec.Weights(rows, columns, **names, dtype=self.dtype, run_bytes=run_bytes)
+
+    def linear(self, x, rows, has_bias=False, stays_floats=False):
+        (arrays, exact), bias = self.matrices(1, rows, len(x.cells), stays_floats), self.draw(rows) * has_bias
+        arrays = {field: array[0] for field, array in arrays.items()} | ({"bias": bias} if has_bias else {})
+        weights = self.weights(arrays, rows, len(x.cells))
+        return self.block(spec.PRODUCT, [x], weights, x.exact @ exact[0].T + bias.astype(float))
 
     def mean(self, x, size):
         """Of each run of features, in every place of that run."""
@@ -144,12 +150,16 @@ class Layer:
         given = self.normed(x)
         gate = self.linear(given, HIDDEN)
         wide = self.apply("mul", self.apply("times_sigmoid", gate, gate), self.linear(given, HIDDEN))
-        return self.apply("add", x, self.apply("add", self.linear(wide, DIM), self.linear(self.linear(wide, 8), DIM)))
+        return self.apply(
+            "add",
+            x,
+            self.apply("add", self.linear(wide, DIM), self.linear(self.linear(wide, 8, False, True), DIM, False, True)),
+        )
 
     def on_kernels(self, result):
         tokens, out = SAMPLES * self.length, np.full((SAMPLES, self.length, DIM), np.nan, self.dtype)
         is_few, arrays = tokens <= FEW_TOKENS, self.arrays | {"out0": out}
-        rounded, product = int if is_few else rounded_up, "int8" if self.product == "int8" else product_for(self.dtype)
+        rounded, product = int if is_few else rounded_up, "int8" if self.product in FORMATS else product_for(self.dtype)
         kinds = tuple((name, each.dtype.name, each.ndim) for name, each in arrays.items())
         call = layer_call(spec.finished(self.graph, [result.cells]), kinds, self.attending)
         batch = Batch(self.dtype, SAMPLES, rounded(self.length))
@@ -218,6 +228,25 @@ class Recurrent(Layer):
         )
 
 
+class Mixture(Layer):
+    """Some experts, which each token chooses at random. One choice names none."""
+
+    def output(self, x):
+        choices = self.random.integers(0, EXPERTS + 1, (SAMPLES, self.length, 2))
+        shares, expert, exact = self.given(self.draw(*choices.shape)), spec.Graph(), x.exact
+        cells = expert.add(spec.ROWS, DIM, detail="x")
+        for rows, columns in (HIDDEN, DIM), (DIM, HIDDEN):
+            (arrays, stack), bias = self.matrices(EXPERTS, rows, columns, False), self.draw(EXPERTS, rows)
+            cells = expert.add(spec.PRODUCT, rows, [cells], self.weights(arrays | {"bias": bias}, rows, columns))
+            exact = exact @ stack[:, None].mT + bias.astype(float)[:, None, None]
+            cells, exact = expert.add("gelu", rows, [cells]), gelu(exact)
+        chosen = choices == np.arange(EXPERTS)[:, None, None, None]
+        exact = ((chosen * shares.exact).sum(-1, keepdims=True) * exact).sum(0)
+        operands = x, self.given(choices.astype(np.float32)), shares
+        mixture = self.block(spec.EXPERTS, operands, spec.Experts(EXPERTS, 2, spec.finished(expert, [cells])), exact)
+        return self.apply("add", x, mixture)
+
+
 def check_layer(family, product):
     for length in 1, 3, 11, 75:  # the weights stream; threads share each product's rows; each thread has its tokens
         layer = family(product, length)
@@ -228,6 +257,7 @@ def check_layer(family, product):
 
 CHECKS = {
     f"{family.__name__.lower()} layer, {product}": functools.partial(check_layer, family, product)
-    for family in (Encoder, Decoder, Recurrent)
-    for product in PRODUCTS
+    for family in (Encoder, Decoder, Recurrent, Mixture)
+    for product in TOLERANCES
+    if product != "int4" or family is Mixture
 }

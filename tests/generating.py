@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from tiny_models import DECODERS, build, inputs_for
+from tiny_models import DECODERS, MIXTURES, build, inputs_for
 
 import heedful
 
@@ -11,7 +11,7 @@ NEW_TOKENS = 14
 
 
 def pair(name, dtype=torch.float32, implementation=None, **options):
-    stock = build(DECODERS[name]).to(dtype)
+    stock = build((DECODERS | MIXTURES)[name]).to(dtype)
     if implementation:
         stock.set_attn_implementation(implementation)
     return stock, heedful.accelerate(copy.deepcopy(stock), **options)

@@ -62,7 +62,7 @@ def test_the_tokens_are_the_stock_models(family, way, kernels, gathers):
     assert ("paged_decode" in kernels) == (family != "mistral")  # a sliding window's cache is a ring, and is gathered
     assert bool(gathers) == (family != "llama")
     assert any(name.startswith("attention_forward") for name in kernels)
-    assert not [name for name in heedful.acceleration_report(fast).left if name.endswith("self_attn")]
+    assert "its last call ran its own code" not in str(heedful.acceleration_report(fast))
     assert str(fast.config._attn_implementation) == "heedful"
     kernels.clear()
     assert found == tokens(original)

@@ -217,8 +217,8 @@ def test_hybrid_models(name, monkeypatch):
     expected = run(stock)
     assert not calls
     assert_close(run(model), expected)
-    assert len(calls) == {"mamba2": 4, "qwen3_5": 1}.get(name, 5)  # Qwen3.5 generates on the decoder fast path
-    assert "delta rule" in str(heedful.acceleration_report(model))
+    assert len(calls) == {"mamba2": 4, "qwen3_5": 1, "olmo": 1}.get(name, 5)  # those two generate fused
+    assert ("runs fused" if len(calls) == 1 else "delta rule") in str(heedful.acceleration_report(model))
     calls.clear()
     run(heedful.restore(model))
     assert not calls

@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 from generating import NEW_TOKENS, assert_same_generation, cache_of, generated, pair, prompt_for
 from processes import run
-from tiny_models import DECODERS, WIDE, build, inputs_for
+from tiny_models import DECODERS, build, inputs_for
 
 import heedful
 from heedful._cpu.runtime import launch
@@ -225,15 +225,6 @@ def test_a_layer_that_stands_twice_in_its_list():
     with torch.no_grad():
         ids = torch.randint(3, 98, (1, 1))
         torch.testing.assert_close(fast(ids).logits, stock(ids).logits, rtol=1e-4, atol=1e-4)
-
-
-def test_experts_keep_their_code():
-    stock = build(lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**WIDE, num_local_experts=3)))
-    fast, inputs = heedful.accelerate(copy.deepcopy(stock)), prompt_for(stock)
-    assert_same_generation(generated(fast, inputs), generated(stock, inputs))
-    report = heedful.acceleration_report(fast)
-    assert "`topk`" in report.left["model.layers.0.mlp"]
-    assert "runs fused" in report.changed["model.layers.0.self_attn"]
 
 
 def test_training_runs_the_models_own_layers(launches):

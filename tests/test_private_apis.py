@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny_models import ENCODERS, GENERATORS, build, inputs_for
+from tiny_models import ENCODERS, GENERATORS, MIXTURES, build, inputs_for
 from transformers import masking_utils
 
 import heedful
@@ -77,7 +77,9 @@ def assert_exists(path, roots):
 
 @pytest.mark.parametrize("path", private_paths(private))
 def test_pytorch_still_has(path):
-    assert_exists(path, vars(private) | {"module": torch.nn.Linear(1, 1), "tensor": torch.ones(1)})
+    examples = dict.fromkeys(("module", "container", "twin"), torch.nn.Linear(1, 1))
+    examples |= {"tensor": torch.ones(1), "storage": torch.UntypedStorage(1), "operator": torch.ops.aten.mm.default}
+    assert_exists(path, vars(private) | examples)
 
 
 def test_pytorch_still_has_all_that_is_looked_up_by_name():
@@ -89,6 +91,10 @@ def test_transformers_still_has(path):
     model = build(ENCODERS["t5"])
     examples = {"model": model, "model_class": type(model), "auto_class": transformers.AutoModel}
     examples |= {"attention": model.encoder.block[0].layer[0].SelfAttention}
+    examples |= {"module": build(MIXTURES["mixtral"]).model.layers[0].mlp.experts}
+    if path.endswith("post_expert_norm"):  # only a few types have one
+        assert "_apply_post_expert_norm" in Path(transformers.integrations.moe.__file__).read_text()
+        return
     assert_exists(path, examples | {"output_capturing": transformers.utils.output_capturing})
 
 

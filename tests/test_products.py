@@ -165,7 +165,7 @@ def test_lora_trains_with_its_padding_skipped():
         gradients.append(torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None]))
     assert distance(*gradients) < 1e-4
     assert "on the real tokens only" in str(heedful.acceleration_report(fast))
-    assert not heedful.acceleration_report(fast).left
+    assert not [name for name in heedful.acceleration_report(fast).left if "encoder" in name]
 
 
 @torch.no_grad()

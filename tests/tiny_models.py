@@ -133,6 +133,17 @@ DECODERS = {
     ),
 }
 
+_SHARED = {"moe_intermediate_size": 48, "num_experts_per_tok": 2}
+MIXTURES = {
+    "qwen3-moe": _causal("Qwen3Moe", **_SHARED, num_experts=12, norm_topk_prob=True),
+    "qwen2-moe": _causal("Qwen2Moe", **_SHARED, num_experts=5, shared_expert_intermediate_size=80),
+    "olmoe": _causal("Olmoe", num_experts=20, num_experts_per_tok=5, intermediate_size=64),
+    "granite-moe": _causal("GraniteMoe", num_local_experts=4, num_experts_per_tok=1),
+    "mixtral": _causal("Mixtral", num_local_experts=3, hidden_size=44, intermediate_size=52),
+    "gpt-oss": _causal("GptOss", num_local_experts=6, num_experts_per_tok=3, intermediate_size=80, **WINDOWS),
+    "glm4-moe": _causal("Glm4Moe", **_SHARED, n_routed_experts=12, n_group=3, topk_group=2),
+}
+
 
 def build(make, spread=1.0):
     """With every weight random and large enough to matter: fresh biases are zeros, and norms ones."""

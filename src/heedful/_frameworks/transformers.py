@@ -20,6 +20,9 @@ IMPLEMENTATION_PROPERTY = "_attn_implementation"
 IMPLEMENTATION = "_attn_implementation_internal"  # in a config; the property would set it in sub-configs too
 # What continuous batching hands down to every layer, beside the boundaries. Only its cache reads them.
 BATCHING_KEYWORDS = frozenset({"read_index", "write_index", "logits_indices", "logits_processor_args"})
+CONVERSIONS = "_weight_conversions"  # in a model: those that loading applied, which saving reverses
+# What the experts interface reads, beside the weights
+EXPERTS_NAMES = "_experts_implementation_internal", "_local_mapping", "_global_mapping", "_apply_gate", "act_fn"
 _CONFIG_READER = "_dict_from_json_file"
 _UPDATE_PARAMETERS = "self", "key_states", "value_states", "layer_idx", "kwargs"
 Sides = tuple[int | None, int | None]
@@ -131,6 +134,28 @@ def is_idle_hook(frame: FrameType) -> bool:
         "",
         *collected_outputs(),
     )
+
+
+def calls_experts_interface(kind: Any) -> bool:
+    return any("_apply_gate" in vars(base) for base in kind.__mro__)
+
+
+def experts_gate(module: Any) -> Any:
+    return module._apply_gate
+
+
+def experts_norm(module: Any) -> Any:
+    return module._apply_post_expert_norm
+
+
+def experts_functions(module: Any, forward: Any) -> list[Any]:
+    """Those that a call of this `forward` may run. None, unless it hands the whole call to the experts interface."""
+    is_dispatching = getattr(forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+    interface = inspect.getclosurevars(forward).nonlocals.get("experts_interface") if is_dispatching else None
+    if interface is None or getattr(module, "_is_expert_parallel", False):
+        return []
+    chosen = interface.get(module.config._experts_implementation)
+    return [forward, chosen] if chosen else [forward, module._apply_gate]
 
 
 def is_key_sharing_dict(kind: type) -> bool:

@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from heedful._frameworks.transformers import release_refusal
-from heedful._models import pickles
-from heedful._models.linearizing import config_files
+from heedful._models import config_files, pickles
 
 if TYPE_CHECKING:
     from torch import nn
@@ -18,7 +17,7 @@ config_files.open_them_when_read()  # after a bare `import heedful`, `from_pretr
 
 
 def accelerate(
-    model: Model, *, quantize: Literal["int8"] | None = None, padding: Literal["keep", "skip"] | None = None
+    model: Model, *, quantize: Literal["int8", "int4"] | None = None, padding: Literal["keep", "skip"] | None = None
 ) -> Model:
     """Make a model faster, in place, and return it. What worked before works after, with the same results.
 
@@ -27,9 +26,9 @@ def accelerate(
     and `acceleration_report` tells why. If this fails, the model is left as it was.
 
     Args:
-        quantize: "int8" keeps int8 copies of the linear layers' weights, and uses them whenever no gradient is needed.
-            It needs no calibration. The copies follow every change that PyTorch records; after an edit through `.data`,
-            call `accelerate` again. Only `restore` drops them.
+        quantize: "int8" or "int4" keeps packed copies of the weights, and uses them whenever no gradient is needed. It
+            needs no calibration. The copies follow every change to the originals, and only `restore` drops them. To
+            hold no originals, load the model with a `heedful.hf.HeedfulConfig`.
         padding: whether fused layers compute the positions whose mask is 0. With "skip", their states are finite and
             unspecified. None skips them only in a call where nothing that is returned, or that a hook sees, depends on
             them: under a sequence-classification head, in sentence-transformers' `encode`, and in a `generate` that

@@ -9,6 +9,8 @@ from typing import Any
 PATCHES = {
     "linear": "weights.linears:fast_linear",
     "conv1d": "weights.linears:fast_conv1d",
+    "embedding": "weights.embeddings:packed_embedding",
+    "experts": "transformers.experts:experts",
     "multihead": "pytorch_layers:multihead",
     "encoder layer": "pytorch_layers:encoder_layer",
     "sdpa": "sdpa_callers:sdpa_caller",

@@ -22,6 +22,7 @@ from heedful._models.recording.symbols import symbol
 from heedful._models.recording.watch import followed
 from heedful._models.running.units import OwnCode, run_fused
 from heedful._models.weights import linears
+from heedful._models.weights.tensors import PackedWeight
 from heedful._ops import stand_in
 from heedful._ops.attention import attention
 
@@ -103,7 +104,9 @@ def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is
         return "its inputs are not all sequences, or all batches of them"
     separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
     stored = [module.in_proj_weight] if private.has_packed_projections(module) else separate
-    if not all(stand_in.is_plain_weight(weight) for weight in (*stored, module.out_proj.weight)):
+    if not all(
+        type(weight) is PackedWeight or stand_in.is_plain_weight(weight) for weight in (*stored, module.out_proj.weight)
+    ):
         return "its weights are not plain dense memory"
     batched, is_one_input = inputs[0].ndim == 3, inputs[0] is inputs[1] is inputs[2]
     inputs = [x[None] if not batched else x if module.batch_first else x.transpose(0, 1) for x in inputs]
@@ -184,7 +187,7 @@ def multihead(base: Any) -> dict[str, Any]:
         options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
         return base.forward(module, query, key, value, *options) if isinstance(found, str) else (found, None)
 
-    return {"forward": forward, **linears.outdating_on_load(base)}
+    return {"forward": forward}
 
 
 def _does_more_than_hide(mask: Tensor) -> bool:

@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from heedful._cpu.products.formats import FORMATS
 from heedful._frameworks.transformers import implementation_of
 from heedful._models import survey
 from heedful._models.patches import checked_model, patches_of
 from heedful._models.recording.record import Recording
 from heedful._models.running import packed, padding
 from heedful._models.running.units import unit_of
-from heedful._models.weights import int8
+from heedful._models.weights import copies, quantizing
 from heedful._ops import stand_in
 
 _PADDING = {True: "computes its padding", False: "skips padding", None: "skips padding only if nothing reads it"}
@@ -28,6 +29,7 @@ class AccelerationReport:
     left: dict[str, str]
     notes: dict[str, str] = field(default_factory=dict)
     fused_share: float | None = None  # of the weights in the layers that have been called
+    weight_bytes: dict[str, int] = field(default_factory=dict)  # that the model holds, by format or dtype
 
     def __str__(self) -> str:
         lines = []
@@ -35,6 +37,10 @@ class AccelerationReport:
             groups = Counter((re.sub(r"\b\d+\b", "*", name) or "the model", text) for name, text in entries.items())
             lines += [f"{title} {name}{f' ({count})' * (count > 1)}: {text}" for (name, text), count in groups.items()]
         lines += [] if self.fused_share is None else [f"{self.fused_share:.0%} of the layers' weights ran fused"]
+        if not self.weight_bytes.keys().isdisjoint(FORMATS):
+            lines.append(
+                "it holds " + ", ".join(f"{size / 1e6:,.1f} MB in {x}" for x, size in self.weight_bytes.items())
+            )
         return "\n".join(lines) or "heedful found no attention in this model"
 
 
@@ -43,6 +49,7 @@ class _Survey:
         self.changed: dict[str, str] = {}
         self.left: dict[str, str] = {}
         self.covered: list[str] = []  # the starts of the names within modules that need no further lines
+        self.stopped: dict[str, str] = {}  # by such a start, why its module ran its own code
         self.called: dict[int, int] = {}  # the sizes of weights, by their ids
         self.fused: dict[int, int] = {}
         self.names = {module: name for name, module in model.named_modules()}
@@ -66,14 +73,18 @@ class _Survey:
         sizes = {id(x): x.numel() for x in survey.matrices_in(module)}
         self.called |= {} if outcome is None else sizes
         if isinstance(outcome, str) and outcome != packed.SKIPS:
-            self.left[name] = f"it ran its own code, because {outcome}"
+            holders = (reason for start, reason in self.stopped.items() if name.startswith(start))
+            if not any(reason in (outcome, packed.SKIPS) for reason in holders):  # its layer's line says it all
+                self.left[name] = f"it ran its own code, because {outcome}"
+            self.stopped[f"{name}." if name else ""] = outcome
             return
+        self.stopped |= {f"{name}." if name else "": outcome} if outcome == packed.SKIPS else {}
         is_fused = isinstance(outcome, Recording)
         summary = (
             "runs fused" if is_fused else outcome or "runs fused in inference, if its first call shows that it can"
         )
-        if outcome != packed.SKIPS and any(map(int8.wants_int8, module.modules())):
-            summary += f", {survey.IN_INT8}"
+        if outcome != packed.SKIPS and (precision := survey.precision_of(module)):
+            summary += f", {precision}"
         if is_fused and outcome.deciding and not is_part:
             summary += f", and {_PADDING[padding.keeps_padding(module)]}"
         self._enter(name, module, finding._replace(summary=summary or finding.summary) if finding.change else finding)
@@ -89,18 +100,22 @@ class _Survey:
                 self.changed[name] = finding.summary
         is_live = name in self.changed or implementation_of(getattr(module, "config", None)) == "heedful"
         if is_live and not is_fused and (reason := stand_in.last_refusal(module)):
-            self.left.setdefault(name, f"its last call ran its own code, because {reason}")
+            self.left[name] = f"its last call ran its own code, because {reason}"
 
 
 def report(model: nn.Module) -> AccelerationReport:
     found = _Survey(checked_model(model))
     for unit in survey.units_in(model):
         found.add_unit(*unit)
-    notes = {"": int8.note_on(model)}
+    notes = {"": copies.note_on(model)} | {
+        name: f"not packed, because {why}" for name, why in quantizing.large_floats(model)
+    }
     for module, name in found.names.items():
         found.add_module(name, module)
         notes[name] = "; ".join(filter(None, (notes.get(name), padding.note_on(module))))
     order = list(found.names.values())
     changed, left = ({name: lines[name] for name in order if name in lines} for lines in (found.changed, found.left))
     share = sum(found.fused.values()) / sum(found.called.values()) if found.called else None
-    return AccelerationReport(changed, left, {name: text for name, text in notes.items() if text}, share)
+    return AccelerationReport(
+        changed, left, {name: text for name, text in notes.items() if text}, share, quantizing.bytes_by_format(model)
+    )

@@ -25,12 +25,12 @@ from heedful._models.patches import (
 from heedful._models.running import padding
 from heedful._models.transformers import hybrids
 from heedful._models.transformers.stock import is_pretrained
-from heedful._models.weights import int8, quantizing
+from heedful._models.weights import quantizing
+from heedful._models.weights.copies import chosen_format
+from heedful._models.weights.kinds import is_conv1d, is_experts
 
-IN_INT8 = "in int8, if gradients are off"
 _KNOWN_LIBRARIES = "builtins", "typing", "torch.", "transformers."
 _LISTS = nn.ModuleList, nn.Sequential
-_NO_PRODUCTS = nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _COMPILED = torch.jit.ScriptModule, torch.fx.GraphModule
 
 
@@ -62,13 +62,22 @@ def _model_finding(model: Any, for_report: bool) -> Finding:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return original_class(module) is nn.Linear or int8.is_conv1d(module)
+    return original_class(module) is nn.Linear or is_conv1d(module)
+
+
+def precision_of(module: nn.Module) -> str | None:
+    has_originals = any(map(chosen_format, module.modules()))
+    formats = " and ".join(quantizing.formats_in(module))
+    return f"in {formats}{', if gradients are off' * has_originals}" if formats else None
 
 
 def _linear_finding(module: nn.Module) -> Finding:
-    is_int8 = vars(module).get(int8.QUANTIZES, False)
-    summary = f"runs {IN_INT8}" if is_int8 else "runs on heedful's products where those are faster"
-    return _patched(module, "conv1d" if int8.is_conv1d(module) else "linear", summary)
+    summary = (
+        f"runs {precision}"
+        if (precision := precision_of(module))
+        else "runs on heedful's products where those are faster"
+    )
+    return _patched(module, "conv1d" if is_conv1d(module) else "linear", summary)
 
 
 def _nesting_finding(encoder: nn.TransformerEncoder) -> Finding | None:
@@ -94,6 +103,8 @@ def finding_for(module: nn.Module, for_report: bool) -> Finding | None:
         return _model_finding(module, for_report)
     if is_linear(module):
         return _linear_finding(module)
+    if is_experts(module) and not release_refusal():
+        return _patched(module, "experts", f"runs {precision_of(module) or 'its own code, unless its layer is fused'}")
     if hybrids.is_recurrent(kind) and not release_refusal():
         return _patched(module, "recurrent", "any delta rule, Mamba-2 scan and short convolution in it run on heedful")
     if isinstance(module, nn.TransformerEncoder):
@@ -114,9 +125,13 @@ def finding_for(module: nn.Module, for_report: bool) -> Finding | None:
 
 def matrices_in(module: nn.Module) -> list[nn.Parameter]:
     """Its parameters that may be the weights of products."""
-    tables = (private.own_parameters(part) for part in module.modules() if not isinstance(part, _NO_PRODUCTS))
     return [
-        x for table in tables for x in table.values() if x is not None and not nn.parameter.is_lazy(x) and x.ndim > 1
+        x
+        for part in module.modules()
+        for x in private.own_parameters(part).values()
+        if x is not None
+        and not (nn.parameter.is_lazy(x) or isinstance(part, nn.Embedding))
+        and x.ndim == 2 + is_experts(part)
     ]
 
 
@@ -133,8 +148,8 @@ def _is_stack(module: nn.Module) -> bool:
 
 def _may_fuse(module: nn.Module) -> bool:
     kind: Any = original_class(module)
-    if may_run_fused(module):
-        return True
+    if may_run_fused(module) or is_experts(module):
+        return not is_experts(module)
     if is_pretrained(module) or isinstance(module, (*_LISTS, *_COMPILED, nn.MultiheadAttention, nn.RNNBase)):
         return False
     is_changeable = not kind.__module__.startswith(("heedful.", "torch._dynamo", "torch.nn.utils", "torch.nn.parallel"))

@@ -1,10 +1,10 @@
-"""Importing this module lets Transformers accept `attn_implementation="heedful"`."""
+"""Importing this module lets Transformers accept `attn_implementation="heedful"`, and load packed weights."""
 
 import warnings
 
 from heedful._frameworks.transformers import release_refusal, wrap, wrap_continuous_batching
 
-__all__: list[str] = []
+__all__ = ["HeedfulConfig"]
 
 if _reason := release_refusal():
     warnings.warn(f'Transformers will refuse attn_implementation="heedful", because {_reason}', stacklevel=2)
@@ -13,6 +13,7 @@ else:
 
     from heedful.hf import _batching
     from heedful.hf._attend import attend
+    from heedful.hf._config import HeedfulConfig
     from heedful.hf._implementation import set_attention
     from heedful.hf._mask import describe_mask
 

@@ -164,7 +164,7 @@ def _attend(
     keys = len(key.rows) if is_paged else k.shape[2]
     if batch.q_bounds[-1] > query.shape[2] or batch.k_bounds[-1] > keys:
         return None
-    if not (_is_usual(mask, batch, query, keys) if isinstance(mask, Tensor) else own is None):
+    if not (_is_usual(mask, batch, query, keys) if type(mask) is Tensor else own is None):
         return None
 
     q = query[0].transpose(0, 1)
@@ -199,6 +199,6 @@ def attend(
     if out is not None:
         return out, None
     query, key, value = (x.gathered if type(x) is CachedRows else x for x in inputs)
-    if own is None and not isinstance(mask, Tensor):
+    if own is None and type(mask) is not Tensor:
         mask = batch.mask(query.shape[2], key.shape[2], query)
     return by_own_code(own, module, (query, key, value), mask, keywords)

@@ -125,6 +125,10 @@ class MaskRule:
         """A reentrant checkpoint does this to its arguments, and its repeat must find the same structure."""
         return self
 
+    def contiguous(self, *args: Any, **kwargs: Any) -> Any:
+        """`generate` does this to a mask that it has prepared."""
+        return self.dense().contiguous(*args, **kwargs) if args or kwargs or self._may_be_edited() else self
+
     def dim(self) -> int:
         return self.ndim
 

@@ -1,13 +1,12 @@
 """Which instruction multiplies each type on this processor. Plans read this; `instructions.py` emits them."""
 
-from typing import NamedTuple
-
 from heedful._cpu import target
 
 PRODUCTS = "float32", "bfloat16", "int8"
 ELEMENTS_PER_WORD = {"float32": 1, "bfloat16": 2, "int8": 4}
 PORTABLE = "portable"  # in LLVM's generic operations, which any processor runs
-ROTATED = 64  # int8 features are mixed in runs of this many, which spreads an outlier over all of them
+RUN = 64  # features. In int8, a row is padded to whole runs
+LEVELS = 127  # int8 values are from -LEVELS to LEVELS
 GROUP = 384  # features that are multiplied at a time. In int8, a token has one scale for each group
 
 
@@ -35,19 +34,14 @@ def product_for(dtype: str, processor: target.Target | None = None) -> str:
     return "bfloat16" if dtype == "bfloat16" and instruction_for(dtype, processor) != PORTABLE else "float32"
 
 
-class Int8Format(NamedTuple):
-    levels: int  # values are from -levels to levels
-    weight_offset: int  # added to each weight, for an instruction that takes one unsigned operand
-
-
-def int8_format() -> Int8Format:
-    return Int8Format(127, 128 if instruction_for("int8") in ("vpdpbusd", "vpmaddubsw") else 0)
+def weight_offset() -> int:
+    """What the int8 product wants added to each weight, for an instruction that takes one unsigned operand."""
+    return 128 if instruction_for("int8") in ("vpdpbusd", "vpmaddubsw") else 0
 
 
 def sums_pairs() -> bool:
     """Whether two neighbours' int8 products are added in 16 bits. With weights up to 255, that holds a sum of 128.
 
-    A token's scale then keeps its neighbours' sums within the levels too. And neighbours are not mixed with each other,
-    which would put an outlier into both.
+    A token's scale then keeps its neighbours' sums within the levels too.
     """
     return instruction_for("int8") == "vpmaddubsw"

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from heedful._cpu.compiler.language import I64, Builder, current_product, helper, inline, primitive
 from heedful._cpu.products.choice import GROUP, instruction_for
+from heedful._cpu.products.formats import INT4_RUN, INT8_RUN
 from heedful._cpu.products.product import elements_per_word, multiply_add
-from heedful._cpu.products.views import Rows
+from heedful._cpu.products.unpacking import RUN_WORDS, unpacked
+from heedful._cpu.products.views import Rows, Stored
 from heedful._cpu.runtime.jobs import BFLOAT16, FLOAT16, FLOAT32
 from heedful._cpu.simd.dtypes import element_bytes, read_vector
 from heedful._cpu.simd.memory import CACHE_LINE, Floats, prefetch
@@ -18,14 +20,6 @@ from heedful._cpu.target import LANES
 PIECE_ROWS = 32  # whose sums are finished together
 _BYTES_AHEAD = 4096
 _STEPS_AHEAD = 8  # for transposed weights
-
-
-class Stored(NamedTuple):
-    """Weights where they lie. Each row is dense."""
-
-    address: int
-    row_stride: int  # in bytes
-    dtype: int
 
 
 class Extent(NamedTuple):
@@ -69,30 +63,49 @@ def _store_four(target: Floats, a: Vec, b: Vec, c: Vec, d: Vec) -> None:
 
 
 @inline
+def _as(weights: Stored, offset: int, kind: int) -> Stored:
+    """From this many bytes on. With a constant for its dtype or format, the loops have no branch in them."""
+    return Stored(weights.address + offset, weights.row_stride, kind, weights.tables)
+
+
+@inline
+def _stride_words() -> int:
+    """That a tile takes of each row at a time."""
+    return RUN_WORDS if elements_per_word() == 4 else LANES
+
+
+@inline
+def _stride_bytes(weights: Stored) -> int:
+    return weights.kind if elements_per_word() == 4 else LANES * element_bytes(weights.kind)
+
+
+@inline
+def _vector(weights: Stored, address: int, word: int) -> Vec:
+    return unpacked(weights, address, word) if elements_per_word() == 4 else read_vector(address, weights.kind)
+
+
+@inline
 def _tile(sums: Floats, weights: Stored, x: Rows, extent: Extent, cursor: int, pace: int) -> None:
     """The number of tokens is a constant, so the compiler drops the work for the others.
 
     Each step prefetches the next `pace` bytes from `cursor` on.
     """
-    (first, stride, dtype), (rows, tokens, words) = weights, extent
+    first, stride, (rows, tokens, words) = weights.address, weights.row_stride, extent
     second, third = first + smaller(1, rows - 1) * stride, first + smaller(2, rows - 1) * stride
-    fourth, size = first + smaller(3, rows - 1) * stride, element_bytes(dtype)
-    lines = (4 * LANES * size + CACHE_LINE - 1) // CACHE_LINE
+    fourth, offset = first + smaller(3, rows - 1) * stride, 0
+    lines = (4 * _stride_bytes(weights) + CACHE_LINE - 1) // CACHE_LINE
     a = b = c = d = _Four(splat(0.0), splat(0.0), splat(0.0), splat(0.0))
-    for word in range(0, words, LANES):
-        prefetch(cursor)
-        if lines > 1:
-            prefetch(cursor + CACHE_LINE)
-        if lines > 2:
-            prefetch(cursor + 2 * CACHE_LINE)
-            prefetch(cursor + 3 * CACHE_LINE)
-        cursor += pace
-        at, offset = x.start + word, word * size
-        four = _Four(load(at, 0), load(at, x.stride), load(at, 2 * x.stride), load(at, 3 * x.stride))
-        a = _step(a, read_vector(first + offset, dtype), four)
-        b = _step(b, read_vector(second + offset, dtype), four)
-        c = _step(c, read_vector(third + offset, dtype), four)
-        d = _step(d, read_vector(fourth + offset, dtype), four)
+    for start in range(0, words, _stride_words()):
+        for line in range(lines):
+            prefetch(cursor + line * CACHE_LINE)
+        for word in range(0, _stride_words(), LANES):
+            at = x.start + (start + word)
+            four = _Four(load(at, 0), load(at, x.stride), load(at, 2 * x.stride), load(at, 3 * x.stride))
+            a = _step(a, _vector(weights, first + offset, word), four)
+            b = _step(b, _vector(weights, second + offset, word), four)
+            c = _step(c, _vector(weights, third + offset, word), four)
+            d = _step(d, _vector(weights, fourth + offset, word), four)
+        cursor, offset = cursor + pace, offset + _stride_bytes(weights)
     _store_four(sums, a.a, b.a, c.a, d.a)
     if tokens > 1:
         _store_four(sums + PIECE_ROWS, a.b, b.b, c.b, d.b)
@@ -105,14 +118,15 @@ def _tile(sums: Floats, weights: Stored, x: Rows, extent: Extent, cursor: int, p
 @inline
 def _piece(sums: Floats, weights: Stored, x: Rows, extent: Extent) -> None:
     """sums[group, token, row]. Prefetches keep an even pace through all the passes, so memory is never idle."""
-    (address, stride, dtype), (rows, tokens, words) = weights, extent
-    most, size = _tile_tokens(), element_bytes(dtype)
+    address, stride, (rows, tokens, words) = weights.address, weights.row_stride, extent
+    most, size = _tile_tokens(), _stride_bytes(weights)
     group_words, passes = GROUP // 4 if elements_per_word() == 4 else words, (tokens + most - 1) // most
-    pace = (4 * LANES * size + passes - 1) // passes
+    pace = (4 * size + passes - 1) // passes
     for row in range(0, rows, 4):
         cursor, target, word = address + row * stride + _BYTES_AHEAD + 4 * stride, sums + row, 0
         while word < words:
-            own, depth = Stored(address + row * stride + word * size, stride, dtype), smaller(words - word, group_words)
+            own = _as(weights, row * stride + word // _stride_words() * size, weights.kind)
+            depth = smaller(words - word, group_words)
             token = 0
             while token < tokens:
                 count, given = smaller(tokens - token, most), Rows(x.start + (token * x.stride + word), x.stride)
@@ -124,7 +138,11 @@ def _piece(sums: Floats, weights: Stored, x: Rows, extent: Extent) -> None:
                     _tile(target, own, given, Extent(rows - row, 3, depth), cursor, pace)
                 else:
                     _tile(target, own, given, Extent(rows - row, 4, depth), cursor, pace)
-                cursor, target, token = cursor + depth // LANES * pace, target + count * PIECE_ROWS, token + count
+                cursor, target, token = (
+                    cursor + depth // _stride_words() * pace,
+                    target + count * PIECE_ROWS,
+                    token + count,
+                )
             word += depth
 
 
@@ -150,24 +168,28 @@ def add_dots(out: Rows, weights: Stored, scales: Floats, x: Rows, extent: Extent
 
     `spare` has PIECE_ROWS floats for each token and group. In int8 the result has the tiled product's bits.
     """
-    stride = weights.row_stride
     for row in range(0, extent.rows, PIECE_ROWS):
-        address, piece = (
-            weights.address + row * stride,
+        offset, piece = (
+            row * weights.row_stride,
             Extent(smaller(extent.rows - row, PIECE_ROWS), extent.tokens, extent.words),
         )
-        if elements_per_word() > 1 or weights.dtype == FLOAT32:  # as constants, for loops with no branch in them
-            _piece(spare, Stored(address, stride, FLOAT32), x, piece)
-        elif weights.dtype == BFLOAT16:
-            _piece(spare, Stored(address, stride, BFLOAT16), x, piece)
+        if elements_per_word() == 4:
+            if weights.kind == INT4_RUN:
+                _piece(spare, _as(weights, offset, INT4_RUN), x, piece)
+            else:
+                _piece(spare, _as(weights, offset, INT8_RUN), x, piece)
+        elif elements_per_word() == 2 or weights.kind == FLOAT32:
+            _piece(spare, _as(weights, offset, FLOAT32), x, piece)
+        elif weights.kind == BFLOAT16:
+            _piece(spare, _as(weights, offset, BFLOAT16), x, piece)
         else:
-            _piece(spare, Stored(address, stride, FLOAT16), x, piece)
+            _piece(spare, _as(weights, offset, FLOAT16), x, piece)
         _add_sums(Rows(out.start + row, out.stride), spare, x, scales + row, piece)
 
 
 @inline
 def _add_four_rows(out: Floats, weights: Stored, x: Floats, count: int, prefetches: bool) -> None:
-    (start, stride, dtype), factors = weights, _Four(splat(x[0]), splat(x[1]), splat(x[2]), splat(x[3]))
+    (start, stride, dtype, _), factors = weights, _Four(splat(x[0]), splat(x[1]), splat(x[2]), splat(x[3]))
     for column in range(0, count, LANES):
         at = start + column * element_bytes(dtype)
         if prefetches:
@@ -185,7 +207,7 @@ def _add_four_rows(out: Floats, weights: Stored, x: Floats, count: int, prefetch
 @inline
 def _add_rows(out: Rows, weights: Stored, x: Rows, extent: Extent) -> None:
     for step in range(0, extent.words, 4):
-        four = Stored(weights.address + step * weights.row_stride, weights.row_stride, weights.dtype)
+        four = _as(weights, step * weights.row_stride, weights.kind)
         _add_four_rows(out.start, four, x.start + step, extent.rows, True)
         for token in range(1, extent.tokens):
             _add_four_rows(
@@ -196,10 +218,9 @@ def _add_rows(out: Rows, weights: Stored, x: Rows, extent: Extent) -> None:
 @helper
 def add_weighted_rows(out: Rows, weights: Stored, x: Rows, extent: Extent) -> None:
     """The same for weights that are stored as (inputs, outputs). x is float32, and the outputs fill whole vectors."""
-    address, stride, dtype = weights
-    if dtype == FLOAT32:
-        _add_rows(out, Stored(address, stride, FLOAT32), x, extent)
-    elif dtype == BFLOAT16:
-        _add_rows(out, Stored(address, stride, BFLOAT16), x, extent)
+    if weights.kind == FLOAT32:
+        _add_rows(out, _as(weights, 0, FLOAT32), x, extent)
+    elif weights.kind == BFLOAT16:
+        _add_rows(out, _as(weights, 0, BFLOAT16), x, extent)
     else:
-        _add_rows(out, Stored(address, stride, FLOAT16), x, extent)
+        _add_rows(out, _as(weights, 0, FLOAT16), x, extent)

@@ -1,10 +1,15 @@
-"""Packing float32 into a product's words: down a panel's rows, for the tiles; or along one token's, for `matvec`."""
+"""Packing float32 into a product's words: down a panel's rows, for the tiles; or along one token's, for `matvec`.
+
+For int8, features are first *mixed*. In each two runs, the 64 even features go through a Hadamard transform, and so do
+the odd ones. Neighbours stay apart, since some processors add their products in 16 bits. A last run that is alone has
+transforms of 32, and is multiplied by the root of 2. So mixing twice multiplies any feature by 64.
+"""
 
 from typing import Any
 
 from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import I8, I16, I32, Builder, current_product, helper, inline, intrinsic, primitive
-from heedful._cpu.products.choice import GROUP, ROTATED, instruction_for, int8_format, sums_pairs
+from heedful._cpu.products.choice import GROUP, LEVELS, RUN, instruction_for, sums_pairs, weight_offset
 from heedful._cpu.products.instructions import PAIRS
 from heedful._cpu.products.product import INT8_HEADER, multiply_add
 from heedful._cpu.products.views import Rows
@@ -32,9 +37,11 @@ from heedful._cpu.simd.vectors import (
 )
 from heedful._cpu.target import LANES, PANEL
 
-_LEVELS, _WEIGHT_OFFSET = int8_format()
+_WEIGHT_OFFSET = weight_offset()
+_MIXED = 2 * RUN
+_ROOT_OF_2 = 2**0.5
 _SUMS_PAIRS = sums_pairs()
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LEAST_NORMAL = 1e-35
 
 
@@ -74,12 +81,12 @@ def pack_pairs(target: Rows, source: Rows, rows: int, columns: int) -> None:
 
 
 @inline
-def _butterflies(target: Rows, source: Rows, mixes_neighbours: bool) -> tuple[Vec, Vec]:
-    """A Hadamard transform of eight rows of one vector. Return its first, and its largest magnitudes."""
+def _butterflies(target: Rows, source: Rows, has_first_level: bool) -> tuple[Vec, Vec]:
+    """A Hadamard transform of eight rows of one vector, or two of four. Return its first, and its largest magnitudes."""
     (start, step), (out, out_step) = source, target
     a, b, c, d = load(start, 0), load(start, step), load(start, 2 * step), load(start, 3 * step)
     e, f, g, h = load(start, 4 * step), load(start, 5 * step), load(start, 6 * step), load(start, 7 * step)
-    if mixes_neighbours:
+    if has_first_level:
         a, b, c, d, e, f, g, h = a + b, a - b, c + d, c - d, e + f, e - f, g + h, g - h
     a, b, c, d, e, f, g, h = a + c, b + d, a - c, b - d, e + g, f + h, e - g, f - h
     # The larger of |x + y| and |x - y| is |x| + |y|.
@@ -99,50 +106,53 @@ def _butterflies(target: Rows, source: Rows, mixes_neighbours: bool) -> tuple[Ve
 
 
 @inline
-def _largest_of_pairs(run: Floats) -> Vec:
-    """Among its rows, and the sums of rows 0 and 1, 2 and 3, and so on."""
+def _largest_of_pairs(vectors: Floats, count: int) -> Vec:
+    """Among them, and the sums of the first two, the next two, and so on."""
     largest = splat(0.0)
-    for row in range(0, ROTATED, 2):
-        a, b = load(run, row * LANES), load(run, (row + 1) * LANES)
+    for row in range(0, count, 2):
+        a, b = load(vectors, row * LANES), load(vectors, (row + 1) * LANES)
         largest = maximum(maximum(maximum(absolute(a), absolute(b)), absolute(a + b)), largest)
     return largest
 
 
 @inline
-def _rotate(target: Floats, source: Floats, rows: int) -> Vec:
-    """One vector's lanes of a panel, into consecutive vectors. Return their largest magnitudes, or NaN."""
+def mix(target: Floats, source: Rows, rows: int, factors: Floats, sums_pairs: bool) -> Vec:
+    """Rows of one vector, times their factors unless those are null. Return the lanes' largest magnitudes, or NaN."""
     largest = check = splat(0.0)
-    for first in range(0, rows, ROTATED):
-        run, given = target + first * LANES, Rows(source + first * PANEL, PANEL)
-        if first + ROTATED > rows:
-            for row in range(ROTATED):
-                store(run, row * LANES, load(given.start, row * PANEL) if first + row < rows else splat(0.0))
-            given = Rows(run, LANES)
-        for row in range(0, ROTATED, 8):
-            eight = Rows(given.start + row * given.stride, given.stride)
-            _butterflies(Rows(run + row * LANES, LANES), eight, not _SUMS_PAIRS)
-        for row in range(8):
-            apart = Rows(run + row * LANES, 8 * LANES)
-            total, own_largest = _butterflies(apart, apart, True)
-            check = fma(total, splat(0.0), check)
-            if not _SUMS_PAIRS:
-                largest = maximum(own_largest, largest)
-        if _SUMS_PAIRS:
-            largest = maximum(_largest_of_pairs(run), largest)
+    for first in range(0, rows, _MIXED):
+        own, given = target + first * LANES, Rows(source.start + first * source.stride, source.stride)
+        size = _MIXED if first + RUN < rows else RUN
+        if first + _MIXED > rows or address_of(factors):
+            for row in range(size):
+                x = load(given.start, row * given.stride) if first + row < rows else splat(0.0)
+                x = x * splat(factors[first + row]) if address_of(factors) else x
+                store(own, row * LANES, x * splat(_ROOT_OF_2) if size == RUN else x)
+            given = Rows(own, LANES)
+        for index in range(size // 8):
+            start = index // 2 * 16 + index % 2
+            _butterflies(
+                Rows(own + start * LANES, 2 * LANES), Rows(given.start + start * given.stride, 2 * given.stride), True
+            )
+        for index in range(size // 8):
+            apart = Rows(own + index * LANES, size // 8 * LANES)
+            total, own_largest = _butterflies(apart, apart, size == _MIXED)
+            largest, check = maximum(own_largest, largest), fma(total, splat(0.0), check)
+        if sums_pairs:
+            largest = maximum(_largest_of_pairs(own, size), largest)
     return fma(largest, splat(0.0), check) + largest
 
 
 @helper
-def pack_quads(target: Floats, source: Floats, rows: int, columns: int, spare: Floats) -> None:
-    """Rotate a panel's rows, padded with zeros to whole runs, and round them with one scale for each lane.
+def pack_quads(target: Floats, source: Floats, rows: int, columns: int, factors: Floats, spare: Floats) -> None:
+    """Mix a panel's rows, padded with zeros to whole runs, and round them with one scale for each lane.
 
     A lane with NaN or an infinity gets NaN for its scale. `spare` has room for a vector for each padded row.
     """
-    padded, offsets = rows + -rows % ROTATED, from_bits(splat_word(_WEIGHT_OFFSET * 0x01010101))
-    rounder, byte = splat(_ROUNDER), splat_word(0xFF)
+    padded, offsets = rows + -rows % RUN, from_bits(splat_word(_WEIGHT_OFFSET * 0x01010101))
+    rounder, byte = splat(ROUNDER), splat_word(0xFF)
     for lane in range(0, columns, LANES):
-        largest = _rotate(spare, source + lane, rows)
-        inverse, excess = splat(_LEVELS) / maximum(largest, splat(_LEAST_NORMAL)), splat(0.0)
+        largest = mix(spare, Rows(source + lane, PANEL), rows, factors, _SUMS_PAIRS)
+        inverse, excess = splat(LEVELS) / maximum(largest, splat(_LEAST_NORMAL)), splat(0.0)
         for row in range(0, padded, 4):
             four = spare + row * LANES
             a, b = bits_of(fma(load(four, 0), inverse, rounder)), bits_of(fma(load(four, LANES), inverse, rounder))
@@ -154,13 +164,13 @@ def pack_quads(target: Floats, source: Floats, rows: int, columns: int, spare: F
             store(target, (INT8_HEADER + row // 4) * PANEL + lane, words)
             if _WEIGHT_OFFSET:
                 excess = multiply_add(offsets, words, excess)
-        store(target, lane, largest * splat(1 / _LEVELS))
+        store(target, lane, largest * splat(1 / LEVELS))
         store(target, PANEL + lane, from_bits(splat_word(0) - bits_of(excess)))
 
 
 @primitive
 def _butterflies_in_lanes(b: Builder, x: Vec) -> Vec:
-    for size in (1 << level for level in range(1 if _SUMS_PAIRS else 0, LANES.bit_length() - 1)):
+    for size in (1 << level for level in range(1, LANES.bit_length() - 1)):
         partners = b.shuffle_vector(x, x, WORDS([lane ^ size for lane in range(LANES)]))
         x = emit_fma(b, x, FLOATS([-1.0 if lane & size else 1.0 for lane in range(LANES)]), partners)
     return x
@@ -172,19 +182,21 @@ def _neighbours(b: Builder, x: Vec) -> Vec:
 
 
 @primitive
-def _store_low_bytes(b: Builder, address: int, x: Vec) -> None:
+def store_low_bytes(b: Builder, address: int, x: Vec) -> None:
     low = b.trunc(b.bitcast(x, WORDS), ir.VectorType(I8, LANES))
     b.store(low, b.inttoptr(address, low.type.as_pointer()), align=1)
 
 
 @inline
-def _rotate_along(target: Floats, source: Floats, count: int) -> Vec:
-    """As `_rotate`, for one token's features, and with the same additions."""
+def mix_along(target: Floats, source: Floats, count: int, factors: Floats) -> Vec:
+    """As `mix`, for one token's features in whole runs, and with the same additions."""
+    paired = count - count % _MIXED
     for index in range(0, count, LANES):
-        store(target, index, _butterflies_in_lanes(load(source, index)))
+        x = load(source, index) * load(factors, index) if address_of(factors) else load(source, index)
+        store(target, index, _butterflies_in_lanes(x if index < paired else x * splat(_ROOT_OF_2)))
     size = LANES
-    while size < ROTATED:
-        for pair in range(0, count // 2, LANES):
+    while size < _MIXED:
+        for pair in range(0, (count if size < RUN else paired) // 2, LANES):
             index = pair + (pair & -size)
             a, b = load(target, index), load(target, index + size)
             store(target, index, a + b)
@@ -199,16 +211,16 @@ def _rotate_along(target: Floats, source: Floats, count: int) -> Vec:
 
 
 @helper
-def pack_quads_along(target: Floats, source: Floats, count: int, spare: Floats) -> None:
+def pack_quads_along(target: Floats, source: Floats, count: int, factors: Floats, spare: Floats) -> None:
     """One token's features, in whole runs. After their words come each group's scale, and the start of its sums."""
     header = target + count // 4
     for first in range(0, count, GROUP):
         size = smaller(count - first, GROUP)
-        largest = _rotate_along(spare, source + first, size)
-        inverse, total = splat(_LEVELS) / maximum(largest, splat(_LEAST_NORMAL)), splat(0.0)
+        largest = mix_along(spare, source + first, size, factors + first if address_of(factors) else factors)
+        inverse, total = splat(LEVELS) / maximum(largest, splat(_LEAST_NORMAL)), splat(0.0)
         for index in range(0, size, LANES):
-            rounded = fma(load(spare, index), inverse, splat(_ROUNDER))
-            _store_low_bytes(address_of(target) + first + index, rounded)
-            total = total + (rounded - splat(_ROUNDER))
-        header[0], header[1] = first_lane(largest * splat(1 / _LEVELS)), lane_sum(total * splat(-_WEIGHT_OFFSET))
+            rounded = fma(load(spare, index), inverse, splat(ROUNDER))
+            store_low_bytes(address_of(target) + first + index, rounded)
+            total = total + (rounded - splat(ROUNDER))
+        header[0], header[1] = first_lane(largest * splat(1 / LEVELS)), lane_sum(total * splat(-_WEIGHT_OFFSET))
         header = header + 2

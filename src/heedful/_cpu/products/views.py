@@ -22,6 +22,15 @@ class Rows(NamedTuple):
     stride: int
 
 
+class Stored(NamedTuple):
+    """Weights where they lie, each row of them dense. Here strides count bytes."""
+
+    address: int
+    row_stride: int
+    kind: int  # their dtype's code; or, if they are packed, the bytes in a run of their format
+    tables: int  # the address of int4's
+
+
 class Factors(NamedTuple):
     """For a product's sums; each `Product` says how it applies them."""
 

@@ -185,6 +185,44 @@ def version_of(tensor: Tensor) -> Any:
     return tensor._version if _HAS_VERSION else object()
 
 
+# Storages that are marked copy-on-write. Without any of these, no weight can be watched, and so none gets a packed copy.
+_MISSING_BEFORE = len(MISSING)
+is_marked = _find("_C._is_cow_tensor", _always(False))
+_lazy_clone, _use_count = _find("_lazy_clone", None), _find("_C._storage_Use_Count", None)
+_data_address = _find("_C._data_address", None)  # of its storage
+CAN_MARK = len(MISSING) == _MISSING_BEFORE
+_swap_memory = _find("UntypedStorage._swap_data_ptr_", None)
+
+
+def address_to_read(tensor: Tensor) -> int:
+    """Unlike `data_ptr`, it leaves the mark."""
+    if not is_marked(tensor):
+        return tensor.data_ptr()
+    return _data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def mark(tensor: Tensor) -> bool:
+    """Whether its memory takes the mark."""
+    try:
+        _lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def has_other_tensors(storage: Any) -> bool:
+    """Than one. Its Python object counts too."""
+    return _use_count(storage._cdata) > 2
+
+
+def swap_memory(tensor: Tensor, other: Any) -> None:
+    """Give it that storage's memory: for all that view its own, in a release that can."""
+    if _swap_memory is None:
+        tensor.data = tensor.new_empty(0).set_(other, tensor.storage_offset(), tensor.shape, tensor.stride())
+    else:
+        _swap_memory(tensor.untyped_storage(), other)
+
+
 def address_of_record(value: Any) -> int:
     """Of the C++ object behind a tensor or a storage."""
     return getattr(value, "_cdata", 0)
@@ -240,7 +278,6 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
 
 
 # Modules. Their own tables are read only by `accelerate`, which leaves a model as it was if it fails.
-LOAD_OWN_STATE = "_load_from_state_dict"
 NAMES_OF_A_CALL = "_call_impl", "_wrapped_call_impl", "_compiled_call_impl"
 _HAS_GLOBAL_HOOKS = _has(
     *[f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]

@@ -45,7 +45,7 @@ def _is_allocated(array: Tensor) -> bool:
     if offset := array.storage_offset():
         size += int(offset) * array.itemsize
     storage = array.untyped_storage()
-    return size <= storage.nbytes() and storage.data_ptr() != 0
+    return size <= storage.nbytes() and (private.is_marked(array) or storage.data_ptr() != 0)
 
 
 def is_cpu_memory(array: Any) -> bool:

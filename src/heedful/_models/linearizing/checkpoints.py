@@ -13,8 +13,9 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
 from heedful._frameworks.transformers import wrap
-from heedful._models.linearizing import config_files, linearized
-from heedful._models.linearizing.config_files import RECORD
+from heedful._models import config_files
+from heedful._models.config_files import RECORD
+from heedful._models.linearizing import linearized
 from heedful._models.patches import all_or_nothing
 
 Stock = Callable[..., Any]
@@ -57,7 +58,7 @@ def _save_pretrained(stock: Stock, model: Any, *arguments: Any, **options: Any) 
 def _to_json_file(stock: Stock, config: Any, json_file_path: Any, *arguments: Any, **options: Any) -> None:
     stock(config, json_file_path, *arguments, **options)
     if getattr(config, RECORD, None):
-        config_files.lock(Path(json_file_path))
+        config_files.lock(Path(json_file_path), config_files.LINEARIZED)
 
 
 def _post_init(stock: Stock, model: Any) -> None:

@@ -15,7 +15,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, EncoderDecod
 from heedful._core.checks import check_sizes
 from heedful._frameworks.torch.private import tree_map
 from heedful._frameworks.transformers import implementation_of, t5_buckets
-from heedful._models.linearizing.config_files import RECORD
+from heedful._models.config_files import RECORD
 from heedful._models.linearizing.near_and_far import Keys, Past, Rule, attend_both_ways, attend_causally
 from heedful._models.patches import Changes, all_or_nothing, original_class, patches_of
 from heedful._models.recording.lengths import THREAD, is_recording

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -75,6 +75,15 @@ def _stand_in_maker(kind: type) -> tuple[Callable[[type, int], Any], bool]:
     return pickles.resolved("transformers.stand_ins:maker_for")(kind)
 
 
+def _rebuilt(described: Any, leaf: Callable[[Any, int], Any]) -> list[Any]:
+    def value(kind: Any, inside: Any) -> Any:
+        if kind is Typed or isinstance(kind, Foreign):
+            return leaf(kind, inside)
+        return kind(_rebuilt(inside, leaf)) if kind in (tuple, list) else inside
+
+    return [value(*each) for each in described]
+
+
 class Arguments:
     """The first is the input: a tensor whose first two axes are the batch and the tokens, in either order."""
 
@@ -138,12 +147,6 @@ class Arguments:
 
     def rebuilt(self, leaf: Callable[[Any, int], Any]) -> tuple[list[Any], dict[str, Any]]:
         """With `leaf(Typed or its Foreign, its place)` for each of the leaves."""
-
-        def values(described: Any) -> Iterator[Any]:
-            for kind, inside in described:
-                is_leaf = kind is Typed or isinstance(kind, Foreign)
-                yield leaf(kind, inside) if is_leaf else kind(values(inside)) if kind in (tuple, list) else inside
-
-        found = list(values(self.skeleton))
+        found = _rebuilt(self.skeleton, leaf)
         count = len(found) - len(self.keywords)
         return found[:count], dict(zip(self.keywords, found[count:], strict=True))

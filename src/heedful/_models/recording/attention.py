@@ -1,6 +1,7 @@
 """Recording attention: a call of SDPA, or two products with a softmax between them."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,9 @@ class Sight(NamedTuple):
     is_causal: bool = False  # counted from the first key
     frees_lone_query: bool = False  # then it sees all keys all the same, as in Transformers
     averages_if_blind: bool = False  # a query that its masks leave no key takes the mean of all values
+    zeroes_if_blind: bool = False  # it gets zeros, even under a mask that is added, as in heedful's own attention
     finds_padding: bool = False  # a bias for the keys is worth reading, to see whether it only hides some
+    sinks: Side | None = None  # for each head, one more logit in the softmax
 
 
 class Attended(NamedTuple):
@@ -102,7 +105,7 @@ def attend(q: Symbol, k: Symbol, v: Symbol, scale: Any, softcap: Any, sight: Sig
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     spec = Attention(f"attention{len(recorder.attentions)}", *sizes, scale, softcap and float(softcap), kind)
     places = tuple(term.argument for term in sight.terms)
-    shared_as = None if None in places else (places, *sight[1:])
+    shared_as = None if None in places or sight.sinks else (places, *sight[1:])
     recorder.attentions.append(Attended(spec, sight, shared_as=shared_as, **more, **fields))
     out = new_row(ATTENTION, (1, spec.heads, 1, spec.value_dim), q.row.axes, [queries, *operands], spec)
     return of_row(out, recorder.autocast or v.dtype)
@@ -135,6 +138,9 @@ class Scores(NamedTuple):
     terms: tuple[Symbol, ...] = ()
     is_closed: bool = False  # no further term may come
     are_weights: bool = False  # the softmax has been taken
+    sinks: Symbol | None = None  # then they are one more column, until the weights are cut off from it
+    is_shifted: bool = False  # by each row's largest, so only a softmax may follow
+    is_largest: bool = False  # it is each row's largest, which may only be subtracted from that row
 
 
 def _by_heads(x: Symbol, leading: Any) -> Symbol:
@@ -157,12 +163,13 @@ def multiply(left: Symbol, right: Symbol) -> Symbol | None:
         k = THREAD.recorder.call(Tensor.transpose, (_by_heads(right, leading), -1, -2))
         dtype = THREAD.recorder.autocast or left.dtype
         return symbol((*left.shape[:-1], right.shape[-1]), dtype, scores=Scores(_by_heads(left, leading), k))
-    if not scores.are_weights:
+    if not scores.are_weights or not primes_in(left.shape[-1]):
         raise Unrecordable("has an attention without a softmax")
     q, k, v = scores.q, scores.k, _by_heads(right, leading)
     q = of_row(q.row, v.dtype)  # the scores may have been computed in float32
     k = k if k.side else of_row(k.row, v.dtype)
-    out = attend(q, k, v, scores.scale, scores.softcap, Sight(tuple(term.side for term in scores.terms)))
+    sinks = None if scores.sinks is None else scores.sinks.side
+    out = attend(q, k, v, scores.scale, scores.softcap, Sight(tuple(term.side for term in scores.terms), sinks=sinks))
     return of_row(out.row.reshaped([*leading, TOKENS, -1]), out.dtype)
 
 
@@ -201,8 +208,10 @@ def _changed(x: Symbol, name: str, *args: Any, **kwargs: Any) -> Scores:
     if scores.are_weights or len(others) != len(args) - 1:
         raise Unrecordable("uses attention's weights")
     sides = [_by_heads(arg, x.shape[:-2]) if type(arg) is Symbol and arg.side and arg.ndim else None for arg in others]
-    if name == "_softmax" and others[0] % x.ndim == x.ndim - 1:
+    if name == "_softmax" and others[0] % x.ndim == x.ndim - 1 and not scores.is_largest:
         return scores._replace(are_weights=True)
+    if scores.sinks is not None or scores.is_shifted or scores.is_largest:
+        raise Unrecordable("changes attention's scores in a way that the kernels cannot")
     if name == "mul" or (name == "div" and args[0] is x and not kwargs):
         return _scaled(scores, _number(others[0]) if name == "mul" else 1 / _number(others[0]))
     if name == "tanh" and not (scores.terms or scores.softcap):
@@ -216,8 +225,36 @@ def _changed(x: Symbol, name: str, *args: Any, **kwargs: Any) -> Scores:
     raise Unrecordable("changes attention's scores in a way that the kernels cannot")
 
 
+class _Largest(NamedTuple):
+    values: Symbol
+    indices: None = None
+
+
+def largest_score(x: Symbol, dim: Any = None, keepdim: bool = False) -> _Largest:
+    if not keepdim or dim not in (-1, x.ndim - 1) or x.scores.are_weights or x.scores.is_largest:
+        raise Unrecordable("uses attention's scores")
+    return _Largest(symbol((*x.shape[:-1], 1), x.dtype, scores=x.scores._replace(is_largest=True)))
+
+
+def _with_sinks(parts: Any, dim: int = 0) -> Symbol:
+    x, column = parts[0], parts[-1]
+    is_last = len(parts) == 2 and x.scores and x.ndim == 4 and dim in (-1, 3) and column.shape == (*x.shape[:3], 1)
+    if not (is_last and column.side and x.scores.sinks is None and not any(x.scores[-2:]) and not x.scores.are_weights):
+        raise Unrecordable("joins attention's scores with something other than sinks")
+    return symbol((*x.shape[:3], x.shape[3] + 1), x.dtype, scores=x.scores._replace(sinks=column))
+
+
 def on_scores(name: str, *args: Any, **kwargs: Any) -> Symbol:
+    if name == "cat":
+        return _with_sinks(*args, **kwargs)
     x = next(arg for arg in args if type(arg) is Symbol and arg.scores)
+    largest = getattr(args[-1], "scores", None)
+    is_own_largest = largest and largest.is_largest and all(map(operator.is_, largest[:-1], x.scores))
+    if name == "sub" and is_own_largest and not (x.scores.is_largest or kwargs):  # which a softmax does not notice
+        return symbol(x.shape, x.dtype, scores=x.scores._replace(is_shifted=True))
+    is_of_weights = x.scores.are_weights and x.scores.sinks is not None and not primes_in(x.shape[-1])
+    if name == "slice" and is_of_weights and args[1:4] in ((3, 0, -1), (3, None, -1)) and args[4:] in ((), (1,)):
+        return symbol((*x.shape[:3], x.shape[3] - 1), x.dtype, scores=x.scores)
     if name in ("clone", "alias", "detach"):
         return symbol(x.shape, x.dtype, scores=x.scores)
     if name in ("view", "_unsafe_view"):

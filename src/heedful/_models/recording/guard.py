@@ -67,7 +67,9 @@ class _Watched:
         return list(map(operator.getitem, self._holders, self._keys))
 
     def _current_places(self) -> list[Any]:
-        return [(id(x.untyped_storage()), x.data_ptr(), x.dtype, x.shape, x.stride()) for x in self.weights()]
+        return [
+            (id(x.untyped_storage()), private.address_to_read(x), x.dtype, x.shape, x.stride()) for x in self.weights()
+        ]
 
     def _current_members(self) -> list[Any]:
         return gc.get_referents(*self._containers) + self._reads.values_of_variables()

@@ -172,6 +172,8 @@ POINTWISE: dict[str, Callable[..., Row]] = {name: functools.partial(apply, name)
     "gt": lambda x, y: apply("lt", y, x),
     "ge": lambda x, y: apply("le", y, x),
     "ne": lambda x, y: 1 - apply("eq", x, y),
+    "bitwise_not": lambda x: 1 - x,  # of truths, since no integer gets here
+    "logical_not": lambda x: apply("eq", x, 0.0),
     "where": functools.partial(apply, "where"),
     "masked_fill": lambda x, mask, value: apply("where", mask, value, x),
     "maximum": functools.partial(apply, "max"),

@@ -30,7 +30,17 @@ from heedful._models.transformers.stock import other_attention_of
 from heedful._ops.transformer.cpu.loops import Irregular
 from heedful._ops.transformer.cpu.passes import Manner
 from heedful._ops.transformer.cpu.stack import planned
-from heedful._ops.transformer.spec import CONVOLUTION, DELTA_RULE, ENTRIES, GIVEN_KEYS, PRODUCT, ROWS, Layer, finished
+from heedful._ops.transformer.spec import (
+    CONVOLUTION,
+    DELTA_RULE,
+    ENTRIES,
+    EXPERTS,
+    GIVEN_KEYS,
+    PRODUCT,
+    ROWS,
+    Layer,
+    finished,
+)
 
 _PLUMBING = "heedful.", "torch.", "contextlib"
 _MINOR_SHARE = 0.1  # of the weights, which may be rounded to the others' dtype, as float32 adapters are
@@ -120,7 +130,8 @@ class _Results:
 
 def _arrays_in(layer: Layer) -> set[Any]:
     details = [node.detail for node in layer.nodes if node.detail]
-    return {name for detail in details for name in ((detail,) if isinstance(detail, str) else detail)}
+    names = {name for detail in details for name in ((detail,) if isinstance(detail, str) else detail)}
+    return names.union(*(_arrays_in(experts.layer) for experts in layer.details(EXPERTS)))
 
 
 def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
@@ -137,19 +148,27 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
     counts, used = recorder.weights_by_dtype, _arrays_in(layer)
     major = [dtype for dtype, count in counts.items() if count > _MINOR_SHARE * sum(counts.values())]
     dtype = major[0] if len(major) == 1 else torch.float32
-    product = "int8" if recorder.is_int8 else product_for(arrays.DTYPE_NAMES[dtype])
+    product = (
+        "int8"
+        if any(array.part and name in used for array, name in recorder.arrays.items())
+        else product_for(arrays.DTYPE_NAMES[dtype])
+    )
     if any(spec.state and spec.state not in recorder.states for spec in layer.details(DELTA_RULE)):
         raise Unrecordable("asks for a state that it does not keep")
     own = [each for each in recorder.attentions if each.spec.keys != GIVEN_KEYS]
     is_recurrent = layer.details(CONVOLUTION) or layer.details(DELTA_RULE)
     try:
-        planned(layer, Manner(product, is_few=False, is_shared=False))
+        for each in layer, *(experts.layer for experts in layer.details(EXPERTS)):
+            planned(each, Manner(product, is_few=False, is_shared=False))
     except Irregular:
         raise Unrecordable("reorders its features in no regular way") from None
     rows = {name: rows for name, rows in recorder.rows.items() if name in used}
     places = [(each.side.argument, each.dims) for each in rows.values()]
     shared = [(each.shared_as, each.spec, not (each.given or each.in_python)) for each in recorder.attentions]
-    own_arrays = [*(array[2:] for array in recorder.arrays), *(output.type for output in results.outputs.values())]
+    own_arrays = [
+        *((len(array.strides), array.dtype) for array in recorder.arrays),
+        *(output.type for output in results.outputs.values()),
+    ]
     keeps = keeps_padding(recorder.parts[0])
     is_shareable = len(shared) < 2 and all(place for place, _ in places) and all(map(all, shared))
     return fields | {
@@ -207,13 +226,15 @@ def _recorded(recorder: Recorder, function: Callable[..., Any], module: nn.Modul
     return Recording(guard, recorder.conditions, recorder.finders, owners=owners, **fields)
 
 
-def record(function: Callable[..., Any], module: nn.Module, arguments: Arguments, is_int8: bool) -> Recording | None:
+def record(
+    function: Callable[..., Any], module: nn.Module, arguments: Arguments, may_use_copies: bool
+) -> Recording | None:
     """Of `function(module, ...)`. None if the tokens lie along the input's other axis."""
     device, has_gradients, found = arguments.device.type, torch.is_grad_enabled(), list[Any]()
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
     def work() -> None:
-        recorder = THREAD.recorder = Recorder(module, arguments, autocast, is_int8)
+        recorder = THREAD.recorder = Recorder(module, arguments, autocast, may_use_copies)
         try:
             with torch.set_grad_enabled(has_gradients), torch.autocast(device, autocast, autocast is not None):
                 recording = _recorded(recorder, function, module, arguments)

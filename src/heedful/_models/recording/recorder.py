@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from heedful._cpu.products.formats import Format
 from heedful._frameworks.torch import arrays, private
-from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._frameworks.transformers import is_idle_hook
-from heedful._models.recording import attention, sides
+from heedful._models.recording import attention, experts, sides
 from heedful._models.recording.arguments import Arguments, Untouchable
 from heedful._models.recording.lengths import BATCH, TOKENS, Length, Unrecordable, length_for, shape_for
 from heedful._models.recording.rows import Axes, NotRows, Row, new_row
@@ -21,23 +21,25 @@ from heedful._models.recording.sides import EXAMPLES, Repeatable, Scope, Side, l
 from heedful._models.recording.symbols import FLOATS, Symbol, View, of_row, symbol
 from heedful._models.recording.watch import Watch
 from heedful._models.weights import linears
-from heedful._models.weights.int8 import is_conv1d, wants_int8
+from heedful._models.weights.copies import copy_of
+from heedful._models.weights.kinds import is_transposed
+from heedful._models.weights.matrices import PART_DTYPES
+from heedful._models.weights.tensors import PackedWeight
 from heedful._ops.transformer.spec import Graph, Weights, cells_of
 
 _FACTS = "dtype device ndim dim layout is_cpu is_cuda is_meta is_nested is_sparse is_quantized is_floating_point"
 _FACTS += " is_complex element_size itemsize requires_grad"
 _MATRIX_PRODUCTS = "matmul", "__matmul__", "bmm"
-_NARROW = 64  # an adapter that came after `quantize` is so narrow, and is quantised with its layer
 
 
 class Array(NamedTuple):
-    """Where the kernels find a view of a weight, or of its int8 copy."""
+    """Where the kernels find a view of a weight, or a part of the weight in its packed form."""
 
     weight: int
-    offset: int  # from the weight's start: in elements, or for the copy in rows
-    strides: tuple[int, ...]
+    offset: int  # from the weight's start: in elements, or for a part in rows
+    strides: tuple[int, ...]  # of a part, only their number counts
     dtype: str
-    of_copy: str | None = None  # "values" or "scales"
+    part: str | None = None
 
 
 class SideRows(NamedTuple):
@@ -49,6 +51,10 @@ class SideRows(NamedTuple):
 def name_of(function: Any) -> str:
     name = getattr(function, "__name__", str(function))
     return function.__self__.__name__ if name == "__get__" else name
+
+
+def _is_all_of(weight: Tensor, view: Tensor) -> bool:
+    return (view.shape, view.stride(), view.dtype) == (weight.shape, weight.stride(), weight.dtype)
 
 
 class Sizes(dict[int, int]):
@@ -63,9 +69,13 @@ class Sizes(dict[int, int]):
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, module: nn.Module, arguments: Arguments, autocast: torch.dtype | None, is_int8: bool) -> None:
+    def __init__(
+        self, module: nn.Module, arguments: Arguments, autocast: torch.dtype | None, may_use_copies: bool
+    ) -> None:
         super().__init__()
-        self.arguments, self.device, self.autocast, self.is_int8 = arguments, arguments.device, autocast, is_int8
+        self.arguments, self.device, self.autocast = arguments, arguments.device, autocast
+        self._may_use_copies = may_use_copies
+        self.expert_counts: set[int] = set()
         self.dtypes = arguments.types[0].dtype, autocast
         self.watch, self.graph, self.parts = Watch(module), Graph(), list(module.modules())
         self.weights: list[Tensor] = []
@@ -119,6 +129,7 @@ class Recorder(TorchFunctionMode):
     # For the operators
 
     on_scores = staticmethod(attention.on_scores)
+    CHOOSING = experts.CHOOSING
 
     def symbol_for(self, value: Any) -> Any:
         """A real tensor is a weight."""
@@ -128,13 +139,15 @@ class Recorder(TorchFunctionMode):
             value = value.clone()
             self.constants[id(value)] = value
         if id(value) not in self._symbols:
-            if type(value) not in PLAIN_TYPES or not arrays.holds_its_values(value):
+            is_packed = type(value) is PackedWeight and not value.views
+            if not is_packed and not arrays.holds_its_values(value):
                 raise Unrecordable("has weights that are not plain dense memory")
             if value.device != self.device and value.ndim:
                 raise Unrecordable(f"has weights on {value.device}")
             number = len(self.weights)
             self.weights.append(value)
-            known = {"side": Side(lambda scope: scope.weights[number]), "view_of_weight": View(number, value.detach())}
+            view = torch.empty(value.shape, dtype=value.dtype, device="meta") if is_packed else value.detach()
+            known = {"side": Side(lambda scope: scope.weights[number]), "view_of_weight": View(number, view)}
             self._symbols[id(value)] = symbol(value.shape, value.dtype, is_given=True, **known)
         return self._symbols[id(value)]
 
@@ -146,9 +159,11 @@ class Recorder(TorchFunctionMode):
     def _named(self, array: Array) -> str:
         return self.arrays.setdefault(array, f"w{len(self.arrays)}")
 
-    def array_for(self, number: int, view: Tensor) -> str:
-        offset = int(view.storage_offset() - self.weights[number].storage_offset())
-        return self._named(Array(number, offset, view.stride(), arrays.dtype_name(view)))
+    def array_for(self, view: View) -> str:
+        number, tensor, expert_stride = view
+        offset = int(tensor.storage_offset() - self.weights[number].storage_offset())
+        strides = tensor.stride() if expert_stride is None else (expert_stride, *tensor.stride())
+        return self._named(Array(number, offset, strides, arrays.dtype_name(tensor)))
 
     def rows_for(self, x: Symbol, axes: Axes) -> str:
         assert x.side is not None
@@ -158,31 +173,50 @@ class Recorder(TorchFunctionMode):
         )
         return name
 
-    def _in_int8(self, number: int, matrix: Tensor) -> tuple[str, str]:
-        """The names of its values and of its scales."""
-        weight = self.weights[number]
-        owner = self.parts[self.owners[id(weight)][0]] if id(weight) in self.owners else None
-        whole = weight.T if owner is not None and is_conv1d(owner) else weight
-        first, rest = divmod(int(matrix.storage_offset() - weight.storage_offset()), whole.stride(0))
-        is_some_rows = (whole.stride(), whole.shape[1:], rest) == (matrix.stride(), matrix.shape[1:], 0)
-        if owner is None or not is_some_rows or not (wants_int8(owner) or min(matrix.shape) <= _NARROW):
-            raise Unrecordable("has a weight that is not quantised beside others that are")
-        values, scales = (
-            Array(number, first, (0, 0), "uint8", "values"),
-            Array(number, first, (0,), "float32", "scales"),
-        )
-        return self._named(values), self._named(scales)
+    def _packing_of(self, weight: Tensor) -> tuple[Format | None, bool]:
+        """Its format, or its copy's; and whether its last axes are (inputs, outputs)."""
+        if type(weight) is PackedWeight:
+            return weight.packed.form, weight.is_transposed
+        if not self._may_use_copies or id(weight) not in self.owners:
+            return None, False
+        owner, name = self.parts[self.owners[id(weight)][0]], self.owners[id(weight)][1]
+        return (copy := copy_of(owner, name)) and copy.packed.form, is_transposed(owner)
+
+    def _packed(self, view: View, bias: str | None) -> Weights | None:
+        """If the view is some rows of a weight that is packed, or has a packed copy."""
+        weight, matrix, is_stacked = self.weights[view.number], view.tensor.T, view.expert_stride is not None
+        form, turns = self._packing_of(weight)
+        if form is None or weight.ndim != 2 + is_stacked:
+            return None
+        depth, strides = weight.shape[-2 if turns else -1], weight.stride()[:-3:-1] if turns else weight.stride()[-2:]
+        first, rest = divmod(int(matrix.storage_offset() - weight.storage_offset()), strides[0])
+        if (strides, depth, rest) != (matrix.stride(), matrix.shape[1], 0):
+            return None
+        names = {
+            part: self._named(Array(view.number, first, (0,) * (1 + is_stacked + (part == "values")), dtype, part))
+            for part, dtype in PART_DTYPES.items()
+            if part != "columns" or form.has_columns
+        }
+        return Weights(len(matrix), depth, names.pop("values"), bias=bias, run_bytes=form.run_bytes, **names)  # type: ignore[arg-type]
 
     def weights_for(self, weight: View, dtype: torch.dtype, bias: View | None) -> Weights:
         """For a product in this dtype. The view is (inputs, outputs)."""
-        matrix, bias_name = weight.tensor.T, bias and self.array_for(*bias)
+        matrix, bias_name = weight.tensor.T, bias and self.array_for(bias)
         self.weights_by_dtype[dtype] = self.weights_by_dtype.get(dtype, 0) + matrix.numel()
-        if self.is_int8:
-            return Weights(*matrix.shape, *self._in_int8(weight.number, matrix), bias_name)  # type: ignore[call-arg]
-        is_transposed = matrix.stride(0) == 1 != matrix.stride(1)
-        stored = weight.tensor if is_transposed else matrix
-        layout = is_transposed, stored.stride(1) == 1, arrays.dtype_name(stored)
-        return Weights(len(matrix), matrix.shape[1], self.array_for(weight.number, stored), None, bias_name, 0, *layout)
+        if packed := self._packed(weight, bias_name):
+            return packed
+        if matrix.is_meta:
+            raise NotRows("multiplies by some columns of a packed weight")
+        turns = matrix.stride(0) == 1 != matrix.stride(1)
+        stored = weight._replace(tensor=weight.tensor if turns else matrix)
+        layout = turns, stored.tensor.stride(1) == 1, arrays.dtype_name(matrix)
+        return Weights(len(matrix), matrix.shape[1], self.array_for(stored), None, bias_name, 0, *layout)
+
+    @contextlib.contextmanager
+    def in_a_graph_of_its_own(self) -> Iterator[Graph]:
+        outer, self.graph, self._symbols = (self.graph, self._symbols), Graph(), {}
+        yield self.graph
+        self.graph, self._symbols = outer
 
     # Calls
 
@@ -211,6 +245,8 @@ class Recorder(TorchFunctionMode):
             return attention.sdpa(*args, **kwargs)
         if name in _MATRIX_PRODUCTS and not kwargs and (found := attention.multiply(*args)) is not None:
             return found
+        if name == "max" and args[0].scores:
+            return attention.largest_score(*args, **kwargs)
         if name == "baddbmm" and args[0].side:
             return self._scaled_product(*args, **kwargs)
         if function is functional.dropout and kwargs["training"] and kwargs["p"] > 0:
@@ -233,7 +269,7 @@ class Recorder(TorchFunctionMode):
             return None
         view = args[1].view_of_weight if function is private.LINEAR and len(args) > 1 else None
         args, kwargs = mapped(lambda x: x.side if type(x) is Symbol else x, (args, kwargs))
-        if view and id(weight := self.weights[view.number]) in self.owners and view.tensor.is_set_to(weight):
+        if view and id(weight := self.weights[view.number]) in self.owners and _is_all_of(weight, view.tensor):
             index, name = self.owners[id(weight)]  # it then runs as the linear layer would on its own
             function, args = linears.project, (Side(lambda scope: scope.parts[index]), name, args[0], *args[2:])
         return sides.repeating(function, args, kwargs, is_in_place)

@@ -24,7 +24,8 @@ class View(NamedTuple):
     """Of the recording's weight with this number."""
 
     number: int
-    tensor: Tensor
+    tensor: Tensor  # on the meta device, if the weight is packed
+    expert_stride: int | None = None  # then it is the first expert's part, and stands for the chosen one's
 
 
 class Memory(NamedTuple):
@@ -93,6 +94,10 @@ def of_row(row: Row, dtype: torch.dtype) -> Symbol:
     return symbol(row.shape, dtype, known_row=row)
 
 
+def is_readable(view: View) -> bool:
+    return view.tensor.dtype in FLOATS and not view.tensor.is_meta
+
+
 def _row_of_input(x: Symbol) -> Row:
     """For a weight or a side, which the kernels read from memory."""
     recorder, shape = THREAD.recorder, list(x.shape)
@@ -102,10 +107,8 @@ def _row_of_input(x: Symbol) -> Row:
     own = [1 if size in axes else size for size in shape]
     if len(axes) != sum(bool(primes_in(size)) for size in shape) or not 0 < np.prod(own) <= _MOST_FEATURES:
         raise NotRows("works across tokens")
-    if x.view_of_weight and x.view_of_weight.tensor.is_contiguous() and x.view_of_weight.tensor.dtype in FLOATS:
-        return new_row(
-            ENTRIES, own, {}, detail=recorder.array_for(x.view_of_weight.number, x.view_of_weight.tensor.view(-1))
-        )
+    if (view := x.view_of_weight) and is_readable(view) and view.tensor.is_contiguous():
+        return new_row(ENTRIES, own, {}, detail=recorder.array_for(View(view.number, view.tensor.view(-1))))
     if x.dtype.is_complex or x.dtype == torch.float64:
         raise NotRows(f"computes in {arrays.dtype_name(x)}")
     return new_row(ROWS, own, axes, detail=recorder.rows_for(x, axes))
@@ -114,6 +117,8 @@ def _row_of_input(x: Symbol) -> Row:
 def _cast(x: Symbol, dtype: torch.dtype | None = None, device: Any = None, **options: Any) -> Symbol:
     """The kernels compute in float32, and skip the roundings to the model's own dtype."""
     dtype, is_usual = dtype or x.dtype, dtype in (None, x.dtype, torch.float32, *THREAD.recorder.dtypes)
+    if dtype == torch.bool and device in (None, x.device) and x.side is None:
+        return of_row(operators.POINTWISE["ne"](x.row, 0.0), dtype)
     if device not in (None, x.device) or dtype not in FLOATS:
         raise NotRows(f"moves a tensor to {device}" if dtype in FLOATS else f"computes in {dtype}")
     if is_usual and (x.view_of_weight or x.scores):
@@ -121,19 +126,26 @@ def _cast(x: Symbol, dtype: torch.dtype | None = None, device: Any = None, **opt
     return of_row(x.row if is_usual else apply(arrays.DTYPE_NAMES[dtype], x.row), dtype)
 
 
-def _product(x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
-    if weight.view_of_weight is None or weight.view_of_weight.tensor.dtype not in FLOATS:
-        raise NotRows("multiplies by a matrix that is not a plain weight")
-    row = x.row
+def product_with(x: Symbol, weight: View, dtype: torch.dtype, bias: View | None) -> Symbol:
+    """The weight is (inputs, outputs), and has been cast to this dtype."""
+    row, (inputs, outputs) = x.row, weight.tensor.shape
     if row.own_dims(1) and (row.axes.keys() != {BATCH, TOKENS} or row.cells.shape[0] > 1):
         raise NotRows("multiplies something other than one row for each token")
-    if (x.dtype, x.shape[1]) != (weight.dtype, weight.shape[0]) or weight.numel() == 0:
+    if (x.dtype, x.shape[1]) != (dtype, inputs) or inputs * outputs == 0 or weight.tensor.dtype not in FLOATS:
         raise NotRows("multiplies matrices that do not fit together")
+    if bias is not None and not (is_readable(bias) and bias.tensor.shape == (outputs,)):
+        raise NotRows("has a bias that does not fit its product")
+    detail = THREAD.recorder.weights_for(weight, dtype, bias)
+    return of_row(new_row(PRODUCT, (1, outputs), row.axes, [row.cells], detail), dtype)
+
+
+def _product(x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
+    if weight.view_of_weight is None:
+        raise NotRows("multiplies by a matrix that is not a plain weight")
     view = None if bias is None else bias.view_of_weight
-    is_plain = view is not None and view.tensor.shape == weight.shape[1:] and view.tensor.dtype in FLOATS
-    detail = THREAD.recorder.weights_for(weight.view_of_weight, x.dtype, view if is_plain else None)
-    out = new_row(PRODUCT, (1, weight.shape[1]), row.axes, [row.cells], detail)
-    return of_row(out if bias is None or is_plain else out + bias.row, x.dtype)
+    is_plain = view is not None and view.tensor.shape == weight.shape[1:] and is_readable(view)
+    out = product_with(x, weight.view_of_weight, weight.dtype, view if is_plain else None)
+    return out if bias is None or is_plain else of_row(out.row + bias.row, x.dtype)
 
 
 def _dtype_of(function: Any, args: Any, kwargs: Any) -> torch.dtype:
@@ -154,7 +166,9 @@ def _on_rows(function: Any, name: str, args: Any, kwargs: Any) -> Any:
         run, dtype = operators.OVER_FEATURES[name], kwargs.get("dtype") or tensors[0].dtype
     else:
         raise NotRows("is not an operation that the kernels have")
-    is_exact = dtype == torch.bool and all(x.dtype in FLOATS for x in tensors)  # large integers would be rounded
+    is_exact = dtype == torch.bool and all(
+        x.dtype in (*FLOATS, torch.bool) for x in tensors
+    )  # large integers would be rounded
     if not (dtype in FLOATS or is_exact or name in operators.MOVES):
         raise NotRows(f"computes in {dtype}")
     arguments, keywords = mapped(lambda x: x.row if type(x) is Symbol else x, (args, kwargs))
@@ -162,7 +176,7 @@ def _on_rows(function: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 
 def _of_weight(function: Any, x: Symbol, arguments: Any, kwargs: Any) -> Any:
-    number, tensor = x.view_of_weight  # type: ignore[misc]
+    number, tensor, _ = x.view_of_weight  # type: ignore[misc]
     views = function(tensor, *arguments, **kwargs)
     return mapped(lambda view: symbol(view.shape, x.dtype, view_of_weight=View(number, view), side=x.side), views)
 
@@ -170,6 +184,9 @@ def _of_weight(function: Any, x: Symbol, arguments: Any, kwargs: Any) -> Any:
 def _filled(name: str, x: Symbol, shape: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Symbol:
     shape, dtype, device = tuple(x.shape if shape is None else shape), dtype or x.dtype, x.device
     side = Side(lambda scope: torch.full(scope.true_shape(shape), _FILLS[name], dtype=dtype, device=device))
+    if x.known_row is not None and x.side is None and shape == x.shape and dtype in (*FLOATS, torch.bool):
+        filler = new_row("copy", x.row.cells.shape, x.row.axes, [float(_FILLS[name])])
+        return symbol(shape, dtype, side=side, known_row=filler)
     return symbol(shape, dtype, side=side)
 
 
@@ -178,8 +195,10 @@ def _result(function: Any, name: str, args: Any, kwargs: Any) -> Any:
         return _cast(*args, **kwargs)
     if name in _FILLS:
         return _filled(name, *args, **kwargs)
-    if any(type(x) is Symbol and x.scores for x in args):
+    if any(type(x) is Symbol and x.scores for x in leaves(args)):
         return THREAD.recorder.on_scores(name, *args, **kwargs)
+    if name in THREAD.recorder.CHOOSING and any(type(x) is Symbol and x.side is None for x in leaves(args)):
+        return THREAD.recorder.CHOOSING[name](*args, **kwargs)
     if name in ("mm", "addmm") and not kwargs:
         return _product(*args[-2:], *args[:-2])
     is_sized = any(isinstance(x, int) and primes_in(x) for x in leaves(args[1:]))
@@ -192,7 +211,7 @@ def _dispatch(function: Any, args: Any, kwargs: Any) -> Any:
     name = function.overloadpacket.__name__
     if function.namespace != "aten" or "out" in kwargs:
         raise NotRows("is not an operation that the kernels have")
-    if name.endswith("_") and name[:-1] in operators.POINTWISE:
+    if name.endswith("_") and name[:-1] in (*operators.POINTWISE, "scatter"):
         if (found := _result(function, name[:-1], args, kwargs)).shape != args[0].shape:
             raise Unrecordable("broadcasts in place")
         args[0].become(found)

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._models.patches import MEMORY
+from heedful._models.weights.tensors import PackedWeight
 
 VALUES = type(None), bool, int, float, str, bytes, torch.dtype, torch.device, enum.Enum, range
 # What can change without a trace, and is read without a call.
@@ -191,6 +192,8 @@ class Walk:
 
 
 def _traits_of(x: Tensor) -> tuple[Any, ...]:
+    if type(x) is PackedWeight:
+        return x.packed.form, x.dtype, x.shape, x.is_transposed, len(x.views)
     is_plain = type(x) in PLAIN_TYPES and arrays.holds_its_values(x)
     return (type(x), x.dtype, x.device, x.shape, x.stride()) if is_plain else (type(x),)
 

@@ -20,7 +20,14 @@ from heedful._models.recording.walk import Reads, Walk
 # Their code, and what it calls, only answers questions or hands a call to the recorder.
 _TRUSTED = (
     *("heedful._models.", "heedful.hf.", "abc.", "importlib.", "inspect.", "typing."),
-    *("torch.overrides.", "torch._tensor.", "torch.autograd.grad_mode.", "torch.amp.", "torch.compiler."),
+    *(
+        "torch.overrides.",
+        "torch._tensor.",
+        "torch._ops.",
+        "torch.autograd.grad_mode.",
+        "torch.amp.",
+        "torch.compiler.",
+    ),
     *("torch.jit.", "torch._jit_internal.", "torch.fx._symbolic_trace.", "torch._dynamo.mutation_guard."),
 )
 # Their code only passes a call on. The guard knows the little that it reads.

@@ -81,7 +81,7 @@ class Layouts(NamedTuple):
     tensor: list[int]  # in the Python object, the address of PyTorch's record
     tensor_record: list[int]
     storage_record: list[int]
-    versions: list[int]  # in a tensor's record, the address of its count of changes; and in that, the count
+    mark: list[int]  # in a storage's record, whether it is copy-on-write
 
 
 def _of_python() -> list[list[int]]:
@@ -102,17 +102,6 @@ def _of_python() -> list[list[int]]:
     ]
 
 
-def _of_versions() -> list[int]:
-    """A detached tensor shares the count, and `data` has its own. They are alike in all else."""
-    x = torch.zeros(1, device="cpu")
-    tensors = x, x.detach(), x.data
-    words = {
-        at: [_word(private.address_of_record(each) + at) for each in tensors] for at in range(16, _TENSOR_BYTES, 8)
-    }
-    found = [at for at, (own, detached, data) in words.items() if own == detached != data and own > 1 << 16]
-    return found + _moved_by(words[found[0]][0], range(0, 24, 8), x.neg_) if len(found) == 1 else []
-
-
 def _of_pytorch() -> list[list[int]]:
     x, other = (
         torch.empty(2, device="cpu"),
@@ -124,7 +113,9 @@ def _of_pytorch() -> list[list[int]]:
         _holding(id(x), Tensor.__basicsize__, record),
         _moved_by(record, range(16, _TENSOR_BYTES, 8), lambda: setattr(x, "data", other)),
         _holding(private.address_of_record(storage), _STORAGE_BYTES, storage.data_ptr()),
-        _of_versions(),
+        _moved_by(
+            private.address_of_record(x.untyped_storage()), range(16, _STORAGE_BYTES, 8), lambda: private.mark(x)
+        ),
     ]
 
 
@@ -134,7 +125,7 @@ def layouts() -> Layouts | None:
         return None
     with torch.inference_mode(False), private.without_function_modes():
         found = Layouts(*_of_python(), *_of_pytorch())
-    return found if all(found) and len(found.versions) == 2 else None
+    return found if all(found) else None
 
 
 @functools.cache
@@ -154,10 +145,8 @@ def of_tensors(tensors: Sequence[Tensor], found: Layouts) -> list[int]:
     return addresses + words_at((private.address_of_record(x.untyped_storage()) for x in tensors), found.storage_record)
 
 
-def of_version(tensor: Tensor, found: Layouts) -> list[int]:
-    """Those that show a change in place. A tensor from `inference_mode` has none."""
-    pointer = private.address_of_record(tensor) + found.versions[0]
-    return [pointer, _word(pointer) + found.versions[1]] if _word(pointer) else [pointer]
+def of_mark(tensor: Tensor, found: Layouts) -> list[int]:
+    return words_at([private.address_of_record(tensor.untyped_storage())], found.mark)
 
 
 class Words:

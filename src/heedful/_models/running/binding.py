@@ -1,12 +1,18 @@
 """A recording's weights, as the kernels find them. It holds for as long as the guard watches the same objects."""
 
+import ctypes
 import operator
+import weakref
 from typing import Any
 
-from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch import arrays, private
 from heedful._models.recording import words
 from heedful._models.recording.record import Recording
-from heedful._models.weights.int8 import Int8Copy, int8_copy
+from heedful._models.recording.sides import Misfit
+from heedful._models.weights.copies import copy_of
+from heedful._models.weights.edits import Edits
+from heedful._models.weights.matrices import Packed
+from heedful._models.weights.tensors import PackedWeight
 from heedful._ops.transformer.cpu.blocks import Attending
 from heedful._ops.transformer.cpu.stack import LayerCall, layer_call
 
@@ -14,22 +20,25 @@ from heedful._ops.transformer.cpu.stack import LayerCall, layer_call
 class Binding:
     def __init__(self, recording: Recording, x_dtype: str) -> None:
         self._watched, weights = recording.guard.watched, recording.guard.weights
-        self._copies: dict[int, Int8Copy] = {}
         self.words: list[int] = []  # of the frame
-        for number, offset, strides, _, of_copy in recording.arrays.values():
-            if of_copy:
-                part, name = recording.owners[number]
-                copy = self._copies[number] = int8_copy(recording.guard.parts[part], name)
-                rows = getattr(copy, of_copy)[offset:]
-                self.words += rows.data_ptr(), *rows.stride()
+        packed: dict[int, Packed] = {}
+        self._copies: dict[int, tuple[Edits, int]] = {}  # by the weight's number, its edits before it was copied
+        for number in {array.weight for array in recording.arrays.values() if array.part}:
+            packed[number] = self._packed(recording, number)
+        for number, offset, strides, _, part in recording.arrays.values():
+            if part:
+                self.words += packed[number].place_of(part, offset, is_stacked=len(packed[number].shape) > 2)
             else:
-                self.words += weights[number].data_ptr() + offset * weights[number].itemsize, *strides
-        self._edits: Any = None  # what shows that an original of a copy has been edited
+                self.words += private.address_to_read(weights[number]) + offset * weights[number].itemsize, *strides
+        self._memories = [*self._watched.storages, *map(weakref.ref, packed.values())]
+        self._marks: Any = None  # the words that show an edit to an original
         if self._copies and (layouts := words.layouts()):
-            pairs = (
-                (words.of_version(weights[number], layouts), copy.witnesses) for number, copy in self._copies.items()
+            counts = [ctypes.addressof(edits) for edits, _ in self._copies.values()]
+            self._marks = words.Words(
+                [*counts, *(x for number in self._copies for x in words.of_mark(weights[number], layouts))]
             )
-            self._edits = words.Words([address for pair in pairs for addresses in pair for address in addresses])
+            if not self._is_unedited():  # since a moment ago
+                self._marks.spoil()
         self._layer = recording.layer
         self._arrays = (
             ("x", x_dtype, 3),
@@ -40,15 +49,25 @@ class Binding:
         )
         self._calls: dict[tuple[Attending, ...], LayerCall] = {}
 
+    def _packed(self, recording: Recording, number: int) -> Packed:
+        if type(weight := recording.guard.weights[number]) is PackedWeight:
+            return weight.packed
+        part, name = recording.owners[number]
+        if (copy := copy_of(recording.guard.parts[part], name)) is None:
+            raise Misfit("a weight of it has come to be shared with another process, or with NumPy")
+        self._copies[number] = copy.edits, copy.edits_before
+        return copy.packed
+
+    def _is_unedited(self) -> bool:
+        weights = self._watched.weights() if self._copies else ()
+        return all(private.is_marked(weights[x]) and edits.value == count for x, (edits, count) in self._copies.items())
+
     def storages(self, watched: Any) -> list[Any] | None:
         """Those of the weights, for a launch to hold; or None, if this is out of date."""
-        storages = list(map(operator.call, self._watched.storages))
+        storages = list(map(operator.call, self._memories))
         if watched is not self._watched or None in storages:
             return None
-        if self._edits is not None:
-            return storages if self._edits.first_changed() < 0 else None
-        weights = watched.weights() if self._copies else ()
-        return storages if all(copy.has_values_of(weights[number]) for number, copy in self._copies.items()) else None
+        return storages if (self._is_unedited() if self._marks is None else self._marks.first_changed() < 0) else None
 
     def call_for(self, attending: tuple[Attending, ...]) -> LayerCall:
         if attending not in self._calls:

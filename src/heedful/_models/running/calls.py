@@ -117,7 +117,8 @@ class Call:
         key = attended.shared_as and (attended.shared_as, decides and (keeps_padding(module),))
         if (found := self._known.get(key)) is None:
             terms = [self.value(recording, term) for term in attended.sight.terms]
-            seen = seen_under(attended.sight, terms, self.arguments.length)
+            sinks = attended.sight.sinks and self.value(recording, attended.sight.sinks)
+            seen = seen_under(attended.sight, terms, self.arguments.length, sinks)
             packing = self._packing(seen, module) if decides else self._all_tokens
             if seen.is_blind and not (self.takes_cache and packing.skips_all_padding):
                 seen, packing = seen.averaging(), self._all_tokens
@@ -169,9 +170,9 @@ class Call:
         elif packing.kept is not None:
             key_mask = packing.places.key_mask
         seen.check(batch, attended.spec.heads, length, keys, is_static)
-        self._readable(*(tensors := (key_mask, seen.mask, seen.bias)))
+        self._readable(*(tensors := (key_mask, seen.mask, seen.bias, seen.sinks)))
         bias = None if seen.bias is None else arrays.dtype_name(seen.bias)
-        told = Attending(seen.window, key_mask is not None, seen.mask is not None, bias)
+        told = Attending(seen.window, key_mask is not None, seen.mask is not None, bias, seen.sinks is not None)
         told = told if slot is None else told._replace(keys=1 << keys.bit_length(), keys_dtype=dtype)
         return told, words + [word for x in tensors for word in broadcasting(x)]
 

@@ -27,6 +27,7 @@ class Seen(NamedTuple):
     earlier_keys: int | None = None  # than the first query, if something relies on their number
     is_blind: bool = False  # a query sees no key, and must average the values
     spans: int | None = None  # so many keys
+    sinks: Tensor | None = None
 
     def with_bias(self, bias: Tensor) -> "Seen":
         return self._replace(bias=bias if self.bias is None else self.bias + bias)
@@ -64,7 +65,9 @@ def _with_rule(seen: Seen, rule: Any, sight: Sight) -> Seen | None:
         key_mask=seen.key_mask if real is None else real[:, None, None],
         rule=rule,
         earlier_keys=None if window == WHOLE else int(options["q_offset"]),
-        is_blind=(sight.averages_if_blind or rule.dtype != torch.bool) and rule.has_empty_row(),
+        is_blind=not sight.zeroes_if_blind
+        and (sight.averages_if_blind or rule.dtype != torch.bool)
+        and rule.has_empty_row(),
         spans=rule.shape[3],
     )
 
@@ -90,11 +93,17 @@ def _with_tensor(seen: Seen, term: Tensor, sight: Sight) -> Seen:
     return seen.with_bias(term)
 
 
-def seen_under(sight: Sight, terms: list[Any], length: int) -> Seen:
+def _of_heads(sinks: Tensor) -> Tensor:
+    if sinks.dtype not in FLOATS or any(sinks.shape[dim] > 1 and sinks.stride(dim) for dim in (0, 2)):
+        raise Misfit("its sinks are not one number for each head")
+    return sinks[:1, :, :1].float()
+
+
+def seen_under(sight: Sight, terms: list[Any], length: int, sinks: Tensor | None) -> Seen:
     is_causal = sight.is_causal and not (length == 1 and sight.frees_lone_query)
     seen = Seen(CAUSAL, earlier_keys=0) if is_causal else Seen()
     for term in terms:
         is_rule = getattr(type(term), "stands_for_tensor", False)
         found = _with_rule(seen, term, sight) if is_rule else None
         seen = found or _with_tensor(seen, term.dense() if is_rule else term, sight)
-    return seen
+    return seen if sinks is None else seen._replace(sinks=_of_heads(sinks), is_blind=False)

@@ -88,7 +88,12 @@ class Stack:
             self._is_encoder,
         )
         is_alike &= self._places[self._last][0].dims[0] == call.arguments.is_length_first
-        return is_alike and self.packing.tokens == bound.packing.tokens and self.packing.is_like(bound.packing)
+        is_whole = self._has_cache and self.packing.kept is None and bound.packing.kept is None  # masks are then apart
+        return (
+            is_alike
+            and self.packing.tokens == bound.packing.tokens
+            and (is_whole or self.packing.is_like(bound.packing))
+        )
 
     def _new_output(self, output: Output) -> int:
         packing, shape = self.packing, list(output.shape)

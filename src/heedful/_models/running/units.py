@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.transformers import collected_outputs
+from heedful._gpu import devices
 from heedful._models.patches import memory_of, original_class
 from heedful._models.recording.arguments import Arguments, parameters_of
 from heedful._models.recording.lengths import THREAD, is_recording
@@ -20,7 +21,7 @@ from heedful._models.running.binding import Binding
 from heedful._models.running.calls import AWAITED, Call
 from heedful._models.running.pending import LOOP, Pending, Uncomputed, compute, launch_pending
 from heedful._models.running.stack import Stack
-from heedful._models.weights.int8 import wants_int8
+from heedful._models.weights.copies import may_use_copies
 from heedful._ops import stand_in
 
 _CACHES = {"cache", "past_key_values", "past_key_value", "layer_past"}
@@ -60,7 +61,7 @@ class Unit:
         self.debt += 1
         if self.debt > _FREE_RECORDINGS:  # something about it changes in every call
             self.rest = 1 << min(int(self.debt) - _FREE_RECORDINGS + 6, 16)
-        recording = record(function, module, call.arguments, any(map(wants_int8, module.modules())))
+        recording = record(function, module, call.arguments, may_use_copies(module))
         if recording is not None:
             earlier = self.recordings.pop(call.arguments.signature, [])
             kept = list(self.recordings.items())[1 - _SIGNATURES_KEPT :]
@@ -94,6 +95,8 @@ def _new_call(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool
             raise OwnCode(reason)
         if x.ndim < 3 or not arrays.holds_its_values(x):
             raise OwnCode("its first argument is not a dense batch of sequences")
+        if devices.is_capturing(x.device):
+            raise OwnCode("a CUDA graph was being captured")
     if reason := stand_in.observer_refusal() or (stand_in.own_attention() and "its layer ran on packed tokens"):
         raise OwnCode(reason)
     if not private.CAN_RECORD:

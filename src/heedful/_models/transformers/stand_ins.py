@@ -167,10 +167,18 @@ def attend(
             raise Unrecordable("was asked for its attention weights")
         if reason := keywords_refusal(own, module, keywords) or stand_in.dropout_refusal(dropout):
             raise Unrecordable(f"has an attention that keeps its own code, because {reason}")
-        if sinks_in(keywords) is not None or (own is None and mask is None and keywords.get("sliding_window")):
-            raise Unrecordable("has attention sinks, or a window but no mask")
+        if own is None and mask is None and keywords.get("sliding_window"):
+            raise Unrecordable("has a window but no mask")
+        sinks = recorder.symbol_for(sinks_in(keywords))
+        if sinks is not None and (own is not None or sinks.side is None or sinks.shape != inputs[0].shape[1:2]):
+            raise Unrecordable("has attention sinks that its own function may ignore, or not one for each head")
         is_causal = mask is None and is_causal_without_mask(own, module, keywords)
         terms: Any = tuple(recorder.symbol_for(x).side for x in (mask, bias) if x is not None)
-        sight = attention.Sight(terms, is_causal, True, averages_if_blind=own == "sdpa" and bias is not None)
-        out = attention.attend(*inputs, scaling, keywords.get("softcap"), sight, takes_packing=True)
+        sight = attention.Sight(
+            terms, is_causal, True, averages_if_blind=own == "sdpa" and bias is not None, zeroes_if_blind=own is None
+        )
+        sight = (
+            sight if sinks is None else sight._replace(sinks=recorder.call(torch.reshape, (sinks, (1, -1, 1, 1))).side)
+        )
+        out = attention.attend(*inputs, scaling, keywords.get("softcap"), sight, takes_packing=sinks is None)
         return recorder.call(torch.transpose, (out, 1, 2)), None

@@ -17,7 +17,7 @@ from heedful._models.recording.lengths import BATCH, THREAD, TOKENS, Unrecordabl
 from heedful._models.recording.operators import POINTWISE
 from heedful._models.recording.rows import new_row
 from heedful._models.recording.sides import Misfit
-from heedful._models.recording.symbols import FLOATS, Symbol, of_row
+from heedful._models.recording.symbols import Symbol, is_readable, of_row
 from heedful._models.running.calls import Slot, settle
 from heedful._models.transformers import caches
 from heedful._models.transformers.stock import are_stock
@@ -135,13 +135,11 @@ def convolution(
     if x.continues_cache:
         x, conv_state, width = x.continues_cache
     view, features = recorder.symbol_for(weight).view_of_weight, x.shape[1]
-    is_plain = (
-        view and view.tensor.is_contiguous() and view.tensor.dtype in FLOATS and weight.shape == (features, width)
-    )
+    is_plain = view and view.tensor.is_contiguous() and is_readable(view) and weight.shape == (features, width)
     if not is_plain or dilation != 1 or not (conv_state is None or type(conv_state) is State):
         raise Unrecordable("has a convolution that the kernels do not take")
     past = conv_state and conv_state.enter("conv_states", (features, width), x.dtype)
-    spec = Convolution(recorder.array_for(*view), width, past)
+    spec = Convolution(recorder.array_for(view), width, past)
     out = new_row(CONVOLUTION, (1, features, 1), x.row.axes, [_of_each_token(x, 3, 2)], spec)
     out = out if bias is None else out + recorder.symbol_for(bias).row.reshaped([-1, 1])
     return of_row(POINTWISE["silu"](out) if activation else out, x.dtype)

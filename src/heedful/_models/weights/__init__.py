@@ -1,1 +1,1 @@
-"""Linear layers on their own, and the int8 copies of their weights."""
+"""Weights: packing them, keeping packed copies true, and the modules that multiply by them when they are not fused."""

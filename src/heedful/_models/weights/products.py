@@ -1,6 +1,7 @@
 """x @ weight.T + bias on the CPU kernels, with its gradients."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from heedful._cpu.target import LANES, TARGET
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
-from heedful._models.weights.int8 import Int8Copy
+from heedful._models.weights.kinds import DTYPES
+from heedful._models.weights.matrices import PART_DTYPES, Packed
+from heedful._ops import stand_in
 from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, linear_image, rounded_up
 from heedful._ops.transformer.spec import Weights
 
@@ -25,26 +28,64 @@ def _is_transposed(matrix: Tensor) -> bool:
     return matrix.stride(0) == 1 and matrix.stride(1) != 1
 
 
-def multiply(product: str, x: Tensor, weight: Tensor | Int8Copy, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def computing_dtype(x: Any, dtype: torch.dtype, shape: Sequence[int], bias: Any) -> torch.dtype | None:
+    """For a weight of this dtype and shape. None unless the kernels take these as PyTorch would."""
+    if not (is_cpu_memory(x) and x.dtype in DTYPES and x.shape[-1:] == tuple(shape[1:])):
+        return None
+    if bias is not None and not (is_cpu_memory(bias) and bias.shape == tuple(shape[:1]) and bias.dtype == dtype):
+        return None
+    if x.numel() == 0 or torch.nn.functional.linear is not private.LINEAR or stand_in.observer_refusal():
+        return None
+    if arrays.is_autocasting(x):
+        return torch.get_autocast_dtype("cpu")
+    return dtype if x.dtype == dtype else None
+
+
+def multiply(product: str, x: Tensor, weight: Tensor | Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """All are plain memory on the CPU, of sizes that fit, and not empty. The result has this dtype."""
     rows = x.reshape(-1, x.shape[-1])
-    tokens, dim = rows.shape
-    if isinstance(weight, Int8Copy):
-        given, outputs, is_transposed = [weight.values, weight.scales], len(weight.scales), False
+    (tokens, dim), outputs, bias_name = rows.shape, weight.shape[0], None if bias is None else "bias"
+    if isinstance(weight, Packed):
+        columns = "columns" if weight.form.has_columns else None
+        weights = Weights(outputs, dim, "values", "scales", bias_name, run_bytes=weight.form.run_bytes, columns=columns)
+        words, dtypes = weight.words(), [PART_DTYPES[part] for part in weight.parts]
     else:
-        outputs, is_transposed = weight.shape[0], _is_transposed(weight)
-        given = [weight.T if is_transposed else weight]
-    names = "weight", "scales" if product == "int8" else None, None if bias is None else "bias"
-    weights = Weights(outputs, dim, *names, 0, is_transposed, given[0].stride(1) == 1, arrays.dtype_name(given[0]))
+        stored = weight.T if (is_transposed := _is_transposed(weight)) else weight
+        words, dtypes = [private.address_to_read(stored), *stored.stride()], [arrays.dtype_name(stored)]
+        weights = Weights(outputs, dim, "weight", None, bias_name, 0, is_transposed, stored.stride(1) == 1, dtypes[0])
+    if bias is not None:
+        words, dtypes = [*words, private.address_to_read(bias), *bias.stride()], [*dtypes, arrays.dtype_name(bias)]
     x_is_transposed = _is_transposed(rows)
-    out = TENSORS.allocate(result((*x.shape[:-1], outputs), arrays.DTYPE_NAMES[dtype]))[0]
-    inputs = [rows.T if x_is_transposed else rows, out.view(tokens, outputs), *given, *([] if bias is None else [bias])]
+    out, address = TENSORS.allocate(result((*x.shape[:-1], outputs), arrays.DTYPE_NAMES[dtype]))
     is_few = tokens <= FEW_TOKENS and not x_is_transposed and (product != "bfloat16" or weights.dtype == product)
     division = Division(tokens if is_few else rounded_up(tokens), TENSORS.threads(), product, is_few)
-    image = linear_image(division, weights, x_is_transposed, tuple(map(arrays.dtype_name, inputs)))
+    image = linear_image(division, weights, x_is_transposed, (arrays.dtype_name(x), arrays.DTYPE_NAMES[dtype], *dtypes))
     with arrays.labelled("linear"):
-        TENSORS.run(image, inputs, tokens)
+        TENSORS.run_frame(
+            image, [tokens, *TENSORS.place_of(rows.T if x_is_transposed else rows), address, outputs, 1, *words]
+        )
     return out
+
+
+class _PackedLinear(torch.autograd.Function):
+    """Gradients pass through it, to an adapter or a bias."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        ctx.weight = weight
+        return multiply("int8", x, weight, bias, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        for_x, _, for_bias, _ = ctx.needs_input_grad
+        d_x = d_out @ ctx.weight.unpacked(d_out.dtype) if for_x else None
+        return d_x, None, d_out.reshape(-1, d_out.shape[-1]).sum(0) if for_bias else None, None
+
+
+def by_packed(x: Tensor, weight: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if any(arrays.requires_gradient(each) for each in (x, bias) if each is not None):
+        return _PackedLinear.apply(x, weight, bias, dtype)
+    return multiply("int8", x, weight, bias, dtype)
 
 
 class Linear(torch.autograd.Function):

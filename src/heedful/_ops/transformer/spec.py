@@ -1,6 +1,6 @@
 """A layer as a graph of what it computes for one token.
 
-Each node is a vector of floats. Only a *block*, such as attention, looks at other tokens. Arrays appear by name.
+Each node is a vector of floats. Only a *block*, such as attention, brings tokens together. Arrays appear by name.
 """
 
 import functools
@@ -16,23 +16,25 @@ Operand: TypeAlias = Any  # an int, for a whole node; a float, for a number; or 
 ROWS, ENTRIES = "rows", "entries"  # inputs: an array with a row for each token, and a vector that all tokens share
 PRODUCT = "product"
 REDUCTIONS = "sum", "largest"  # of runs of equal length, one for each element of the result
-BLOCKS = ATTENTION, CONVOLUTION, DELTA_RULE = "attention", "convolution", "delta rule"
+BLOCKS = ATTENTION, CONVOLUTION, DELTA_RULE, EXPERTS = "attention", "convolution", "delta rule", "experts"
 OWN_KEYS, CACHED_KEYS, GIVEN_KEYS = "own", "cached", "given"
 _KINDS_KEPT = 256
 
 
 class Weights(NamedTuple):
-    """A product's: some rows of a matrix."""
+    """A product's: some rows of a matrix. In an expert, each array has one more axis in front, for the experts."""
 
     rows: int
     depth: int
     weight: str
-    scales: str | None = None  # of each row, if the weights are int8
+    scales: str | None = None  # of each row, if the weights are packed
     bias: str | None = None
     first_row: int = 0
     is_transposed: bool = False  # the array is (inputs, outputs)
     is_dense: bool = True  # along its last axis
     dtype: str = "float32"
+    run_bytes: int = 0  # of its format, if it is packed
+    columns: str | None = None  # each one's factor, if that format has them
 
 
 class Attention(NamedTuple):
@@ -65,6 +67,14 @@ class DeltaRule(NamedTuple):
     value_dim: int
     normalizes: bool
     state: str | None
+
+
+class Experts(NamedTuple):
+    """Its operands are x, the numbers of the experts that the token has chosen, and the weight of each."""
+
+    count: int
+    slots: int  # so many are chosen
+    layer: "Layer"  # what one expert computes
 
 
 class Node(NamedTuple):
@@ -139,6 +149,9 @@ class Layer:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layer) and other._digest == self._digest
 
+    def __repr__(self) -> str:
+        return f"Layer({self._digest.hex()})"
+
     def details(self, op: str) -> list[Any]:
         return [node.detail for node in self.nodes if node.op == op]
 
@@ -189,9 +202,16 @@ def finished(graph: Graph, results: Sequence[Cells]) -> Layer:
             cells[is_its] = moved[node][indices_of(operand[is_its])]
         return cells
 
+    def computed(cells: Cells, among: Sequence[str]) -> Cells:
+        """What already lies in one array gets into another only by being copied."""
+        node = new.operand(cells)
+        return new.add("copy", cells.size, [cells]) if isinstance(node, int) and new.nodes[node].op in among else cells
+
     for index in needed:
         op, size, operands, detail = graph.nodes[index]
         given: list[Any] = list(map(translated, operands))
+        if op in BLOCKS:
+            given = [computed(cells, (ROWS, ENTRIES, *BLOCKS)) for cells in given]
         if op == PRODUCT:
             moved[index] = np.zeros(size, np.int64)
             for first, end in _separate_ranges(index, size, uses[index]):
@@ -201,5 +221,5 @@ def finished(graph: Graph, results: Sequence[Cells]) -> Layer:
             moved[index] = given[0]
         else:
             moved[index] = new.add(op, size, given, detail)
-    outputs = [new.whole(translated(cells)) for cells in results]
+    outputs = [new.whole(computed(translated(cells), BLOCKS)) for cells in results]
     return _shared(Layer(new.nodes, outputs))

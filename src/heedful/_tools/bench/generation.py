@@ -10,21 +10,23 @@ import torch
 from torch import Tensor
 
 from heedful._cpu.products.choice import product_for
+from heedful._cpu.products.formats import FORMATS
 from heedful._frameworks.torch.arrays import DTYPE_NAMES
 from heedful._models import accelerate
-from heedful._models.weights.int8 import is_conv1d
+from heedful._models.weights.kinds import share_read, weight_names
+from heedful._models.weights.quantizing import bytes_read
 from heedful._tools.bench import generators
 from heedful._tools.bench.case import Contender, Workload, imported
 from heedful._tools.bench.embeddings import prose
 from heedful._tools.bench.generators import Job
-from heedful._tools.bench.random_models import FAMILIES, HYBRID, NARROW, NO_LAYERS, QWEN, RandomModel
+from heedful._tools.bench.random_models import FAMILIES, HYBRID, MIXTURE, NARROW, NO_LAYERS, QWEN, RandomModel
 
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 FLAN_T5, WHISPER = "google/flan-t5-small", "openai/whisper-tiny"
 _KINDS = {FLAN_T5: "AutoModelForSeq2SeqLM", WHISPER: "AutoModelForSpeechSeq2Seq"}
 _TRANSCRIBE_ENGLISH = [50258, 50259, 50359, 50363]  # without timestamps
-_LEAST_COSINE = 0.9
-_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+_LEAST_COSINES = {"int4": 0.7}  # of the first logits to float32's, unless it is 0.9
+_LLAMA_CPP_TYPES = {"bfloat16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def _in_transformers(model: Any, job: Job) -> Contender:
@@ -57,9 +59,10 @@ def _in_transformers(model: Any, job: Job) -> Contender:
     )
 
 
-def _multiplied_weights(module: torch.nn.Module) -> int:
-    linears = [part for part in module.modules() if isinstance(part, torch.nn.Linear) or is_conv1d(part)]
-    return sum(part.get_parameter("weight").numel() for part in linears)
+def _multiplied_weights(module: Any) -> int:
+    """For one token."""
+    parts = (part for part in module.modules() if not isinstance(part, torch.nn.Embedding))
+    return sum(int(share_read(part) * getattr(part, name).numel()) for part in parts for name in weight_names(part))
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ class GenerationCase:
     def _engines(self, model: Any, job: Job) -> dict[str, Callable[[], Contender]]:
         engines: dict[str, Callable[[], Contender]] = {}
         if self.model in (SMOL, QWEN) and self.precision != "float32":
-            kind = "Q8_0" if self.precision == "int8" else "F16"
+            kind = _LLAMA_CPP_TYPES[self.precision]
             for suffix, is_flash in ("", False), ("-flash", True):  # which is faster depends on the case
                 engines[f"llama.cpp-{kind}{suffix}"] = functools.partial(
                     generators.llama_cpp, model, job, kind, is_flash
@@ -113,12 +116,15 @@ class GenerationCase:
             torch.manual_seed(0)
             original, prompt = self._model_and_prompt()
         job = Job(prompt, self.new_tokens, self.is_prefilled, _TRANSCRIBE_ENGLISH if self.model == WHISPER else None)
-        is_int8 = self.precision == "int8"
+        quantize: Any = self.precision if self.precision in FORMATS else None
         # These language models are published in bfloat16, and keep that beside int8.
         is_half = self.model in (SMOL, QWEN, HYBRID) and self.precision != "float32"
         stock = copy.deepcopy(original).bfloat16() if is_half else original
-        fast = accelerate(copy.deepcopy(stock), quantize="int8" if is_int8 else None)
+        fast = accelerate(copy.deepcopy(stock), quantize=quantize)
         contenders = {"heedful": lambda: _in_transformers(fast, job), "sdpa": lambda: _in_transformers(stock, job)}
+        if quantize == "int4":
+            in_int8 = _in_transformers(accelerate(copy.deepcopy(stock), quantize="int8"), job)
+            contenders["heedful-int8"] = lambda: in_int8
         if self.batch > 1:
             alone = _in_transformers(fast, job._replace(prompt=prompt[:1]))
             contenders["heedful-batch-1"] = lambda: Contender(alone.run, same_function=False)
@@ -130,11 +136,13 @@ class GenerationCase:
         writing = weights - reading * original.config.is_encoder_decoder
         flops = 2 * self.batch * (reading * self.length * (not self.is_prefilled) + writing * self.new_tokens)
         # The limit of decoding is to read as many bytes as the weights have, once for each token.
-        streamed = [torch.ones(weights * _WEIGHT_BYTES[self.precision] // 4)] * self.new_tokens * self.is_prefilled
+        streamed = [torch.ones(bytes_read(fast) // 4)] * self.new_tokens * self.is_prefilled
         first_logits = _in_transformers(original, job._replace(is_prefilled=False)).checked_run
         assert first_logits is not None
-        product = "int8" if is_int8 else product_for(DTYPE_NAMES[stock.dtype])
-        return Workload(contenders, flops, 1 - _LEAST_COSINE, streamed, product, first_logits()[0])
+        product = "int8" if quantize else product_for(DTYPE_NAMES[stock.dtype])
+        return Workload(
+            contenders, flops, 1 - _LEAST_COSINES.get(self.precision, 0.9), streamed, product, first_logits()[0]
+        )
 
 
 def _decoding(model: str | RandomModel, precision: str, length: int = 512, batch: int = 1) -> GenerationCase:
@@ -154,6 +162,11 @@ CASES = {
             f"qwen-{precision}": _decoding(QWEN, precision),
         }.items()
     },
+    "smol-int4": _decoding(SMOL, "int4"),
+    "smol-int4-prefill": GenerationCase(SMOL, "int4", 512, 1),
+    "qwen-int4": _decoding(QWEN, "int4"),
+    **{f"mixture-{precision}": _decoding(MIXTURE, precision, 128) for precision in ("float32", "int8", "int4")},
+    "mixture-int8-prefill": GenerationCase(MIXTURE, "int8", 512, 1),
     "qwen3.5-prefill": GenerationCase(HYBRID, "bfloat16", 2048, 1),
     "qwen3.5-bfloat16": _decoding(HYBRID, "bfloat16"),
     "qwen3.5-int8": _decoding(HYBRID, "int8"),

@@ -50,5 +50,10 @@ FAMILIES = {
     "lfm2": _like_smol("LFM2", "Lfm2ForCausalLM", block_auto_adjust_ff_dim=False, full_attn_idxs=list(range(2, 30, 3))),
     "lora": _like_smol("Llama with LoRA of rank 8,", "LlamaForCausalLM", lora_rank=8),
 }
+MIXTURE = RandomModel(
+    "a mixture of Granite-1B-A400M's size",
+    "GraniteMoeForCausalLM",
+    _sizes(1024, 512, 24, 16, 8, vocab_size=49155, num_local_experts=32, num_experts_per_tok=8),
+)
 NARROW = RandomModel("30 Llama layers of width 64", "LlamaForCausalLM", _sizes(64, 64, 30, 2, 1, vocab_size=256))
 NO_LAYERS = NARROW._replace(settings=NARROW.settings | {"num_hidden_layers": 0})

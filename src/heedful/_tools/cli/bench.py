@@ -149,6 +149,20 @@ def _startup(names: list[str], beside: Path | None, rounds: int, as_json: bool) 
     print(json.dumps(report, indent=2)) if as_json else print_startup(report)
 
 
+def _packing(rounds: int, as_json: bool) -> None:
+    from heedful._tools.bench.packing import figures
+
+    require("gguf", "the comparison with Q4_0", "llama-cpp")
+    with stages(1, 1) as progress:
+        progress.begin("packed weights")
+        found = list(figures(rounds))
+    table = Table("model", "", "", "", box=None)
+    for subject, what, value, unit in found:
+        table.add_row(subject, what, f"{value:,.4g}", unit)
+    report = _heading(rounds) | {"figures": [figure._asdict() for figure in found]}
+    print(json.dumps(report, indent=2)) if as_json else Console(highlight=False).print(table)
+
+
 def _run(cases: dict[str, "Case"], rounds: int, quick: bool, device: "torch.device") -> dict[str, Any]:
     import torch
 
@@ -196,6 +210,9 @@ def bench(
     startup: Annotated[
         bool, typer.Option("--startup", help="Time first calls in new processes. It has cases of its own.")
     ] = False,
+    packing: Annotated[
+        bool, typer.Option("--packing", help="Measure packed weights' accuracy, memory and time to load.")
+    ] = False,
     beside: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="With --startup, also time the version of heedful in there.")
     ] = None,
@@ -222,6 +239,23 @@ def bench(
         torch.set_num_threads(threads)
     place = _checked_device(device)
     on_gpu = place.type != "cpu"
+    if packing:
+        if (
+            cases
+            or list_cases
+            or on_gpu
+            or quick
+            or ranks
+            or random
+            or sweep
+            or plot
+            or startup
+            or beside
+            or shape
+            or own
+        ):
+            raise typer.BadParameter("it takes only --rounds, --threads and --json", param_hint="--packing")
+        return _packing(rounds or 5, as_json)
     if startup:
         if on_gpu or quick or ranks or random or sweep or plot or shape or own:
             raise typer.BadParameter(

@@ -6,4 +6,6 @@ between the products is compiled into *routines* (`loops.py`, `routines.py`). Tw
 - `many.py` moves a *block* of tokens into panels, with tokens along the lanes. Weights are the broadcast operand, read
   where they lie. A token's result does not depend on how many others there are.
 - `few.py` serves a decoder's step, which has too few tokens to fill a vector, with features along the lanes.
+
+`blocks.py` and `experts.py` plan the stages between those, and `coding.py` packs a weight into a format.
 """

@@ -18,7 +18,7 @@ from heedful._ops.delta.spec import DeltaCall
 from heedful._ops.transformer.cpu.job import ConvolveJob
 from heedful._ops.transformer.cpu.passes import Sink
 from heedful._ops.transformer.cpu.plan import CONVOLVE, any_strides
-from heedful._ops.transformer.spec import CACHED_KEYS, OWN_KEYS, Attention, Convolution, DeltaRule, Node
+from heedful._ops.transformer.spec import CACHED_KEYS, OWN_KEYS, Attention, Convolution, DeltaRule, Experts, Node
 
 _LEAST_SPLIT_KEYS = 64
 _PART_FEATURES = 256
@@ -32,6 +32,7 @@ class Attending(NamedTuple):
     has_key_mask: bool = False
     has_mask: bool = False
     bias: str | None = None  # its dtype
+    has_sinks: bool = False
     keys: int = 0  # roughly how many, unless they are the tokens' own
     keys_dtype: str = "float32"
 
@@ -42,6 +43,7 @@ class Attending(NamedTuple):
             sources = dict.fromkeys(("keys", "values"), any_strides(self.keys_dtype, 4))
             sources["rows"] = Source("int64", 4, (3,), 8)
         dtypes = {"key_mask": self.has_key_mask and "bool", "mask": self.has_mask and "bool", "bias": self.bias}
+        dtypes["sinks"] = self.has_sinks and "float32"
         sources |= {name: any_strides(dtype, 4) for name, dtype in dtypes.items() if dtype}
         return {f"{spec.name}.{name}": source for name, source in sources.items()}
 
@@ -53,9 +55,10 @@ class Rows(NamedTuple):
     heads: int
     dim: int
     is_float32: bool = True  # or else it has attention's dtype
+    is_padded: bool = False  # to whole vectors
 
     def __str__(self) -> str:
-        return f"{self.name} {self.heads} x {self.dim}{' floats' * self.is_float32}"
+        return f"{self.name} {self.heads} x {self.dim}{' floats' * self.is_float32}{' padded' * self.is_padded}"
 
 
 def arrays_of(index: int, node: Node) -> tuple[list[Rows | Sink], Rows]:
@@ -63,6 +66,10 @@ def arrays_of(index: int, node: Node) -> tuple[list[Rows | Sink], Rows]:
     spec = node.detail
     if isinstance(spec, Convolution):
         return [x := Rows(f"{index}.x", 1, node.size)], x
+    if isinstance(spec, Experts):
+        sizes = {"x": spec.layer.nodes[0].size, "choices": spec.slots, "weights": spec.slots, "out": node.size}
+        *given, out = (Rows(f"{index}.{name}", 1, size, is_padded=True) for name, size in sizes.items())
+        return [*given], out
     if isinstance(spec, DeltaRule):
         q, k = (Rows(f"{index}.{name}", spec.key_heads, spec.key_dim, False) for name in "qk")
         v = Rows(f"{index}.v", spec.heads, spec.value_dim, False)
@@ -87,7 +94,8 @@ class Scratch:
         return ArrayType(dtype, (self.samples, rows.heads, self.length, rows.dim))
 
     def add(self, rows: Rows) -> None:
-        self.results[str(rows)] = result((self.samples, self.length, rows.heads * rows.dim), self.type_of(rows).dtype)
+        width = padded(rows.dim) if rows.is_padded else rows.heads * rows.dim
+        self.results[str(rows)] = result((self.samples, self.length, width), self.type_of(rows).dtype)
 
     def by_heads(self, rows: Rows) -> str:
         """Its name as (batch, heads, length, head size)."""
@@ -106,7 +114,7 @@ class Scratch:
             for dim in (spec.dim, spec.value_dim)
         )
         call = AttentionCall(q, k, v, left=left, right=right, scale=spec.scale, softcap=spec.softcap)
-        operands = {field: name(f"{spec.name}.{field}") for field in ("key_mask", "mask", "bias")}
+        operands = {field: name(f"{spec.name}.{field}") for field in ("key_mask", "mask", "bias", "sinks")}
         operands |= {"q": self.by_heads(given[0]), "out": self.by_heads(out), "q_bounds": "bounds"}
         if is_own:
             own = {"k": self.by_heads(given[1]), "v": self.by_heads(given[2]), "k_bounds": "bounds"}

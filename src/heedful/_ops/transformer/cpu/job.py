@@ -5,10 +5,18 @@ An operand with a row for each token is (batch, length, features), and `places` 
 
 from typing import Any
 
-from heedful._cpu.runtime.jobs import Callee, Job, Jobs, Numbers, Operand
+from heedful._cpu.runtime.jobs import NO_EXTENSION, Callee, Extension, Job, Jobs, Numbers, Operand
 
 READ, READ_TRANSPOSED, READ_ENTRIES, ROUTINE, PACK, PROJECT, PROJECT_ROW_BY_ROW, ADD_PRODUCT, WRITE = range(9)
+GROUP_WORDS = 3  # its expert, its first pair, and how many it has
+MEASURED_COLUMNS = 256
 _ABSENT: Any = None
+
+
+class CodebookJob(Job):
+    """int4's tables. A program holds them once."""
+
+    tables: Numbers
 
 
 class StepJob(Job):
@@ -32,6 +40,9 @@ class StepJob(Job):
     bias: Operand = _ABSENT
     first_row: int = 0
     is_transposed: bool = False
+    run_bytes: int = 0
+    columns: Operand = _ABSENT
+    codebook: Extension = NO_EXTENSION
 
 
 class PassJob(Job):
@@ -47,6 +58,8 @@ class RowsJob(Job):
 
     tokens: int
     places: Operand  # (tokens, 2): each one's sample and position. Without it, operands are (tokens, features)
+    groups: Operand = _ABSENT  # for experts: each block is a group of pairs, and `places` has those
+    most_pairs: int = 0
     blocks: int
     block_unit: int  # blocks are whole multiples of this many tokens
     panels: int  # in the largest block
@@ -56,6 +69,47 @@ class RowsJob(Job):
     frame: int  # features for each token
     entries: int
     widest: int  # the most features in a value, and the most pointers of a routine
+
+
+class RoutingJob(Job):
+    """It sorts the pairs; or, with an `out`, an item adds up the results of some tokens.
+
+    The arrays are scratch: dense, with `length` rows for each sample, and each row padded to whole vectors.
+    """
+
+    tokens: int
+    places: Operand
+    length: int
+    experts: int
+    slots: int
+    choices: Operand
+    pairs: Operand = _ABSENT  # (pairs, 2): each one's row and slot
+    groups: Operand = _ABSENT
+    group_count: int = 0
+    most_pairs: int = 0
+    weights: Operand = _ABSENT
+    results: Operand = _ABSENT  # (rows, slots, width)
+    width: int
+    out: Operand = _ABSENT
+    parts: int = 1
+
+
+class CodingJob(Job):
+    """For (matrices, rows, depth). Without `values`, packing measures the columns. Unpacking takes one matrix."""
+
+    rows: int
+    depth: int
+    width: int  # the depth in whole runs
+    parts: int  # of each matrix
+    run_bytes: int
+    floats: Operand
+    values: Operand
+    scales: Operand  # (matrices, rows)
+    columns: Operand
+    chosen: Operand  # the rows to unpack
+    codes: Operand  # as `nearest_entries` gives them
+    errors: Operand
+    codebook: Extension = NO_EXTENSION
 
 
 class ConvolveJob(Job):

@@ -42,13 +42,13 @@ def _take_step(job: RowsJob, work: Block, step: StepJob, first: int, units: int)
     elif kind == READ_TRANSPOSED:
         read_transposed(work, target, step.operand)
     elif kind == READ_ENTRIES:
-        read_entries(work.entries + step.target, step.operand, 0, size, 0.0)
+        read_entries(work.entries + step.target, step.operand, 0, 0, size, 0.0)
     elif kind == ROUTINE:
         for panel in range(work.panels):
             Longs(work.argument)[UNITS], Longs(work.argument)[WIDTH] = units, width_of(work, panel)
             call_routine(step, work.argument, row_of(work, panel, 0), work.entries, first, PANEL)
     elif kind == PACK:
-        pack(work, step.target, source)
+        pack(work, step, source, column)
     elif kind == PROJECT:
         start_with_bias(work, target, step, column)
         add_product(work, target, step, column, 0, Features(step.source, step.depth))

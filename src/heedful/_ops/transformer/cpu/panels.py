@@ -3,7 +3,7 @@
 from typing import Annotated, NamedTuple
 
 from heedful._cpu.compiler.language import helper, inline, shared
-from heedful._cpu.products.choice import GROUP
+from heedful._cpu.products.choice import GROUP, RUN
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.arena import Arena, take_bytes, take_floats
 from heedful._cpu.simd.lookahead import Lookahead
@@ -13,7 +13,7 @@ from heedful._cpu.simd.rows import fill, read_row, transpose
 from heedful._cpu.simd.vectors import smaller, whole_vectors
 from heedful._cpu.target import LANES, PANEL
 from heedful._ops.transformer.cpu.job import RowsJob, StepJob
-from heedful._ops.transformer.cpu.tokens import POINTERS, row_address, write_token
+from heedful._ops.transformer.cpu.tokens import POINTERS, group_at, row_address, write_token
 
 _MOVED_COLUMNS = 128
 PIECE_ROWS = 96  # the most rows of weights that are staged at a time
@@ -28,6 +28,7 @@ class Features(NamedTuple):
 
 @record
 class Block(Record):
+    expert: int
     first: int
     tokens: int
     panels: int
@@ -36,7 +37,7 @@ class Block(Record):
     entries: Floats
     ones: Floats
     rows: Floats  # PANEL x _MOVED_COLUMNS, on their way in or out
-    terms: Floats  # a bias, in float32
+    terms: Floats  # a bias, or the factors of the columns
     piece: Floats  # weights that the product cannot read in place
     rotated: Floats  # one vector's lanes of a group, on their way to int8
     argument: int  # a routine's
@@ -46,7 +47,7 @@ class Block(Record):
 @inline
 def lay_out_block(job: RowsJob, work: Block, arena: Arena) -> None:
     work.frame, work.frames = job.frame, take_floats(arena, job.panels * job.frame * PANEL)
-    work.entries, work.terms = take_floats(arena, job.entries), take_floats(arena, whole_vectors(job.widest))
+    work.entries, work.terms = take_floats(arena, job.entries), take_floats(arena, job.widest + RUN)
     work.ones, work.rows = take_floats(arena, PANEL), take_floats(arena, PANEL * _MOVED_COLUMNS)
     work.piece, work.rotated = take_floats(arena, PIECE_ROWS * GROUP + LANES), take_floats(arena, GROUP * LANES)
     work.argument = take_bytes(arena, 8 * (POINTERS + job.widest))
@@ -60,8 +61,11 @@ def _first_token(job: RowsJob, index: int) -> int:
 
 @helper
 def select_block(job: RowsJob, block: Block, index: int) -> None:
-    block.first = _first_token(job, index)
-    block.tokens = _first_token(job, index + 1) - block.first
+    if job.groups.given:
+        block.expert, block.first, block.tokens = group_at(job, index)
+    else:
+        block.expert, block.first = 0, _first_token(job, index)
+        block.tokens = _first_token(job, index + 1) - block.first
     block.panels = (block.tokens + PANEL - 1) // PANEL
     fill(block.ones, PANEL, 1.0)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from heedful._core.strides import ceil_div
-from heedful._cpu.products.choice import ELEMENTS_PER_WORD, GROUP, ROTATED
+from heedful._cpu.products.choice import ELEMENTS_PER_WORD, GROUP, RUN
 from heedful._cpu.runtime.jobs import Numbers
 from heedful._cpu.runtime.kernel import kernel_from
 from heedful._cpu.target import LANES
@@ -57,7 +57,7 @@ class _Planner:
         self.nodes, self.homes, self.sinks, self.manner = layer.nodes, homes, sinks, manner
         self.passes: list[Pass] = []
         self.buffers: dict[int, Buffer] = {}
-        self.packed: dict[int, Buffer] = {}
+        self.packed: dict[tuple[int, str | None], Buffer] = {}  # by the node, and the factors of its columns
         self.entries: dict[int, int] = {}  # their offsets
         self.entries_size = self.clock = 0
         self.readers: dict[int, set[int]] = defaultdict(set)  # within the stage
@@ -100,25 +100,29 @@ class _Planner:
     def _streams(self, index: int) -> bool:
         """For a few tokens, the quick products take only dense weights in whole vectors."""
         weights, product = self.nodes[index].detail, self.manner.product
+        if product == "int8":
+            return weights.run_bytes > 0
         if weights.is_transposed:
             return weights.is_dense and weights.depth % 4 == 0 and self._unit(index) % LANES == 0
         fills_words = weights.depth % (LANES * ELEMENTS_PER_WORD[product]) == 0
         is_stored_so = product != "bfloat16" or weights.dtype == "bfloat16"
-        return product == "int8" or (weights.is_dense and fills_words and is_stored_so)
+        return weights.is_dense and fills_words and is_stored_so
 
     def _input_of(self, product: int) -> Buffer:
         """As the product reads it."""
-        (index,), is_transposed = self.nodes[product].operands, self.nodes[product].detail.is_transposed
+        (index,), weights = self.nodes[product].operands, self.nodes[product].detail
         self._read(index)
         per_word, source = ELEMENTS_PER_WORD[self.manner.product], self.buffers[index]
-        if per_word == 1 or (self.manner.is_few and (is_transposed or not self._streams(product))):
+        if per_word == 1 or (per_word == 4 and not weights.run_bytes):
             return source
-        if index not in self.packed:
+        if self.manner.is_few and (weights.is_transposed or not self._streams(product)):
+            return source
+        if (key := (index, weights.columns)) not in self.packed:
             features = min(source.size, GROUP) if self.strand else source.size
-            words = ceil_div(features, ROTATED) * ROTATED // per_word + 2 * ceil_div(features, GROUP)  # with scales
-            self.packed[index] = Buffer(words, self.strand is not None)
-            self._step(job.PACK, self._unit(index), source=source, target=self.packed[index])
-        return self.packed[index]
+            words = ceil_div(features, RUN) * RUN // per_word + 2 * ceil_div(features, GROUP)  # with scales
+            self.packed[key] = Buffer(words, self.strand is not None)
+            self._step(job.PACK, self._unit(index), source=source, target=self.packed[key], columns=weights.columns)
+        return self.packed[key]
 
     def _multiply(self, kind: int, index: int, size: int, **fields: Any) -> None:
         weights = self.nodes[index].detail._asdict()
@@ -237,7 +241,7 @@ class _Planner:
             for index in (index for strand in strands for index in strand.feeds):
                 self._write(index)
         buffers = [*self.buffers.values(), *self.packed.values()]
-        frame = lay_out(buffers, LANES, ROTATED) if self.manner.is_few else lay_out(buffers, 0, LANES)
+        frame = lay_out(buffers, LANES, RUN) if self.manner.is_few else lay_out(buffers, 0, LANES)
         for step in (step for each in self.passes for step in each.steps):
             self._settle(step)
         passes = [each for each in self.passes if each.steps]

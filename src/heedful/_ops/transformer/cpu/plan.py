@@ -1,4 +1,4 @@
-"""Dividing a stage's passes among threads, and the program of a linear layer on its own."""
+"""Dividing a stage's passes among threads, and the programs for one weight on its own."""
 
 import functools
 import math
@@ -6,20 +6,34 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from heedful._core.strides import ceil_div
-from heedful._cpu.products.choice import ELEMENTS_PER_WORD, PRODUCTS
+from heedful._cpu.products.choice import ELEMENTS_PER_WORD, PRODUCTS, RUN, weight_offset
+from heedful._cpu.products.formats import INT4_RUN, Format, tables
 from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH, Jobs, Numbers, Operand
 from heedful._cpu.runtime.kernel import Kernel, variants_of
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.layouts import ELEMENT_BYTES
 from heedful._cpu.runtime.programs import Image, Program, Source, Stage
 from heedful._cpu.target import LANES, PANEL
-from heedful._ops.transformer.cpu.job import READ_TRANSPOSED, ROUTINE, PassJob, RowsJob, StepJob
+from heedful._ops.transformer.cpu.job import (
+    MEASURED_COLUMNS,
+    READ_TRANSPOSED,
+    ROUTINE,
+    CodebookJob,
+    CodingJob,
+    PassJob,
+    RowsJob,
+    StepJob,
+)
 from heedful._ops.transformer.cpu.passes import Manner, Pass, Plan, Sink, plan_stage
 from heedful._ops.transformer.cpu.schedule import Phase, Strand
 from heedful._ops.transformer.spec import PRODUCT, ROWS, Layer, Node, Weights
 
 MANY = variants_of("heedful._ops.transformer.cpu.many", "many_tokens", PRODUCTS)
 FEW = variants_of("heedful._ops.transformer.cpu.few", "few_tokens", PRODUCTS)
+ROUTE = Kernel("heedful._ops.transformer.cpu.routing", "route")
+PACK_WEIGHT, UNPACK_WEIGHT = (
+    Kernel("heedful._ops.transformer.cpu.coding", f"{verb}_weight") for verb in ("pack", "unpack")
+)
 CONVOLVE = Kernel("heedful._ops.transformer.cpu.convolve", "convolve")
 FEW_TOKENS = 16  # with more, the tiled product is faster
 _BLOCK_PANELS = ceil_div(192, PANEL)  # each block reads all the weights once, and should itself stay in the cache
@@ -36,6 +50,16 @@ def rounded_up(count: int) -> int:
     return count + -count % max(1 << count.bit_length() >> 3, LANES)
 
 
+@functools.cache
+def codebook() -> CodebookJob:
+    return CodebookJob(tables=Numbers((tables() + weight_offset()).astype("uint8").view("int64").ravel().tolist()))
+
+
+def _step_job(fields: dict[str, Any], names: Mapping[str, str]) -> StepJob:
+    renamed = {field: names[fields[field]] for field in _ARRAYS if fields.get(field) in names}
+    return StepJob(**fields | renamed | ({"codebook": codebook()} if fields.get("run_bytes") == INT4_RUN else {}))
+
+
 class Division(NamedTuple):
     """Of up to this many tokens among threads."""
 
@@ -43,15 +67,26 @@ class Division(NamedTuple):
     threads: int
     product: str
     is_few: bool = False  # the weights stream past the tokens, whose bits then depend on their number
+    groups: int = 0  # for experts, the tokens are pairs, in up to so many groups
+    most_pairs: int = 0  # in one group
+    busy_groups: int = 1  # about so many are not empty
+
+    def of_pairs(self, experts: int, slots: int) -> "Division":
+        pairs, most = self.tokens * slots, self.tokens if self.is_few else _BLOCK_PANELS * PANEL
+        groups = min(experts + pairs // most, pairs)
+        return self._replace(tokens=pairs, groups=groups, most_pairs=most, busy_groups=min(experts, pairs))
 
     @property
     def manner(self) -> Manner:
         """Threads share the products if there are too few tokens to give each a panel."""
-        return Manner(
-            self.product, self.is_few, self.is_few or (self.threads > 1 and self.tokens < PANEL * self.threads)
+        is_scarce = (
+            self.groups < _PARTS_PER_THREAD * self.threads if self.groups else self.tokens < PANEL * self.threads
         )
+        return Manner(self.product, self.is_few, self.is_few or (self.threads > 1 and is_scarce))
 
     def _blocks(self, sharing: int) -> dict[str, int]:
+        if self.groups:
+            return {"blocks": self.groups, "block_unit": 1, "panels": _BLOCK_PANELS, "most_pairs": self.most_pairs}
         panels = ceil_div(self.tokens, PANEL)
         blocks = ceil_div(panels, sharing * _BLOCK_PANELS) * sharing
         # A narrower register tile is slower, so blocks are whole panels unless that would leave threads uneven.
@@ -63,9 +98,9 @@ class Division(NamedTuple):
         if not self.is_few:
             return ceil_div(_PARTS_PER_THREAD * self.threads, blocks)
         if any(step.get("is_transposed") for each in plan.passes for step in each.steps):
-            return self.threads  # a part is then some columns, and memory is fastest in long runs
-        wanted = max(_PARTS_PER_THREAD * self.threads, weights // _PART_WEIGHTS)
-        return wanted - wanted % self.threads
+            return ceil_div(self.threads, self.busy_groups)  # a part is then some columns, and long runs read fastest
+        wanted = max(_PARTS_PER_THREAD * self.threads, self.busy_groups * weights // _PART_WEIGHTS)
+        return ceil_div(wanted - wanted % self.threads, self.busy_groups)
 
     def _bounds(self, each: Pass, before: int, share: float, parts: int) -> Numbers:
         """Every part has its `share` of the stage's weights, of which `before` are in earlier passes."""
@@ -81,9 +116,7 @@ class Division(NamedTuple):
         blocks = self._blocks(1 if is_shared or self.is_few else self.threads)
         parts, passes, before = self._parts(plan, blocks["blocks"], weights) if is_shared else 1, [], 0
         for each in plan.passes:
-            steps = [
-                StepJob(**step | {x: names[step[x]] for x in _ARRAYS if step.get(x) in names}) for step in each.steps
-            ]
+            steps = [_step_job(step, names) for step in each.steps]
             bounds = self._bounds(each, before, weights / parts, parts) if each.units else Numbers()
             sizes = {"step_count": len(steps), "slice_units": each.slice_units}
             passes.append(PassJob(steps=Jobs(steps), bounds=bounds, is_whole=not each.units, **sizes))
@@ -112,7 +145,50 @@ def linear_image(division: Division, weights: Weights, x_is_transposed: bool, dt
     plan = plan_stage(layer, [Phase([], [Strand([1], units, [])])], {0: "x"}, {1: [Sink("out")]}, division.manner)
     if x_is_transposed:
         plan.passes[0].steps[0]["kind"] = READ_TRANSPOSED
-    ranks: dict[Any, int] = {"x": 2, "out": 2, weights.weight: 2, weights.scales: 1, weights.bias: 1}
+    ranks: dict[Any, int] = {
+        "x": 2,
+        "out": 2,
+        weights.weight: 2,
+        weights.scales: 1,
+        weights.columns: 1,
+        weights.bias: 1,
+    }
     given = zip(filter(None, ranks), dtypes, strict=True)
     sources = {name: any_strides(dtype, ranks[name]) for name, dtype in given}
     return Image(Program([division.stage(plan, {})], {}, division.threads), sources)
+
+
+def _coding(form: Format, depth: int, dtype: str) -> tuple[CodingJob, dict[str, Source]]:
+    """The inputs are the floats; and the values, the scales and any columns, as those of experts are."""
+    job = CodingJob(rows=RUN_TIME_LENGTH, depth=depth, width=depth + -depth % RUN, parts=1, run_bytes=form.run_bytes)
+    sources = {"floats": any_strides(dtype, 3), "values": any_strides("uint8", 3), "scales": any_strides("float32", 2)}
+    return job, sources | ({"columns": any_strides("bfloat16", 2)} if form.has_columns else {})
+
+
+@functools.lru_cache(PROGRAMS_KEPT)
+def packing_image(form: Format, shape: tuple[int, int, int], dtype: str, threads: int) -> Image:
+    """Its last inputs are the `nearest_entries`. The run-time length is the rows."""
+    (matrices, rows, depth), (job, sources) = shape, _coding(form, shape[2], dtype)
+    across, down = ceil_div(depth, MEASURED_COLUMNS), ceil_div(rows, LANES)
+    stages = [
+        Stage(
+            PACK_WEIGHT,
+            job.replace(parts=across, values=None),
+            matrices * across * form.has_columns,
+            _FLOPS_PER_FEATURE * rows * MEASURED_COLUMNS,
+        ),
+        Stage(PACK_WEIGHT, job.replace(parts=down), matrices * down, _FLOPS_PER_FEATURE * 4 * LANES * depth),
+    ]
+    return Image(
+        Program(stages, {}, threads), sources | {"codes": any_strides("uint8", 2), "errors": any_strides("int32", 2)}
+    )
+
+
+@functools.lru_cache(PROGRAMS_KEPT)
+def unpacking_image(form: Format, rows: int, depth: int, dtype: str, threads: int) -> Image:
+    """For up to this many rows. Its last input says which."""
+    (job, sources), parts = _coding(form, depth, dtype), ceil_div(rows, PANEL)
+    stage = Stage(
+        UNPACK_WEIGHT, job.replace(parts=parts, codebook=codebook()), parts, _FLOPS_PER_FEATURE * PANEL * depth
+    )
+    return Image(Program([stage], {}, threads), sources | {"chosen": any_strides("int64", 1)})

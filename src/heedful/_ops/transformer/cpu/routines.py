@@ -74,6 +74,12 @@ def _times_sigmoid(x: Vec, z: Vec) -> Vec:
 
 
 @inline
+def _largest_lane(x: Vec) -> float:
+    """NaN, if any is."""
+    return lane_maximum(x) + lane_sum(select(x == x, splat(0.0), x))
+
+
+@inline
 def _first_lanes(count: int) -> Mask:
     return lane_numbers() < splat_word(count)
 
@@ -205,7 +211,7 @@ class _OnRows(_Nest):
             if count > whole:
                 self._take_vector(self.moved(places, I64(whole), strides), strides, count - whole)
             if self.reduction:
-                fold = lane_sum if self.reduction == "sum" else lane_maximum
+                fold = lane_sum if self.reduction == "sum" else _largest_lane
                 b.store(emit_call(b, fold, b.load(self.total)), self.one_element(0, places[0]))
 
 

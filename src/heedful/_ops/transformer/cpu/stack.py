@@ -10,11 +10,12 @@ from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.programs import Image, Program, Source
+from heedful._ops.transformer.cpu import experts
 from heedful._ops.transformer.cpu.blocks import Attending, Rows, Scratch, arrays_of
 from heedful._ops.transformer.cpu.passes import Manner, Plan, Sink, plan_stage
 from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, any_strides, rounded_up
 from heedful._ops.transformer.cpu.schedule import schedule
-from heedful._ops.transformer.spec import ATTENTION, OWN_KEYS, ROWS, Layer, Node
+from heedful._ops.transformer.spec import ATTENTION, OWN_KEYS, ROWS, Experts, Layer, Node
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +85,16 @@ def _program(calls: Iterable[LayerCall], batch: Batch, division: Division) -> tu
         plans, arrays = planned(call.layer, division.manner)
         for rows in arrays:
             scratch.add(rows)
-        stages += [
-            division.stage(plan, names) if isinstance(plan, Plan) else scratch.stage(*plan, told, names.get)
-            for plan in plans
-        ]
+        for plan in plans:
+            if isinstance(plan, Plan):
+                stages.append(division.stage(plan, names))
+            elif isinstance(spec := plan[1].detail, Experts):
+                pairs = division.of_pairs(spec.count, spec.slots)
+                stages += experts.stages_of(
+                    spec, arrays_of(*plan), planned(spec.layer, pairs.manner), scratch, pairs, names
+                )
+            else:
+                stages.append(scratch.stage(*plan, told, names.get))
     return Program(stages, scratch.results, division.threads, scratch.aliases), sources
 
 

@@ -3,19 +3,38 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from heedful._cpu.compiler.language import inline, shared, typed_like
-from heedful._cpu.runtime.jobs import Operand
+from heedful._cpu.compiler.language import I64, Builder, inline, primitive, shared, typed_like
+from heedful._cpu.runtime.jobs import Extension, Numbers, Operand
 from heedful._cpu.runtime.runner import call_kernel
 from heedful._cpu.simd.memory import Floats, Longs, address_of
-from heedful._cpu.simd.records import batch_strides, jobs_as, record
+from heedful._cpu.simd.records import batch_strides, extension_as, jobs_as, record
 from heedful._cpu.simd.rows import fill, read_row, write_row
 from heedful._cpu.simd.vectors import smaller
-from heedful._ops.transformer.cpu.job import WRITE, PassJob, RowsJob, StepJob
+from heedful._ops.transformer.cpu.job import GROUP_WORDS, WRITE, CodebookJob, PassJob, RowsJob, StepJob
 
 AnyWork = TypeVar("AnyWork")
 _step_at, _pass_at = jobs_as(StepJob), jobs_as(PassJob)
+_codebook = extension_as(CodebookJob)
 record(RowsJob)
 UNITS, WIDTH, POINTERS = range(3)  # the words of a routine's argument
+
+
+@primitive
+def _address_of_numbers(b: Builder, numbers: Numbers) -> int:
+    return b.ptrtoint(numbers, I64)
+
+
+@inline
+def tables_of(codebook: Extension) -> int:
+    """Their address, which means nothing if the job has none."""
+    return _address_of_numbers(_codebook(codebook).tables)
+
+
+@inline
+def group_at(job: RowsJob, index: int) -> tuple[int, int, int]:
+    """Its expert, its first pair, and how many it has."""
+    words = Longs(job.groups.address) + GROUP_WORDS * index
+    return words[0], words[1], words[2]
 
 
 @inline
@@ -49,10 +68,10 @@ def write_token(job: RowsJob, step: StepJob, token: int, first_column: int, sour
 
 
 @shared
-def read_entries(target: Floats, vector: Operand, first: int, count: int, otherwise: float) -> None:
-    """Of a vector that may be absent."""
+def read_entries(target: Floats, vector: Operand, expert: int, first: int, count: int, otherwise: float) -> None:
+    """Of a vector that may be absent, or may be one for each expert."""
     if vector.given:
-        read_row(target, vector, vector.address + first * vector.column_stride, count, 1.0)
+        read_row(target, vector, vector.address + expert * vector.row_stride + first * vector.column_stride, count, 1.0)
     else:
         fill(target, count, otherwise)
 

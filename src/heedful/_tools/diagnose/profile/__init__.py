@@ -29,7 +29,7 @@ def profile(
         candidate: the model to compare with; by default an accelerated copy.
         train: time the forward and backward pass in training mode. Otherwise, inference in eval mode.
         generate: time the model's `generate` for this many greedy tokens.
-        explore: also time the model accelerated, in bfloat16 and in int8, and give the line of code for each.
+        explore: also time the model accelerated, in bfloat16, int8 and int4, and give the line of code for each.
 
     Returns:
         A report, with `str()`, `.to_dict()`, `.to_html()` and `.findings`. It shows as a page in a notebook.

@@ -109,8 +109,8 @@ def _cheaper_products(found: Measurements) -> str:
     new = found.candidate
     remedies = {
         "skip padding": _has_padding(found) and not new.skips_padding,
-        "cast the model to bfloat16": new.dtype == "float32" and not new.is_int8 and found.has_fast_bfloat16,
-        'pass quantize="int8" to accelerate': found.device == "cpu" and found.task != "training" and not new.is_int8,
+        "cast the model to bfloat16": new.dtype == "float32" and not new.packed_in and found.has_fast_bfloat16,
+        'pass quantize="int8" to accelerate': found.device == "cpu" and found.task != "training" and not new.packed_in,
         "generate for several prompts at once": found.task == "generation" and found.batch == 1,
     }
     if not any(remedies.values()):

@@ -62,7 +62,8 @@ class Side:
     calls: tuple[Calls, ...]
     skips_padding: bool
     dtype: str = "float32"  # of most of its weights
-    is_int8: bool = False
+    is_int8: bool = False  # its products are
+    packed_in: str | None = None  # the narrowest format of its weights
     phases: Phases | None = None
 
     @property

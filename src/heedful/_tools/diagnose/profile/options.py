@@ -1,5 +1,6 @@
 """The ways to run a model that `explore` tries."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from statistics import median
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from heedful._cpu.products.formats import FORMATS
 from heedful._models import accelerate
 from heedful._models.running import padding
 from heedful._tools.diagnose.profile.difference import difference
@@ -51,7 +53,8 @@ def _makers(baseline: Subject) -> dict[str, Callable[[], Subject]]:
         code = "heedful.accelerate(model.bfloat16())" + "  # and cast the inputs" * has_floats
         makers[code] = lambda: changed(torch.bfloat16)
     if baseline.device.type == "cpu" and not baseline.train:
-        makers['heedful.accelerate(model, quantize="int8")'] = lambda: changed(quantize="int8")
+        for name in FORMATS:
+            makers[f'heedful.accelerate(model, quantize="{name}")'] = functools.partial(changed, quantize=name)
     return makers
 
 

@@ -5,9 +5,8 @@ from statistics import median
 from typing import Any
 
 import torch
-from torch import nn
 
-from heedful._models.weights.int8 import QUANTIZES, is_conv1d
+from heedful._models.weights.quantizing import bytes_read
 from heedful._tools.diagnose.profile.measurements import Phases
 from heedful._tools.diagnose.profile.subject import Subject, synchronise
 from heedful._tools.diagnose.timing import interleaved
@@ -16,13 +15,12 @@ _ROUNDS, _MOST_PROBE_BYTES = 5, 1 << 30
 
 
 def _weight_bytes(model: Any) -> int:
-    """Of the linear layers that a new token passes. A mixture of experts reads other weights too."""
+    """That a new token reads, in its products."""
     is_two_sided = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     others = set(model.get_encoder().modules()) if is_two_sided else set()
     if not is_two_sided and hasattr(model, "get_decoder"):  # a vision tower, say
         others = set(model.modules()) - {*model.get_decoder().modules(), model.get_output_embeddings()}
-    linears: list[Any] = [x for x in model.modules() if (isinstance(x, nn.Linear) or is_conv1d(x)) and x not in others]
-    return sum(x.weight.numel() if vars(x).get(QUANTIZES) else x.weight.nbytes for x in linears)
+    return bytes_read(model, others)
 
 
 def _reading(count: int, device: torch.device) -> Callable[[], None]:

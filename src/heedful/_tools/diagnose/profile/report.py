@@ -24,7 +24,7 @@ def _costliest(side: Side) -> list[Calls]:
 
 
 def _precision(side: Side) -> str:
-    return "int8" if side.is_int8 else side.dtype
+    return side.packed_in or side.dtype
 
 
 def _short(kernel: str) -> str:

@@ -12,7 +12,7 @@ from heedful._core.checks import check_flag, check_sizes
 from heedful._cpu.products.choice import product_for
 from heedful._frameworks.torch import private
 from heedful._models import acceleration_report
-from heedful._models.weights.int8 import QUANTIZES
+from heedful._models.weights.quantizing import formats_in
 from heedful._tools.diagnose.profile import probes
 from heedful._tools.diagnose.profile.breakdown import side
 from heedful._tools.diagnose.profile.difference import difference
@@ -106,7 +106,8 @@ def _measured(subjects: dict[str, Subject], begin: Callable[[str], None], advanc
         dataclasses.replace(
             side(subject, traces[name], samples[name]),
             dtype=subject.dtype,
-            is_int8=any(vars(part).get(QUANTIZES) for part in subject.model.modules()),
+            is_int8=bool(formats_in(subject.model)),
+            packed_in=min(formats_in(subject.model), default=None),
             phases=phases_of(subject),
         )
         for name, subject in subjects.items()
