@@ -98,6 +98,8 @@ def build(kind, implementation):
     for module in model.modules():  # fresh weights are so small that every query attends evenly
         if type(module) in (torch.nn.Linear, hf.pytorch_utils.Conv1D):
             torch.nn.init.normal_(module.weight, std=max(module.weight.shape) ** -0.5)
+        elif type(module) is torch.nn.Conv2d:  # and many in a row would leave only subnormal numbers
+            torch.nn.init.normal_(module.weight, std=module.weight[0].numel() ** -0.5)
     return model
 
 

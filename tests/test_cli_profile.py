@@ -56,7 +56,7 @@ def test_texts_are_sorted_into_batches_for_inference(tmp_path):
 def test_a_checkpoint_keeps_its_dtype_and_explores(tmp_path):
     gpt2().bfloat16().save_pretrained(tmp_path)
     report = profiled(tmp_path, "--length", 6, "--explore")
-    assert (report["baseline"]["dtype"], len(report["options"])) == ("bfloat16", 3)
+    assert (report["baseline"]["dtype"], len(report["options"])) == ("bfloat16", 4)
 
 
 def test_a_function_gets_the_sizes_that_it_names():
@@ -68,7 +68,7 @@ def test_a_function_gets_the_sizes_that_it_names():
 def test_a_folder_generating_beside_its_linearized_copy(tmp_path):
     gpt2().save_pretrained(tmp_path)
     report = profiled(tmp_path, "--generate", "--new-tokens", 3, "--length", 6, "--candidate", "linearize")
-    assert [calls["keys"] for calls in report["baseline"]["calls"]] == [6, 7, 8]
+    assert [calls["keys"] for calls in report["baseline"]["calls"]] == [6, 8]
     assert {calls["path"] for calls in report["candidate"]["calls"]} == {"linear"}
 
 

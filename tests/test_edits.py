@@ -193,10 +193,10 @@ def test_weights_may_move_while_another_thread_runs_the_model():
     fast, x = heedful.accelerate(build(lambda: Stack(1, width=1024))), torch.randn(1, 2, 1024)
 
     def move():
-        for _ in range(20):
-            for weight in fast.parameters():
+        for _ in range(200):
+            for weight in (x for x in fast.parameters() if x.ndim == 2):  # PyTorch's own norms do not hold theirs
                 weight.data = weight.data.clone()
-            time.sleep(0.01)
+            time.sleep(0.002)
 
     expected, thread = fast(x), threading.Thread(target=move)
     thread.start()

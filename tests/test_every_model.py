@@ -13,7 +13,7 @@ import heedful
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("always_fused")]
 # Each has a habit that few others have: top-k keys, a sink for each query, a wrong `is_causal`, its own way to ask for
 # weights, a softcap, a bias, or sliding and full layers in turn.
-UNUSUAL = [f"causal/{kind}" for kind in ("deepseek_v32", "inkling2_text", "falcon", "gemma2", "gpt_oss")]
+UNUSUAL = [f"causal/{kind}" for kind in ("deepseek_v32", "inkling2_text", "falcon", "gemma2", "mimo_v2_flash")]
 UNUSUAL += "other/bridgetower", "seq2seq/t5", "seq2seq/longt5", "masked/modernbert"
 POPULAR = "smollm3", "granite", "olmo2", "olmo3", "phi", "opt", "gpt_neox", "cohere", "glm", "starcoder2", "lfm2"
 POPULAR += ("gemma4_text",)

@@ -207,8 +207,9 @@ def test_generate_compiles_the_prompts_kernels_and_the_steps_together():
         model = heedful.accelerate(build(DECODERS["llama"]), quantize="int8")
         model.generate(torch.randint(3, 90, (1, 40)), max_new_tokens=3, eos_token_id=None, do_sample=False)
     """)
-    (line,) = (line for line in finished.stderr.splitlines() if line.startswith("heedful: compiling"))
-    assert all(name in line for name in ("many_tokens_int8", "attention_forward", "few_tokens_int8"))
+    packing, layers = (line for line in finished.stderr.splitlines() if line.startswith("heedful: compiling"))
+    assert all(name in packing for name in ("pack_weight_int8", "many_tokens_int8", "few_tokens_int8"))
+    assert all(name in layers for name in ("attention_forward", "attention_decode", "routines"))
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

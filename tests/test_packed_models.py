@@ -65,7 +65,7 @@ def test_loading_accelerating_and_loading_again_give_the_same_bits(name, quantiz
     kernels.clear()
     again = type(stock).from_pretrained(tmp_path / "packed")
     assert torch.equal(result(again, inputs), found)
-    assert "pack_weight" not in kernels
+    assert "pack_weight_int8" not in kernels
     assert heedful.acceleration_report(again).weight_bytes == report.weight_bytes
     assert (tmp_path / "packed/model.safetensors").stat().st_size < sum(report.weight_bytes.values()) + 30_000
 

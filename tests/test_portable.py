@@ -82,7 +82,8 @@ def test_a_host_without_entries_of_its_own_compiles_nothing_and_gets_the_same_bi
         from heedful._cpu import portable, target
         from heedful._tools import warming
         target.TARGET = portable.level_for(os.environ["PRODUCT"], target.TARGET)
-        kernels = [k for k in warming.kernels_of(target.TARGET) if k.name.startswith(("many_tokens", "run_program"))]
+        needed = "many_tokens", "few_tokens", "pack_", "unpack_", "run_program"
+        kernels = [k for k in warming.kernels_of(target.TARGET) if k.name.startswith(needed)]
         list(warming.fill(kernels))
     """
     for product in "float32", "int8":

@@ -174,4 +174,4 @@ def test_a_diffusers_model_runs_its_attention_and_its_linear_layers_on_heedful(k
     original, inputs = diffusers.DiTTransformer2DModel(2, 16, num_layers=1).eval(), torch.randn(2, 4, 32, 32)
     fast, steps = heedful.accelerate(copy.deepcopy(original), quantize="int8"), torch.tensor([10, 500])
     assert distance(*(model(inputs, steps, steps)[0] for model in (fast, original))) < 0.03
-    assert set(kernels) == {"attention_forward", "many_tokens_int8", "few_tokens_int8"}
+    assert set(kernels) == {"attention_forward", "many_tokens_int8", "few_tokens_int8", "pack_weight_int8"}

@@ -301,7 +301,7 @@ def test_exploring_lists_lines_of_code_that_give_the_stated_differences():
     model, x = Block(dim=64, hidden=64).eval(), torch.randn(2, 20, 64)
     report = heedful.profile(model, x, explore=True)
     options, expected = report.to_dict()["options"], model(x)
-    assert len(options) == 4
+    assert len(options) == 5
     assert [option["speedup"] for option in options] == sorted((option["speedup"] for option in options), reverse=True)
     for option in options:
         changed = eval(option["code"], {"heedful": heedful, "model": copy.deepcopy(model)})

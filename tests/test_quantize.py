@@ -173,6 +173,7 @@ def test_a_weight_that_was_mapped_from_a_file_is_watched_too(tmp_path):
 def test_reading_a_model_packs_nothing_again(kernels):
     fast = quantized(build(ENCODERS["bert"]))
     inputs = inputs_for(fast)
+    assert "pack_weight_int8" in kernels
     kernels.clear()
     for read in (
         nn.Module.state_dict,
@@ -183,7 +184,7 @@ def test_reading_a_model_packs_nothing_again(kernels):
         fast(**inputs)
         read(fast)
     fast(**inputs)
-    assert "pack_weight" not in kernels
+    assert "pack_weight_int8" not in kernels
 
 
 @torch.inference_mode()

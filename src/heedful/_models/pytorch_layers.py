@@ -17,7 +17,6 @@ from heedful._gpu import devices
 from heedful._models.patches import original_class
 from heedful._models.recording import attention as recorded
 from heedful._models.recording.lengths import THREAD, Unrecordable, is_recording
-from heedful._models.recording.sides import resolved
 from heedful._models.recording.symbols import symbol
 from heedful._models.recording.watch import followed
 from heedful._models.running.units import OwnCode, run_fused
@@ -130,8 +129,10 @@ def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is
 def _recorded_terms(module: Any, mask: Any, padding: Any, is_causal: bool) -> tuple[list[Any], bool]:
     """The masks, with True for what is kept; and whether causality stands for the first."""
     if is_causal:
-        sides = [getattr(x, "side", None) for x in (mask, padding)]
-        is_causal = THREAD.recorder.answer(lambda scope: _obeys_hint(*resolved(scope, sides), may_take_shortcut=True))  # type: ignore[misc]
+        first, second = (getattr(x, "side", None) for x in (mask, padding))
+        is_causal = THREAD.recorder.answer(
+            lambda scope: _obeys_hint(first and scope.value(first), second and scope.value(second), True)
+        )
     if (
         is_causal is None
         or (padding is not None and padding.ndim != 2)

@@ -22,6 +22,7 @@ from heedful._models.patches import (
     patches_of,
     undo_all,
 )
+from heedful._models.recording.watch import is_heedfuls
 from heedful._models.running import padding
 from heedful._models.transformers import hybrids
 from heedful._models.transformers.stock import is_pretrained
@@ -152,8 +153,8 @@ def _may_fuse(module: nn.Module) -> bool:
         return not is_experts(module)
     if is_pretrained(module) or isinstance(module, (*_LISTS, *_COMPILED, nn.MultiheadAttention, nn.RNNBase)):
         return False
-    is_changeable = not kind.__module__.startswith(("heedful.", "torch._dynamo", "torch.nn.utils", "torch.nn.parallel"))
-    if kind.forward is nn.Module.forward or not is_changeable:
+    is_changeable = not kind.__module__.startswith(("torch._dynamo", "torch.nn.utils", "torch.nn.parallel"))
+    if kind.forward is nn.Module.forward or is_heedfuls(kind.__module__) or not is_changeable:
         return False
     if kind.__module__.startswith("transformers.") and release_refusal():
         return False

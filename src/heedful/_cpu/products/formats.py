@@ -52,7 +52,7 @@ _SHIFTS = -128, -43, 43, 128
 
 @functools.cache
 def tables() -> Any:
-    """int4's, as signed values: each of 32 deviations, in each shape and with each shift. They are part of the format."""
+    """int4's, as signed values: each of 32 deviations, in each shape and with each shift. They never change."""
     deviations = [56_000]  # in thousandths of a step
     while len(deviations) < 32:
         deviations.append(deviations[-1] * 939 // 1000)

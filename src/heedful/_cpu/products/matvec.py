@@ -35,6 +35,15 @@ class _Four(NamedTuple):
     d: Vec
 
 
+class _Tile(NamedTuple):
+    """Each row's sums, for each token."""
+
+    a: _Four
+    b: _Four
+    c: _Four
+    d: _Four
+
+
 @primitive
 def _tile_tokens(b: Builder) -> int:
     """AVX2 has 16 registers, and its int8 product needs two of them."""
@@ -85,6 +94,18 @@ def _vector(weights: Stored, address: int, word: int) -> Vec:
 
 
 @inline
+def _advanced(tile: _Tile, weights: Stored, rows: tuple[int, int, int, int], x: Rows, word: int) -> _Tile:
+    at = x.start + word
+    four = _Four(load(at, 0), load(at, x.stride), load(at, 2 * x.stride), load(at, 3 * x.stride))
+    return _Tile(
+        _step(tile.a, _vector(weights, rows[0], word), four),
+        _step(tile.b, _vector(weights, rows[1], word), four),
+        _step(tile.c, _vector(weights, rows[2], word), four),
+        _step(tile.d, _vector(weights, rows[3], word), four),
+    )
+
+
+@inline
 def _tile(sums: Floats, weights: Stored, x: Rows, extent: Extent, cursor: int, pace: int) -> None:
     """The number of tokens is a constant, so the compiler drops the work for the others.
 
@@ -94,18 +115,24 @@ def _tile(sums: Floats, weights: Stored, x: Rows, extent: Extent, cursor: int, p
     second, third = first + smaller(1, rows - 1) * stride, first + smaller(2, rows - 1) * stride
     fourth, offset = first + smaller(3, rows - 1) * stride, 0
     lines = (4 * _stride_bytes(weights) + CACHE_LINE - 1) // CACHE_LINE
-    a = b = c = d = _Four(splat(0.0), splat(0.0), splat(0.0), splat(0.0))
+    zeros = _Four(splat(0.0), splat(0.0), splat(0.0), splat(0.0))
+    tile = _Tile(zeros, zeros, zeros, zeros)
     for start in range(0, words, _stride_words()):
-        for line in range(lines):
-            prefetch(cursor + line * CACHE_LINE)
-        for word in range(0, _stride_words(), LANES):
-            at = x.start + (start + word)
-            four = _Four(load(at, 0), load(at, x.stride), load(at, 2 * x.stride), load(at, 3 * x.stride))
-            a = _step(a, _vector(weights, first + offset, word), four)
-            b = _step(b, _vector(weights, second + offset, word), four)
-            c = _step(c, _vector(weights, third + offset, word), four)
-            d = _step(d, _vector(weights, fourth + offset, word), four)
+        prefetch(cursor)
+        if lines > 1:
+            prefetch(cursor + CACHE_LINE)
+        if lines > 2:
+            prefetch(cursor + 2 * CACHE_LINE)
+        if lines > 3:
+            prefetch(cursor + 3 * CACHE_LINE)
+        at, given = (first + offset, second + offset, third + offset, fourth + offset), Rows(x.start + start, x.stride)
+        tile = _advanced(tile, weights, at, given, 0)
+        if _stride_words() > LANES:
+            tile = _advanced(tile, weights, at, given, LANES)
+        if _stride_words() > 2 * LANES:
+            tile = _advanced(_advanced(tile, weights, at, given, 2 * LANES), weights, at, given, 3 * LANES)
         cursor, offset = cursor + pace, offset + _stride_bytes(weights)
+    a, b, c, d = tile
     _store_four(sums, a.a, b.a, c.a, d.a)
     if tokens > 1:
         _store_four(sums + PIECE_ROWS, a.b, b.b, c.b, d.b)

@@ -82,7 +82,7 @@ def pack_pairs(target: Rows, source: Rows, rows: int, columns: int) -> None:
 
 @inline
 def _butterflies(target: Rows, source: Rows, has_first_level: bool) -> tuple[Vec, Vec]:
-    """A Hadamard transform of eight rows of one vector, or two of four. Return its first, and its largest magnitudes."""
+    """A Hadamard transform of eight vectors, or two of four. Return its first, and its largest magnitudes."""
     (start, step), (out, out_step) = source, target
     a, b, c, d = load(start, 0), load(start, step), load(start, 2 * step), load(start, 3 * step)
     e, f, g, h = load(start, 4 * step), load(start, 5 * step), load(start, 6 * step), load(start, 7 * step)

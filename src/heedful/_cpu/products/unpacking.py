@@ -6,9 +6,10 @@ from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import I8, I32, I64, Builder, helper, inline, intrinsic, primitive
 from heedful._cpu.products.choice import RUN, weight_offset
 from heedful._cpu.products.formats import INT4_RUN, TABLE_ENTRIES, VALUE_OFFSET
+from heedful._cpu.products.instructions import BYTES
 from heedful._cpu.products.views import Rows, Stored
 from heedful._cpu.simd.memory import Floats
-from heedful._cpu.simd.vectors import FLOATS, Vec, bits_of, from_bits, load, splat_word, store
+from heedful._cpu.simd.vectors import FLOATS, WORDS, Vec, bits_of, from_bits, load, splat_word, store
 from heedful._cpu.target import LANES, TARGET
 
 RUN_WORDS = RUN // 4
@@ -29,6 +30,12 @@ def _emit_bytes(b: Builder, address: Any, count: int) -> Any:
 
 def _emit_joined(b: Builder, x: Any, y: Any) -> Any:
     return b.shuffle_vector(x, y, ir.VectorType(I32, 2 * x.type.count)(list(range(2 * x.type.count))))
+
+
+def _emit_repeated(b: Builder, x: Any) -> Any:
+    """These bytes, until they fill a vector."""
+    words = b.bitcast(x, ir.VectorType(I32, x.type.count // 4))
+    return b.shuffle_vector(words, words, WORDS([lane % words.type.count for lane in range(LANES)]))
 
 
 def _emit_look_up(b: Builder, tables: Any, codes: Any) -> Any:
@@ -55,15 +62,14 @@ def _decoded(b: Builder, run: int, word: int, tables: int) -> Vec:
 
     first = b.and_(b.mul(word, I64(4)), I64(_CODE_BYTES - 1))
     pairs = _emit_bytes(b, b.add(run, first), min(_BYTES, _CODE_BYTES))
+    words = b.bitcast(_emit_repeated(b, pairs), WORDS)
     own = table(b.lshr(first, I64(4))) if _BYTES == TABLE_ENTRIES else _emit_joined(b, table(I64(0)), table(I64(1)))
     if _BYTES == RUN:
-        words = b.bitcast(_emit_joined(b, pairs, pairs), ir.VectorType(I32, LANES))
-        halves, own = b.lshr(words, words.type([0] * (LANES // 2) + [4] * (LANES // 2))), _emit_joined(b, own, own)
+        own, halves = _emit_repeated(b, own), b.lshr(words, WORDS([0] * (LANES // 2) + [4] * (LANES // 2)))
     else:
-        words = b.bitcast(pairs, ir.VectorType(I32, LANES))
-        halves = b.select(b.icmp_signed("<", word, I64(RUN_WORDS // 2)), words, b.lshr(words, words.type([4] * LANES)))
-    codes = b.bitcast(b.and_(halves, words.type([0x0F0F0F0F] * LANES)), own.type)
-    return b.bitcast(_emit_look_up(b, own, codes), FLOATS)
+        halves = b.select(b.icmp_signed("<", word, I64(RUN_WORDS // 2)), words, b.lshr(words, WORDS([4] * LANES)))
+    codes = b.and_(halves, WORDS([0x0F0F0F0F] * LANES))
+    return b.bitcast(_emit_look_up(b, b.bitcast(own, BYTES), b.bitcast(codes, BYTES)), FLOATS)
 
 
 @inline
@@ -79,5 +85,8 @@ def unpack_rows(target: Rows, weights: Stored, rows: int, runs: int) -> None:
     for row in range(rows):
         words, start = target.start + row * target.stride, weights.address + row * weights.row_stride
         for run in range(runs):
-            for word in range(0, RUN_WORDS, LANES):
-                store(words, run * RUN_WORDS + word, unpacked(weights, start + run * weights.kind, word))
+            own, address = words + run * RUN_WORDS, start + run * weights.kind
+            for word in range(0, RUN_WORDS, 2 * LANES):
+                store(own, word, unpacked(weights, address, word))
+                if LANES < RUN_WORDS:
+                    store(own, word + LANES, unpacked(weights, address, word + LANES))

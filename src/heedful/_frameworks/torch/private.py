@@ -185,7 +185,7 @@ def version_of(tensor: Tensor) -> Any:
     return tensor._version if _HAS_VERSION else object()
 
 
-# Storages that are marked copy-on-write. Without any of these, no weight can be watched, and so none gets a packed copy.
+# Storages that are marked copy-on-write. Without any of these, no weight can be watched, and none gets a packed copy.
 _MISSING_BEFORE = len(MISSING)
 is_marked = _find("_C._is_cow_tensor", _always(False))
 _lazy_clone, _use_count = _find("_lazy_clone", None), _find("_C._storage_Use_Count", None)

@@ -54,10 +54,13 @@ class _Watched:
         self._tables, self._cells, self._functions = walk.tables, walk.cells, walk.functions
         self._namespaces = [_Namespace(*each) for each in walk.namespaces.values()]
         # A module that dies takes its weights with it, so its tables must not be held.
-        self._on_death = [self._holders.clear, self._tables.clear]
-        dies = functools.partial(_call_each, self._on_death)
-        self.modules = [weakref.ref(module, dies) for module in walk.modules]
-        self.storages = [weakref.ref(weight.untyped_storage(), dies) for weight in self.weights()]
+        self._on_death: list[Callable[[], None]] = []
+        spoils = functools.partial(_call_each, self._on_death)
+        lets_go = functools.partial(
+            _call_each, (self._holders.clear, self._tables.clear, functools.partial(spoils, None))
+        )
+        self.modules = [weakref.ref(module, lets_go) for module in walk.modules]
+        self.storages = [weakref.ref(weight.untyped_storage(), spoils) for weight in self.weights()]
         self._places = self._current_places()
         self._members, self._fields = self._current_members(), self._current_fields()
         self._versions, self._sizes = self._current_versions(), list(map(len, self._tables))
@@ -101,18 +104,27 @@ class _WatchedByWords(_Watched):
         super().__init__(walk, reads, places)
         addresses = words.words_at(map(id, walk.modules), layouts.module)  # these vouch for their dicts
         addresses += words.words_at(map(id, (*map(vars, walk.modules), *walk.tables)), layouts.table)
+        self._empty_lists = [x for x in walk.containers if type(x) is list and not x]
+        addresses += words.words_at(map(id, self._empty_lists), layouts.empty_list)
         addresses += words.words_at(map(id, walk.cells), layouts.cell)
         addresses += words.words_at(map(id, walk.functions), layouts.function)
-        addresses += words.of_tensors(self.weights(), layouts)
+        held = [x.untyped_storage() for x in self.weights()]  # another thread may be giving a weight other data
+        addresses += words.of_tensors(self.weights(), held, layouts)
         self._first_named, self._words_of_table = len(addresses), len(layouts.table)
         self._words = words.Words(addresses + words.words_at((id(x.table) for x in self._namespaces), layouts.table))
-        self._has_members = bool(walk.containers or reads.variables)
+        self._containers = [x for x in walk.containers if not any(x is each for each in self._empty_lists)]
+        self._members, self._variables = self._current_members(), [(x.get, x.get(None)) for x in reads.variables]
         self._on_death.append(self._words.spoil)
+        if not _are_same(held, [storage() for storage in self.storages]):
+            self._words.spoil()
 
     def is_untouched(self) -> bool:
         """The lists come first, since one may be all that keeps a weight alive."""
-        if self._has_members and not _are_same(self._current_members(), self._members):
+        if self._containers and not _are_same(self._current_members(), self._members):
             return False
+        for current, value in self._variables:
+            if current(None) is not value:
+                return False
         while (index := self._words.first_changed()) >= 0:
             number = (index - self._first_named) // self._words_of_table
             if number < 0 or not self._namespaces[number].is_same():

@@ -3,6 +3,7 @@
 To PyTorch each is a large prime, so any shape can be read back as a product of them. The model's code sees a `Length`.
 """
 
+import functools
 import math
 import operator
 import threading
@@ -31,8 +32,9 @@ class Unrecordable(BaseException):
     """The message says what the code does, for the report. No `except Exception` of the model's may swallow it."""
 
 
-def primes_in(size: int) -> list[int]:
-    return [prime for prime in PRIMES if size and size % prime == 0]
+@functools.lru_cache(1024)
+def primes_in(size: int) -> tuple[int, ...]:
+    return tuple(prime for prime in PRIMES if size and size % prime == 0)
 
 
 def true_size(size: int, sizes: Sizes) -> int:

@@ -180,7 +180,7 @@ class Recorder(TorchFunctionMode):
         if not self._may_use_copies or id(weight) not in self.owners:
             return None, False
         owner, name = self.parts[self.owners[id(weight)][0]], self.owners[id(weight)][1]
-        return (copy := copy_of(owner, name)) and copy.packed.form, is_transposed(owner)
+        return copy.packed.form if (copy := copy_of(owner, name)) else None, is_transposed(owner)
 
     def _packed(self, view: View, bias: str | None) -> Weights | None:
         """If the view is some rows of a weight that is packed, or has a packed copy."""

@@ -87,17 +87,28 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
-def resolved(scope: Scope, value: Any) -> Any:
-    return mapped(
-        lambda x: scope.value(x) if type(x) is Side else x.value_in(scope.sizes) if type(x) is Length else x, value
-    )
+def _resolver(value: Any) -> Callable[[Scope], Any]:
+    """It gives the value with a call's own sides and lengths in it. A step may use many, so this is worked out once."""
+    if type(value) is Side:
+        return lambda scope: scope.value(value)
+    if type(value) is Length:
+        return lambda scope: value.value_in(scope.sizes)
+    if not any(type(x) in (Side, Length) for x in leaves(value)):
+        return lambda scope: value
+    if type(value) is dict:
+        values = _resolver(list(value.values()))
+        return lambda scope: dict(zip(value, values(scope), strict=True))
+    members = list(map(_resolver, (value.start, value.stop, value.step) if type(value) is slice else value))
+    join: Any = (lambda parts: slice(*parts)) if type(value) is slice else type(value)
+    return lambda scope: join([member(scope) for member in members])
 
 
 def repeating(function: Callable[..., Any], args: Any, kwargs: Any, is_in_place: bool) -> Side:
     """The arguments hold sides and lengths. An operation in place works on a copy, which is its result."""
+    positional, named = _resolver(args), _resolver(kwargs)
 
     def compute(scope: Scope) -> Any:
-        arguments, keywords = resolved(scope, (args, kwargs))
+        arguments, keywords = positional(scope), named(scope)
         if not is_in_place:
             return function(*arguments, **keywords)
         function(target := arguments[0].clone(), *arguments[1:], **keywords)

@@ -51,7 +51,7 @@ class Reads:
         self.variables: list[contextvars.ContextVar[Any]] = []
 
     def values_of_variables(self) -> list[Any]:
-        return list(map(contextvars.copy_context().get, self.variables)) if self.variables else []
+        return [variable.get(None) for variable in self.variables]
 
     def add(self, code: CodeType, namespace: Any) -> None:
         if code not in self.globals:

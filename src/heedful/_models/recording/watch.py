@@ -78,6 +78,11 @@ def _writes(code: CodeType) -> dict[int, list[Target | None]]:
     return writes
 
 
+def is_heedfuls(module_name: str) -> bool:
+    """Its operations and layers launch kernels, which no recording can follow. The tools' models are like a user's."""
+    return f"{module_name}.".startswith("heedful.") and not module_name.startswith("heedful._tools.")
+
+
 def _home(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
 
@@ -121,7 +126,7 @@ class Watch:
             return _no_interest
         if f"{home}.".startswith(_TRUSTED) or THREAD.recorder.may_ignore(frame):
             return None
-        if home.partition(".")[0] in ("heedful", "logging"):
+        if is_heedfuls(home) or home.partition(".")[0] == "logging":
             raise Unrecordable(f"calls `{home}.{code.co_name}`")
         self.reads.add(code, frame.f_globals)
         if code.co_flags & inspect.CO_VARKEYWORDS and not code.co_flags & inspect.CO_GENERATOR:

@@ -76,6 +76,7 @@ def _after_count(value: Any) -> range:
 class Layouts(NamedTuple):
     table: list[int]
     cell: list[int]
+    empty_list: list[int]
     function: list[int]
     module: list[int]  # its class, and which dict it has
     tensor: list[int]  # in the Python object, the address of PyTorch's record
@@ -87,6 +88,7 @@ class Layouts(NamedTuple):
 def _of_python() -> list[list[int]]:
     table, cell, function, module = {"": 0}, CellType(0), FunctionType(_word.__code__, {}), nn.Module()
     other, _ = type("Other", (nn.Module,), {}), vars(module)
+    empty: list[int] = []
     of_module = *_BEFORE_AN_INSTANCE, object.__basicsize__ - 8
 
     def setting(target: Any, **values: Any) -> list[Callable[[], None]]:
@@ -95,6 +97,7 @@ def _of_python() -> list[list[int]]:
     return [
         _moved_by(id(table), _after_count(table), lambda: table.update({"": 1})),
         _moved_by(id(cell), _after_count(cell), *setting(cell, cell_contents=1)),
+        _moved_by(id(empty), _after_count(empty), lambda: empty.append(0)),
         _moved_by(
             id(function), _after_count(function), *setting(function, __code__=_holding.__code__, __defaults__=(0,))
         ),
@@ -138,11 +141,11 @@ def words_at(addresses: Iterable[int], offsets: list[int]) -> list[int]:
     return [address + offset for address in addresses for offset in offsets]
 
 
-def of_tensors(tensors: Sequence[Tensor], found: Layouts) -> list[int]:
+def of_tensors(tensors: Sequence[Tensor], storages: Sequence[Any], found: Layouts) -> list[int]:
     """The words that show where their values lie. Whoever compares them knows that the tensors are alive."""
     addresses = words_at(map(id, tensors), found.tensor)
     addresses += words_at(map(private.address_of_record, tensors), found.tensor_record)
-    return addresses + words_at((private.address_of_record(x.untyped_storage()) for x in tensors), found.storage_record)
+    return addresses + words_at(map(private.address_of_record, storages), found.storage_record)
 
 
 def of_mark(tensor: Tensor, found: Layouts) -> list[int]:

@@ -19,7 +19,13 @@ from heedful._ops.transformer.cpu.stack import LayerCall, layer_call
 
 class Binding:
     def __init__(self, recording: Recording, x_dtype: str) -> None:
-        self._watched, weights = recording.guard.watched, recording.guard.weights
+        self._watched, weights = recording.guard.watched, [x.detach() for x in recording.guard.weights]
+        if any(
+            x.untyped_storage() is not held()
+            for x, held in zip(weights, self._watched.storages, strict=True)
+            if type(x) is not PackedWeight
+        ):
+            raise Misfit("another thread was changing its weights")
         self.words: list[int] = []  # of the frame
         packed: dict[int, Packed] = {}
         self._copies: dict[int, tuple[Edits, int]] = {}  # by the weight's number, its edits before it was copied
@@ -30,7 +36,7 @@ class Binding:
                 self.words += packed[number].place_of(part, offset, is_stacked=len(packed[number].shape) > 2)
             else:
                 self.words += private.address_to_read(weights[number]) + offset * weights[number].itemsize, *strides
-        self._memories = [*self._watched.storages, *map(weakref.ref, packed.values())]
+        self._memories: list[Any] = [*self._watched.storages, *map(weakref.ref, packed.values())]
         self._marks: Any = None  # the words that show an edit to an original
         if self._copies and (layouts := words.layouts()):
             counts = [ctypes.addressof(edits) for edits, _ in self._copies.values()]
@@ -59,7 +65,7 @@ class Binding:
         return copy.packed
 
     def _is_unedited(self) -> bool:
-        weights = self._watched.weights() if self._copies else ()
+        weights = self._watched.weights()
         return all(private.is_marked(weights[x]) and edits.value == count for x, (edits, count) in self._copies.items())
 
     def storages(self, watched: Any) -> list[Any] | None:
@@ -67,7 +73,9 @@ class Binding:
         storages = list(map(operator.call, self._memories))
         if watched is not self._watched or None in storages:
             return None
-        return storages if (self._is_unedited() if self._marks is None else self._marks.first_changed() < 0) else None
+        if self._marks is not None:
+            return storages if self._marks.first_changed() < 0 else None
+        return storages if not self._copies or self._is_unedited() else None
 
     def call_for(self, attending: tuple[Attending, ...]) -> LayerCall:
         if attending not in self._calls:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.memory import TENSORS
 from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._models.recording.arguments import Arguments
 from heedful._models.recording.attention import Attended
@@ -75,7 +76,7 @@ class Call:
         self.arguments, self.takes_cache, self._keeps = arguments, takes_cache, keeps
         self.held: list[Any] = []  # what the frame points into
         self._known: dict[Any, Any] = {}
-        self._precedents: dict[Any, Bound] = {}  # by their recordings' kinds
+        self.precedents: dict[Any, Bound] = {}  # by their recordings' kinds
         self.last_scope: tuple[Recording, Scope] | None = None
         self._all_tokens = Packing(arguments.batch, arguments.length, None, False)
 
@@ -117,7 +118,7 @@ class Call:
         key = attended.shared_as and (attended.shared_as, decides and (keeps_padding(module),))
         if (found := self._known.get(key)) is None:
             terms = [self.value(recording, term) for term in attended.sight.terms]
-            sinks = attended.sight.sinks and self.value(recording, attended.sight.sinks)
+            sinks = self.value(recording, attended.sight.sinks) if attended.sight.sinks else None
             seen = seen_under(attended.sight, terms, self.arguments.length, sinks)
             packing = self._packing(seen, module) if decides else self._all_tokens
             if seen.is_blind and not (self.takes_cache and packing.skips_all_padding):
@@ -153,12 +154,16 @@ class Call:
 
     def _given(self, recording: Recording, attended: Attended) -> Slot:
         keys, values = (self.value(recording, side) for side in attended.given or ())
-        spec, rows = attended.spec, keys.shape[2]
-        shapes = [(self.arguments.batch, spec.kv_heads, rows, dim) for dim in (spec.dim, spec.value_dim)]
-        if [keys.shape, values.shape] != shapes or keys.dtype != values.dtype or keys.dtype not in FLOATS or not rows:
+        spec, shape, dtype = attended.spec, keys.shape, keys.dtype
+        rows = shape[2]
+        leading = self.arguments.batch, spec.kv_heads, rows
+        fits = shape == (*leading, spec.dim) and values.shape == (*leading, spec.value_dim)
+        if not (fits and rows and dtype == values.dtype and dtype in FLOATS):
             raise Misfit("the keys that it was given do not fit its queries")
         self._readable(keys, values)
-        return Slot((*broadcasting(keys), *broadcasting(values)), None, (0, rows, arrays.dtype_name(keys), False))
+        return Slot(
+            (*TENSORS.place_of(keys), *TENSORS.place_of(values)), None, (0, rows, arrays.DTYPE_NAMES[dtype], False)
+        )
 
     def _told(self, attended: Attended, seen: Seen, packing: Packing, slot: Slot | None) -> tuple[Attending, list[int]]:
         batch, length, words = self.arguments.batch, self.arguments.length, list[int]()
@@ -176,17 +181,21 @@ class Call:
         told = told if slot is None else told._replace(keys=1 << keys.bit_length(), keys_dtype=dtype)
         return told, words + [word for x in tensors for word in broadcasting(x)]
 
+    def slots_like(self, like: Bound, recording: Recording) -> list[Slot] | None:
+        """For a layer of the same kind as an earlier one; None if its cache has other rows."""
+        if not like.rows:
+            return []
+        slot = recording.attentions[0].reserve(self.arguments, like.packing.kept is not None)  # type: ignore[misc]
+        return [slot] if slot.rows == like.rows[0] else None
+
     def bound(self, recording: Recording, module: nn.Module) -> tuple[Bound, list[Slot]]:
         """It raises Misfit, and then leaves what every cache holds as it was."""
-        if (like := self._precedents.get(recording.kind)) is not None:
-            if not like.rows:
-                return like, []
-            slot = recording.attentions[0].reserve(self.arguments, like.packing.kept is not None)  # type: ignore[misc]
-            if slot.rows == like.rows[0]:
-                return like, [slot]
+        like = self.precedents.get(recording.kind)
+        if like is not None and (slots := self.slots_like(like, recording)) is not None:
+            return like, slots
         bound, slots = self._bound_afresh(recording, module)
         if recording.kind is not None:
-            self._precedents[recording.kind] = bound
+            self.precedents[recording.kind] = bound
         return bound, slots
 
     def _slot(self, recording: Recording, attended: Attended, packing: Packing) -> Slot | None:

@@ -15,7 +15,7 @@ from heedful._frameworks.torch import private
 from heedful._models.patches import has_hooks, may_run_fused
 from heedful._models.recording.lengths import is_recording
 from heedful._models.recording.sides import leaves
-from heedful._models.running.calls import Call
+from heedful._models.running.calls import AWAITED, Call, Slot
 from heedful._models.running.stack import Stack
 
 _FACTS = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_nested")]
@@ -47,18 +47,25 @@ class Pending(private.DispatchMode):
     def __init__(self, stack: Stack) -> None:
         self.stack: Any = stack
         self.calls: dict[tuple[Any, ...], tuple[Call, Any]] = {}  # by their arguments' ids, which the second keeps
+        self.is_allocating = False  # heedful is, for the next layer. That needs nothing to be computed
         self._lock = threading.RLock()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.launch()
+        if not self.is_allocating:
+            self.launch()
         return function(*args, **kwargs or {})
 
-    def mark(self, out: Tensor) -> None:
+    def expect(self, slots: list[Slot], out: Tensor) -> Tensor:
+        """Whoever reads one of these must first launch."""
+        for slot in slots:
+            AWAITED[slot.owner] = self.launch
         if type(out) is Tensor:
             vars(out)[_OWNER], out.__class__ = self, Uncomputed
+        return out
 
     def step_aside(self) -> None:
         """Stop watching this thread's operators."""
+        self.is_allocating = False
         private.leave_dispatch_mode(self)
 
     def launch(self) -> None:

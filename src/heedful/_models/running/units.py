@@ -11,14 +11,15 @@ from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.transformers import collected_outputs
 from heedful._gpu import devices
 from heedful._models.patches import memory_of, original_class
-from heedful._models.recording.arguments import Arguments, parameters_of
+from heedful._models.recording.arguments import Arguments, parameters_of, token_for
 from heedful._models.recording.lengths import THREAD, is_recording
 from heedful._models.recording.record import Output, Recording, record
 from heedful._models.recording.sides import Misfit, Side, leaves, mapped
+from heedful._models.recording.walk import VALUES
 from heedful._models.recording.watch import followed
 from heedful._models.running import packed
 from heedful._models.running.binding import Binding
-from heedful._models.running.calls import AWAITED, Call
+from heedful._models.running.calls import Call
 from heedful._models.running.pending import LOOP, Pending, Uncomputed, compute, launch_pending
 from heedful._models.running.stack import Stack
 from heedful._models.weights.copies import may_use_copies
@@ -41,6 +42,8 @@ class Unit:
         self.recordings: dict[object, list[Recording]] = {}  # by signature, the one that served last first
         self.is_length_first = False
         self.outcome: Recording | str | None = None  # of its last call, for the report
+        self.has_fused = False
+        self.refusals: dict[Any, Recording] = {}  # until it has, by their calls' outlines
         self.debt, self.rest = 0.0, 0  # recordings made lately, and calls to pass up because they were too many
 
     def known(self, module: nn.Module, call: Call) -> Recording | None:
@@ -71,7 +74,7 @@ class Unit:
 
 def unit_of(module: nn.Module) -> Unit:
     memory = memory_of(module)
-    return memory.get("unit") or memory.setdefault("unit", Unit())
+    return memory["unit"] if "unit" in memory else memory.setdefault("unit", Unit())
 
 
 def _ambient(module: nn.Module) -> tuple[Any, ...]:
@@ -86,6 +89,23 @@ def _ambient(module: nn.Module) -> tuple[Any, ...]:
         torch.get_default_dtype(),
         *collected_outputs(),
     )
+
+
+def _outline(args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """Far quicker to make than a signature. It can mistake one call for another, and a refusal is always safe."""
+    traits = [
+        x.dtype if type(x) is Tensor else x if isinstance(x, VALUES) else type(x) for x in (*args, *kwargs.values())
+    ]
+    is_step = bool(args) and type(args[0]) is Tensor and args[0].shape[1:2] == (1,)
+    return is_step, *traits, *kwargs, torch.is_grad_enabled(), private.is_any_autocast_enabled(), *collected_outputs()
+
+
+def _is_still_refused(unit: Unit, args: Any, kwargs: Any) -> bool:
+    recording = unit.refusals.get(_outline(args, kwargs))
+    if recording is None or not recording.guard.watched.is_untouched():
+        return False
+    unit.outcome = recording.refusal
+    return True
 
 
 def _new_call(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool | None) -> Call:
@@ -109,19 +129,47 @@ def _new_call(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool
     return Call(arguments, arguments.has_cache or not _CACHES.isdisjoint(names), keeps)
 
 
-def _call_for(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool | None) -> Call:
+def _key_of(module: nn.Module, unit: Unit, x_type: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
     """While a launch is pending, no tensor can have changed, so the same objects make the same call."""
-    pending = LOOP.pending
-    if pending is None or not args or not pending.stack.is_continued_by(args[0]):
-        return _new_call(unit, module, args, kwargs, keeps)
     ids = *map(id, args[1:]), *kwargs, *map(id, kwargs.values())
-    key = type(module), unit.is_length_first, pending.stack.last_type, ids, _ambient(module)
-    if (known := pending.calls.get(key)) is None or private.dispatch_mode_count() or private.function_mode_count():
-        known = _new_call(unit, module, args, kwargs, keeps), (args[1:], kwargs)
-        if not known[0].arguments.has_mutable_parts:
-            pending.calls[key] = known
+    return type(module), unit.is_length_first, x_type, ids, _ambient(module)
+
+
+def _call_for(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool | None) -> Call:
+    pending, known = LOOP.pending, None
+    is_watched = private.dispatch_mode_count() or private.function_mode_count()
+    if pending is not None and args and pending.stack.is_continued_by(args[0]) and not is_watched:
+        known = pending.calls.get(_key_of(module, unit, pending.stack.last_type, args, kwargs))
+    if known is None:
+        return _new_call(unit, module, args, kwargs, keeps)
     known[0].last_scope = None
     return known[0]
+
+
+def _like_an_earlier_layer(pending: Pending, unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Tensor | None:
+    """The short way through `_run`, which most layers of a stack take. None, if this one needs the long way."""
+    stack, recording = pending.stack, unit.outcome
+    if not (stack and args and stack.is_continued_by(args[0]) and type(recording) is Recording):
+        return None
+    call, _ = pending.calls.get(_key_of(module, unit, stack.last_type, args, kwargs)) or (None, None)
+    if call is None or recording.conditions or type(recording.results) is not Output or torch.is_grad_enabled():
+        return None
+    bound, watched = call.precedents.get(recording.kind), recording.guard.watched
+    if (
+        bound is None
+        or private.dispatch_mode_count() != 1
+        or private.function_mode_count()
+        or not watched.is_untouched()
+    ):
+        return None
+    if (storages := recording.binding.storages(watched)) is None or not stack.takes(call, recording, bound):
+        return None
+    pending.is_allocating = True
+    slots = call.slots_like(bound, recording)
+    if slots is None or pending.stack is None:
+        return None
+    (out,), pending.is_allocating = stack.add(call, recording, bound, slots, storages), False
+    return pending.expect(slots, out)
 
 
 def _on_kernels(call: Call, recording: Recording, module: nn.Module, x: Tensor, storages: Any, may_wait: bool) -> Any:
@@ -138,10 +186,8 @@ def _on_kernels(call: Call, recording: Recording, module: nn.Module, x: Tensor, 
         pending = Pending(Stack(call, x, recording, bound))
     outputs = pending.stack.add(call, recording, bound, slots, storages)
     LOOP.pending = pending
-    for slot in slots:
-        AWAITED[slot.owner] = pending.launch
     if may_wait and len(outputs) == 1:
-        pending.mark(outputs[0])
+        pending.expect(slots, outputs[0])
     else:
         launch_pending()
     if type(results) is Output:
@@ -171,7 +217,12 @@ def _run(
         if (recording := unit.known(module, call) or unit.new(module, function, call)) is None:
             raise OwnCode("it attends along both of its input's first axes")
     if recording.refusal:
+        if not unit.has_fused:
+            unit.refusals = dict(list(unit.refusals.items())[1 - _SIGNATURES_KEPT :]) | {
+                _outline(args, kwargs): recording
+            }
         raise OwnCode(recording.refusal)
+    unit.has_fused, unit.refusals = True, {}
     if is_for_kernels and torch.is_grad_enabled():
         is_for_kernels = not any(weight.requires_grad for weight in recording.guard.weights)
     if recording.draws or not is_for_kernels:
@@ -183,6 +234,9 @@ def _run(
         if (storages := recording.binding.storages(recording.guard.watched)) is None:
             raise OwnCode("another thread was changing its weights")
     found, unit.outcome = _on_kernels(call, recording, module, x, storages, may_wait), recording
+    if LOOP.pending is not None and args and not call.arguments.has_mutable_parts:
+        x_type = token_for(*call.arguments.types[0])
+        LOOP.pending.calls[_key_of(module, unit, x_type, args, kwargs)] = call, (args[1:], kwargs)
     return found
 
 
@@ -191,11 +245,12 @@ def run_fused(
 ) -> Any:
     """`function(module, *args, **kwargs)`, or else it raises OwnCode."""
     unit, may_wait, LOOP.member = unit_of(module), LOOP.member is module, None
-    if (pending := LOOP.pending) is not None:
-        pending.step_aside()
-        if pending.stack is None:
-            LOOP.pending = None
     try:
+        if (pending := LOOP.pending) is not None:
+            if may_wait and (found := _like_an_earlier_layer(pending, unit, module, args, kwargs)) is not None:
+                return found
+            pending.step_aside()
+            LOOP.pending = pending.stack and pending
         found = _run(unit, module, function, args, kwargs, keeps, may_wait)
     except (OwnCode, Misfit) as reason:
         unit.outcome = str(reason)
@@ -220,6 +275,13 @@ def fused(base: Any) -> dict[str, Any]:
     @functools.wraps(base.forward)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and THREAD.recorder is None:
+            if (
+                (unit := unit_of(module)).refusals
+                and not private.is_jit_tracing()
+                and _is_still_refused(unit, args, kwargs)
+            ):
+                launch_pending()
+                return base.forward(module, *args, **kwargs)
             try:
                 return run_fused(module, own_forward, args, kwargs)
             except OwnCode:

@@ -30,7 +30,7 @@ def _is_as_documented(module: Any, forward: Any) -> bool:
     return bool(functions) and all(map(is_stock, functions))
 
 
-def _one_expert(module: Any, project: Project, x: Tensor) -> Tensor:
+def _one_expert(module: Any, project: Project, x: Tensor) -> Any:
     up, down = weight_names(module)
     hidden = project(up, x)
     activation = experts_gate(module) if module.has_gate else module.act_fn

@@ -45,7 +45,7 @@ class _Wanted:
             if memory.shape == _stored_shape(form, self.packed_shape):
                 return form
         raise ValueError(
-            f"the checkpoint's {path} is packed as {tuple(memory.shape)} bytes, but the shape that the config gives it, "
+            f"the checkpoint's {path} is packed as {tuple(memory.shape)} bytes, but its shape in the config, "
             f"{self.shape}, takes {_stored_shape(self.form, self.packed_shape)} in {self.form.name}"
         )
 

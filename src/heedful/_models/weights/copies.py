@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from heedful._cpu.products.formats import FORMATS, INT8, Format
 from heedful._frameworks.torch import arrays, private
+from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._models.patches import memory_of
-from heedful._models.weights.edits import Edits, edits_of
+from heedful._models.weights.edits import Edits, edits_of, is_watched_by
 from heedful._models.weights.kinds import is_packable, is_transposed, weight_names
 from heedful._models.weights.matrices import Packed, pack
 from heedful._models.weights.tensors import PackedWeight
@@ -24,9 +25,19 @@ _copies: "weakref.WeakValueDictionary[tuple[Any, ...], Copy]" = weakref.WeakValu
 _unsaid_of_copies = [True]  # the warning of all the models that were copied or unpickled
 
 
+def _view_of(weight: Tensor) -> tuple[Any, ...]:
+    return weight.storage_offset(), weight.dtype, weight.shape, weight.stride()
+
+
 class Copy:
-    def __init__(self, packed: Packed, edits: Edits) -> None:
-        self.packed, self.edits, self.edits_before = packed, edits, edits.value
+    def __init__(self, packed: Packed, edits: Edits, view: tuple[Any, ...]) -> None:
+        self.packed, self.edits, self.edits_before, self._view = packed, edits, edits.value, view
+
+    def is_of(self, weight: Tensor, form: Format) -> bool:
+        is_unedited = (
+            type(weight) in PLAIN_TYPES and is_watched_by(weight, self.edits) and self.edits.value == self.edits_before
+        )
+        return is_unedited and form is self.packed.form and _view_of(weight) == self._view
 
 
 def chosen_format(owner: nn.Module) -> Format | None:
@@ -42,16 +53,23 @@ def may_use_copies(module: nn.Module) -> bool:
 def copy_of(owner: nn.Module, name: str) -> Copy | None:
     """Of one of its parameters, if that is to have one. Modules that share the parameter share the copy."""
     weight, form = private.own_parameters(owner).get(name), chosen_format(owner)
-    if form is None or weight is None or name not in weight_names(owner):
+    if form is None or weight is None:
+        return None
+    memory = memory_of(owner)
+    if (copy := memory.get(name)) and copy.is_of(weight, form):
+        return copy
+    if name not in weight_names(owner):
         return None
     if not is_packable(weight) or (edits := edits_of(weight)) is None:
-        memory_of(owner).pop(name, None)
+        memory.pop(name, None)
         return None
     turns = is_transposed(owner)
-    origin = id(edits), edits.value, weight.storage_offset(), weight.dtype, weight.shape, weight.stride(), form, turns
+    origin = id(edits), edits.value, _view_of(weight), form, turns
     if (copy := _copies.get(origin)) is None:
-        copy = _copies[origin] = Copy(pack(weight.detach().mT if turns else weight, form), edits)
-    memory_of(owner)[name] = copy
+        copy = _copies[origin] = Copy(
+            pack(weight.detach().mT if turns else weight.detach(), form), edits, _view_of(weight)
+        )
+    memory[name] = copy
     return copy
 
 
@@ -65,7 +83,7 @@ def packed_for(owner: nn.Module, name: str, *inputs: Tensor | None) -> Packed | 
     if any(arrays.requires_gradient(x) for x in (weight, *inputs) if x is not None):
         _note_gradients(owner, weight.dtype, form)
         return None
-    return (copy := copy_of(owner, name)) and copy.packed
+    return copy.packed if (copy := copy_of(owner, name)) else None
 
 
 def expect_copies(modules: list[nn.Module]) -> None:

@@ -30,6 +30,12 @@ def _take_over(weight: Tensor) -> None:
     private.swap_memory(weight, new)
 
 
+def is_watched_by(weight: Tensor, edits: Edits) -> bool:
+    """And has not been edited since those were counted."""
+    is_dense = weight.layout is torch.strided and weight.is_cpu
+    return is_dense and private.is_marked(weight) and vars(weight.untyped_storage()).get(_KEY) is edits
+
+
 def edits_of(weight: Tensor) -> Edits | None:
     """Of plain memory on the CPU. None if another process or a NumPy array could edit it unseen."""
     with _marking:

@@ -1,5 +1,6 @@
 """Linear layers on heedful's products, wherever in a model they are."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 from heedful._cpu.products.choice import product_for
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._models.patches import memory_of
 from heedful._models.recording.lengths import is_recording
 from heedful._models.recording.watch import followed
 from heedful._models.weights import products
@@ -17,32 +19,42 @@ from heedful._models.weights.kinds import is_conv1d, is_packable
 from heedful._models.weights.tensors import PackedWeight
 
 _PYTORCHS_FORWARD = nn.Linear.forward if nn.Linear.forward.__globals__["__name__"] == nn.Linear.__module__ else None
+_WEIGHTS = *PLAIN_TYPES, PackedWeight
 _LEAST_MULTIPLICATIONS = 1 << 23  # with fewer, the checks and the launch cost more than faster products save
 _LEAST_STREAMED = 1 << 18  # weights, for a few tokens: then memory sets the time
 _LEAST_WIDTH = 128  # and moving the tokens into panels does, for a layer that is narrower on either side
 
 
+def _is_large(shape: Sequence[int], tokens: int) -> bool:
+    size = shape[0] * shape[1]
+    return (size >= _LEAST_STREAMED or tokens * size >= _LEAST_MULTIPLICATIONS) and min(shape) >= _LEAST_WIDTH
+
+
 def on_our_products(owner: nn.Module, name: str, x: Any, bias: Tensor | None) -> Tensor | None:
-    """`linear(x, owner.<name>, bias)`, or None if PyTorch should compute it."""
-    if torch.compiler.is_dynamo_compiling() or type(x) is not Tensor or private.is_jit_tracing() or x.is_nested:
+    """`linear(x, owner.<name>, bias)`, or None if PyTorch should compute it. That is mostly so, and must be quick."""
+    if torch.compiler.is_dynamo_compiling() or type(x) is not Tensor or private.is_jit_tracing():
         return None
-    weight: Tensor | None = private.own_parameters(owner).get(name)
-    if weight is None or type(weight) not in (*PLAIN_TYPES, PackedWeight) or weight.ndim != 2:
-        return None
-    shape, size = weight.shape[::-1] if is_conv1d(owner) else weight.shape, weight.numel()
-    is_large = min(shape) >= _LEAST_WIDTH and (
-        x.numel() * shape[0] >= _LEAST_MULTIPLICATIONS or size >= _LEAST_STREAMED
-    )
+    weight: Any = private.own_parameters(owner).get(name)
     may_be_packed = type(weight) is PackedWeight or QUANTIZES in vars(owner)
-    if not (is_large or may_be_packed) or (dtype := products.computing_dtype(x, weight.dtype, shape, bias)) is None:
+    if type(weight) not in _WEIGHTS or len(shape := weight.shape) != 2 or x.is_nested or not (size := x.numel()):
+        return None
+    if not (may_be_packed or _is_large(shape, size // max(min(shape), 1))):
+        return None
+    shape = shape[::-1] if is_conv1d(owner) else shape
+    question = shape, size, x.dtype, torch.is_grad_enabled(), private.is_any_autocast_enabled(), torch.get_num_threads()
+    if not may_be_packed and memory_of(owner).get("left to PyTorch") == question:
+        return None
+    if (dtype := products.computing_dtype(x, weight.dtype, shape, bias)) is None:
         return None
     if may_be_packed and (packed := packed_for(owner, name, x, bias)):
         return products.by_packed(x, packed, bias, dtype)
-    if not (is_large and is_packable(weight)):
+    if not is_packable(weight):
         return None
-    weight = weight.T if is_conv1d(owner) else weight
+    weight, tokens = weight.T if is_conv1d(owner) else weight, size // shape[1]
     trains = any(arrays.requires_gradient(each) for each in (x, weight, bias) if each is not None)
-    if not products.products_are_faster(dtype, x.numel() // x.shape[-1], weight, trains):
+    if not (_is_large(shape, tokens) and products.products_are_faster(dtype, tokens, weight, trains)):
+        if not torch.is_grad_enabled():  # or else the answer also depends on what needs gradients
+            memory_of(owner)["left to PyTorch"] = question
         return None
     if trains:
         return products.Linear.apply(x, weight, bias, dtype)

@@ -13,6 +13,7 @@ from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._ops.transformer.cpu.plan import packing_image, rounded_up, unpacking_image
 
+_FEW_ROWS = 64  # Python checks so many sooner than PyTorch does
 PART_DTYPES = {"values": "uint8", "scales": "float32", "columns": "bfloat16"}
 
 
@@ -51,7 +52,8 @@ class Packed:
         out = torch.empty(*chosen.shape, depth, dtype=dtype, device="cpu")
         if not (count := len(flat)):
             return out
-        least, most = map(int, flat.aminmax())
+        listed = flat.tolist() if count <= _FEW_ROWS else [int(x) for x in flat.aminmax()]
+        least, most = min(listed), max(listed)
         if least < 0 or most >= rows:
             raise IndexError(f"index out of range: got {least if least < 0 else most}, for a table of {rows} rows")
         image = unpacking_image(self.form, rounded_up(count), depth, arrays.DTYPE_NAMES[dtype], TENSORS.threads())

@@ -50,10 +50,11 @@ def multiply(product: str, x: Tensor, weight: Tensor | Packed, bias: Tensor | No
         weights = Weights(outputs, dim, "values", "scales", bias_name, run_bytes=weight.form.run_bytes, columns=columns)
         words, dtypes = weight.words(), [PART_DTYPES[part] for part in weight.parts]
     else:
-        stored = weight.T if (is_transposed := _is_transposed(weight)) else weight
+        stored = weight.T if (is_transposed := _is_transposed(weight)) else weight.detach()  # which holds its memory
         words, dtypes = [private.address_to_read(stored), *stored.stride()], [arrays.dtype_name(stored)]
         weights = Weights(outputs, dim, "weight", None, bias_name, 0, is_transposed, stored.stride(1) == 1, dtypes[0])
     if bias is not None:
+        bias = bias.detach()
         words, dtypes = [*words, private.address_to_read(bias), *bias.stride()], [*dtypes, arrays.dtype_name(bias)]
     x_is_transposed = _is_transposed(rows)
     out, address = TENSORS.allocate(result((*x.shape[:-1], outputs), arrays.DTYPE_NAMES[dtype]))

@@ -32,7 +32,7 @@ class Choice(NamedTuple):
         return getattr(self.owner, self.name)
 
 
-def _vocabulary_weights(model: nn.Module) -> set[int]:
+def _vocabulary_weights(model: Any) -> set[int]:
     """The ids of those that have a row for each token."""
     modules = [x for x in model.modules() if isinstance(x, nn.Embedding) and x.num_embeddings >= _LEAST_VOCABULARY]
     for part in filter(is_pretrained, model.modules()):
@@ -101,8 +101,9 @@ def choose(changes: Changes, model: nn.Module, quantize: str | None) -> None:
 
 def held_packed(owner: nn.Module, name: str) -> Packed | None:
     """The weight itself, or the copy of it that was last used."""
-    held = getattr(owner, name) if type(getattr(owner, name)) is PackedWeight else memory_of(owner).get(name)
-    return None if held is None else held.packed
+    if type(weight := getattr(owner, name)) is PackedWeight:
+        return weight.packed
+    return copy.packed if chosen_format(owner) and (copy := memory_of(owner).get(name)) else None
 
 
 def _held(model: nn.Module) -> dict[int, Packed]:
@@ -120,12 +121,12 @@ def bytes_read(model: nn.Module, without: Container[nn.Module] = ()) -> int:
     )
 
 
-def formats_in(module: nn.Module) -> list[str]:
+def formats_in(module: Any) -> list[str]:
     chosen = {form.name for form in map(chosen_format, module.modules()) if form}
     return sorted(chosen | {x.packed.form.name for x in module.parameters() if type(x) is PackedWeight})
 
 
-def bytes_by_format(model: nn.Module) -> dict[str, int]:
+def bytes_by_format(model: Any) -> dict[str, int]:
     sizes = Counter[str]()
     for packed in set(_held(model).values()):
         sizes[packed.form.name] += packed.memory.nbytes

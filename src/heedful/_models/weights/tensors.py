@@ -62,7 +62,6 @@ class PackedWeight(Tensor):
     is_transposed: bool
     views: tuple[View, ...]
 
-    @staticmethod
     def __new__(cls, packed: Packed, dtype: torch.dtype, is_transposed: bool, views: tuple[View, ...] = ()) -> Any:
         shape = (*packed.shape[:-2], *packed.shape[:-3:-1]) if is_transposed else packed.shape
         like = torch.empty(shape, dtype=dtype, device="meta")
@@ -87,7 +86,8 @@ class PackedWeight(Tensor):
         return found
 
     def _like(self, dtype: torch.dtype | None = None, *views: View) -> "PackedWeight":
-        return PackedWeight(self.packed, dtype or self.dtype, self.is_transposed, (*self.views, *views))
+        with torch.inference_mode(self.is_inference()):  # as PyTorch's own views are made
+            return PackedWeight(self.packed, dtype or self.dtype, self.is_transposed, (*self.views, *views))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.packed.form.name}, shape={tuple(self.shape)}, dtype={self.dtype})"

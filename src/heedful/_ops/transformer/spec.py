@@ -72,7 +72,7 @@ class DeltaRule(NamedTuple):
 class Experts(NamedTuple):
     """Its operands are x, the numbers of the experts that the token has chosen, and the weight of each."""
 
-    count: int
+    experts: int
     slots: int  # so many are chosen
     layer: "Layer"  # what one expert computes
 

@@ -40,8 +40,7 @@ def tokens() -> Call:
     model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(1000, (1, 100))
     options = {"max_new_tokens": 4, "eos_token_id": None, "do_sample": False}
     model.generate(prompt, **options)  # Transformers has first-call costs of its own
-    heedful.accelerate(model, quantize="int8")
-    return lambda: model.generate(prompt, **options)
+    return lambda: heedful.accelerate(model, quantize="int8").generate(prompt, **options)
 
 
 def recording() -> Call:

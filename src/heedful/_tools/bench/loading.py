@@ -22,7 +22,7 @@ def _memory(kind: str) -> int:
     return proc.size("self/status", kind)
 
 
-def measure(folder: str, quantize: str | None = None) -> dict[str, float]:
+def measure(folder: str, quantize: Any = None) -> dict[str, float]:
     config, options = transformers.AutoConfig.from_pretrained(folder), dict[str, Any]()
     kind = getattr(transformers, config.architectures[0])
     options["quantization_config"] = HeedfulConfig(quantize or "int8")  # which imports the rest of heedful

@@ -61,7 +61,7 @@ def accuracy(checkpoint: str) -> Iterator[Figure]:
 
 
 def _loaded(rounds: int, *arguments: Any) -> dict[str, float]:
-    command = [sys.executable, "-P", Path(__file__).with_name("loading.py"), *arguments]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("loading.py")), *arguments]
     runs = [json.loads(subprocess.run(command, capture_output=True, check=True).stdout) for _ in range(rounds)]
     return {name: median(run[name] for run in runs) for name in runs[0]}
 

@@ -24,7 +24,7 @@ class StartupCase(NamedTuple):
 CASES = {
     "first-forward": StartupCase("the first attention call", "forward"),
     "first-train": StartupCase("the first forward and backward pass", "train"),
-    "first-tokens": StartupCase("the first four tokens of a small int8 Llama, after a prompt of 100", "tokens"),
+    "first-tokens": StartupCase("quantising a small Llama, and its first four tokens after a prompt of 100", "tokens"),
     "first-function": StartupCase("a new score function, when the kernels are loaded", "function"),
     "first-cached": StartupCase("the first attention call, with a full cache", "forward", is_cached=True),
     "first-recording": StartupCase("accelerating 30 layers and calling them, with a full cache", "recording", True),

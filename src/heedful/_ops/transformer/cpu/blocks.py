@@ -137,7 +137,7 @@ class Scratch:
             self.results[operands["partials"]] = result(shape)
             self.results[operands["arrivals"]] = result((problems,), "int64", zeroed=True)
         job = job_for(ForwardJob, call, chunk_tiles=1, splits=splits, **operands)
-        kernel = SINGLE_FORWARD if rows == 1 and not (call.softcap or told.has_mask) else DECODE
+        kernel = SINGLE_FORWARD if rows == 1 and not (call.softcap or told.has_mask or told.has_sinks) else DECODE
         return Stage(kernel, job, problems * splits, 4 * padded(rows) * dim * told.keys / splits)
 
     def _convolution(self, spec: Convolution, x: Rows, name: Callable[[Any], Any]) -> Stage:

@@ -44,7 +44,7 @@ def stages_of(
     pairs, groups = (f"{name} {shape}" for name, shape in tables.items())
     scratch.results |= {f"{name} {shape}": result(shape, "int64") for name, shape in tables.items()}
 
-    sizes = {"length": scratch.length, "experts": spec.count, "slots": spec.slots, "width": padded(out.dim)}
+    sizes = {"length": scratch.length, "experts": spec.experts, "slots": spec.slots, "width": padded(out.dim)}
     job = RoutingJob(tokens=RUN_TIME_LENGTH, choices=str(choices), **sizes)
     sizes = {"group_count": division.groups, "most_pairs": division.most_pairs}
     yield Stage(ROUTE, job.replace(pairs=pairs, groups=groups, **sizes), 1, _FLOPS_PER_ELEMENT * division.tokens)

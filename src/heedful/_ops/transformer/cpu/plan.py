@@ -32,7 +32,8 @@ MANY = variants_of("heedful._ops.transformer.cpu.many", "many_tokens", PRODUCTS)
 FEW = variants_of("heedful._ops.transformer.cpu.few", "few_tokens", PRODUCTS)
 ROUTE = Kernel("heedful._ops.transformer.cpu.routing", "route")
 PACK_WEIGHT, UNPACK_WEIGHT = (
-    Kernel("heedful._ops.transformer.cpu.coding", f"{verb}_weight") for verb in ("pack", "unpack")
+    variants_of("heedful._ops.transformer.cpu.coding", f"{verb}_weight", ["int8"])["int8"]
+    for verb in ("pack", "unpack")
 )
 CONVOLVE = Kernel("heedful._ops.transformer.cpu.convolve", "convolve")
 FEW_TOKENS = 16  # with more, the tiled product is faster
@@ -158,6 +159,10 @@ def linear_image(division: Division, weights: Weights, x_is_transposed: bool, dt
     return Image(Program([division.stage(plan, {})], {}, division.threads), sources)
 
 
+def _packed_kernels() -> list[Kernel]:
+    return [UNPACK_WEIGHT, MANY["int8"], FEW["int8"]]
+
+
 def _coding(form: Format, depth: int, dtype: str) -> tuple[CodingJob, dict[str, Source]]:
     """The inputs are the floats; and the values, the scales and any columns, as those of experts are."""
     job = CodingJob(rows=RUN_TIME_LENGTH, depth=depth, width=depth + -depth % RUN, parts=1, run_bytes=form.run_bytes)
@@ -180,7 +185,8 @@ def packing_image(form: Format, shape: tuple[int, int, int], dtype: str, threads
         Stage(PACK_WEIGHT, job.replace(parts=down), matrices * down, _FLOPS_PER_FEATURE * 4 * LANES * depth),
     ]
     return Image(
-        Program(stages, {}, threads), sources | {"codes": any_strides("uint8", 2), "errors": any_strides("int32", 2)}
+        Program(stages, {}, threads, upcoming=_packed_kernels),
+        sources | {"codes": any_strides("uint8", 2), "errors": any_strides("int32", 2)},
     )
 
 
@@ -191,4 +197,4 @@ def unpacking_image(form: Format, rows: int, depth: int, dtype: str, threads: in
     stage = Stage(
         UNPACK_WEIGHT, job.replace(parts=parts, codebook=codebook()), parts, _FLOPS_PER_FEATURE * PANEL * depth
     )
-    return Image(Program([stage], {}, threads), sources | {"chosen": any_strides("int64", 1)})
+    return Image(Program([stage], {}, threads, upcoming=_packed_kernels), sources | {"chosen": any_strides("int64", 1)})

@@ -89,7 +89,7 @@ def _program(calls: Iterable[LayerCall], batch: Batch, division: Division) -> tu
             if isinstance(plan, Plan):
                 stages.append(division.stage(plan, names))
             elif isinstance(spec := plan[1].detail, Experts):
-                pairs = division.of_pairs(spec.count, spec.slots)
+                pairs = division.of_pairs(spec.experts, spec.slots)
                 stages += experts.stages_of(
                     spec, arrays_of(*plan), planned(spec.layer, pairs.manner), scratch, pairs, names
                 )

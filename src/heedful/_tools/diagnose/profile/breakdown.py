@@ -49,22 +49,26 @@ def _copy_bytes(operator: Operator) -> int:
 
 
 def _grouped(calls: Sequence[Call], seconds: Sequence[float]) -> tuple[Calls, ...]:
+    """The steps of a generation are one group, though each has one more key."""
     groups = defaultdict(list)
     for call, spent in zip(calls, seconds, strict=True):
-        groups[call._replace(first=0, end=0, q=call.q._replace(strides=()))].append(spent)
+        is_step = call.q.shape[-2] == 1
+        groups[call._replace(first=0, end=0, q=call.q._replace(strides=()), keys=call.keys * (not is_step))].append(
+            (call, spent)
+        )
     return tuple(
         Calls(
             call.kernel,
             call.path,
             call.q.shape,
-            call.keys,
+            max(each.keys for each, _ in members),
             str(call.q.dtype).removeprefix("torch."),
-            len(spent),
-            sum(spent),
-            score_bytes(call),
+            len(members),
+            sum(spent for _, spent in members),
+            max(score_bytes(each) for each, _ in members),
             call.cause,
         )
-        for call, spent in groups.items()
+        for call, members in groups.items()
     )
 
 

@@ -16,7 +16,7 @@ class Calls:
     kernel: str
     path: str
     q_shape: tuple[int, ...]  # (*batch, heads, queries, dim)
-    keys: int
+    keys: int  # for single queries, the most
     dtype: str
     count: int
     seconds: float  # of them all, with their backward passes
