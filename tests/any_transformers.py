@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers as hf
 from generating import prompt_for
-from tiny_models import DECODERS, ENCODERS, GENERATORS, build, inputs_for
+from tiny_models import DECODERS, ENCODERS, GENERATORS, MIXTURES, build, inputs_for
 
 import heedful
 from heedful._cpu.runtime import launch
@@ -116,6 +116,21 @@ def test_int8(kernels):
     expected = stock(**inputs).logits
     assert kernels
     assert 1e-4 < (found - expected).norm() / expected.norm() < 0.05
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_packed_model_saves_and_loads(family, tmp_path):
+    if not IS_SERVED:
+        pytest.skip("heedful does not serve this release")
+    from heedful.hf import HeedfulConfig
+
+    stock = build((DECODERS | MIXTURES)[family])
+    stock.save_pretrained(tmp_path / "floats")
+    packed = type(stock).from_pretrained(tmp_path / "floats", quantization_config=HeedfulConfig("int4"))
+    packed.save_pretrained(tmp_path / "packed")
+    inputs, again = prompt_for(stock, padded=False), type(stock).from_pretrained(tmp_path / "packed")
+    expected = heedful.accelerate(stock, quantize="int4")(**inputs).logits
+    assert all(torch.equal(model(**inputs).logits, expected) for model in (packed, again))
 
 
 def test_pytorchs_own_layers_are_accelerated(kernels):

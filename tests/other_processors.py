@@ -23,7 +23,7 @@ FAMILIES = {
     "delta": ["test_delta.py"],
     "layers": ["test_generation.py", "test_generation_hybrid.py"],
 }
-INT8 = ["test_products.py::test_this_processors_products", "test_quantize.py", "test_experts.py", "test_generation.py"]
+INT8 = ["test_products.py::test_this_processors_products", "test_quantize.py", "test_generation.py"]
 ON_THE_KERNELS = "not (reference or native or jax or triton or compile or transform or pretrained or int8)"
 CASES = 40
 

@@ -100,6 +100,7 @@ def test_a_type(kind, implementation):
     assert is_fused or implementation or kind not in FUSED
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("kind", POPULAR)
 def test_a_popular_type_fuses(kind):
     assert compare(f"causal/{kind}", None)

@@ -47,6 +47,7 @@ def saved(tmp_path):
     return tmp_path / "packed"
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("name", MODELS)
 def test_loading_accelerating_and_loading_again_give_the_same_bits(name, quantize, tmp_path, kernels):

@@ -90,6 +90,7 @@ def loading(rounds: int) -> Iterator[Figure]:
 
 def figures(rounds: int) -> Iterator[Figure]:
     imported("transformers").logging.disable_progress_bar()
+    imported("transformers").logging.set_verbosity_error()
     for checkpoint in SMOL, "openai-community/gpt2":
         yield from accuracy(checkpoint)
     yield from (figure._replace(subject=f"{QWEN.description}, {figure.subject}") for figure in loading(rounds))
