@@ -13,6 +13,8 @@ import transformers as hf
 from generating import cache_of, pair
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+import heedful
+
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 IDS = torch.randint(3, 98, (2, 400), generator=torch.Generator().manual_seed(0))
 
@@ -183,3 +185,22 @@ def test_several_threads_may_read_one_cache():
         for _ in range(100):
             first, *others = pool.map(read, [filled(fast, 5, 0)] * 4)
             assert others == [first] * 3
+
+
+@pytest.mark.parametrize("shortened", [None, 0, 1, 2])
+def test_each_layer_reads_its_own_keys_of_the_encoder(shortened):
+    """Layers of one kind share a binding, but only while their caches have the same rows."""
+    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 3}
+    stock = hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=99, init_std=0.3, **sizes)).eval()
+
+    def second_step(model):
+        first = model(IDS[:, :20], decoder_input_ids=IDS[:, :1])
+        cache, encoded = cache_of(first), (first.encoder_last_hidden_state,)
+        if shortened is not None:
+            layer = cache.cross_attention_cache.layers[shortened]
+            layer.keys, layer.values = layer.keys[:, :, :7].clone(), layer.values[:, :, :7].clone()
+        return model(encoder_outputs=encoded, decoder_input_ids=IDS[:, 1:2], past_key_values=cache).logits
+
+    fast = heedful.accelerate(copy.deepcopy(stock))
+    assert_close(second_step(fast), second_step(stock))
+    assert not heedful.acceleration_report(fast).left

@@ -164,13 +164,13 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
         raise Unrecordable("reorders its features in no regular way") from None
     rows = {name: rows for name, rows in recorder.rows.items() if name in used}
     places = [(each.side.argument, each.dims) for each in rows.values()]
-    shared = [(each.shared_as, each.spec, not (each.given or each.in_python)) for each in recorder.attentions]
+    shared = [(each.shared_as, each.spec, not each.in_python) for each in recorder.attentions]
     own_arrays = [
         *((len(array.strides), array.dtype) for array in recorder.arrays),
         *(output.type for output in results.outputs.values()),
     ]
     keeps = keeps_padding(recorder.parts[0])
-    is_shareable = len(shared) < 2 and all(place for place, _ in places) and all(map(all, shared))
+    is_shareable = all(place for place, _ in places) and all(map(all, shared))
     return fields | {
         "kind": token_for(layer, product, *places, *shared, *own_arrays, keeps, recorder.arguments.signature)
         if is_shareable and not (is_recurrent or recorder.effects)

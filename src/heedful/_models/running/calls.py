@@ -153,7 +153,7 @@ class Call:
         return packing
 
     def _given(self, recording: Recording, attended: Attended) -> Slot:
-        keys, values = (self.value(recording, side) for side in attended.given or ())
+        keys, values = map(self.scope(recording).value, attended.given or ())
         spec, shape, dtype = attended.spec, keys.shape, keys.dtype
         rows = shape[2]
         leading = self.arguments.batch, spec.kv_heads, rows
@@ -183,10 +183,8 @@ class Call:
 
     def slots_like(self, like: Bound, recording: Recording) -> list[Slot] | None:
         """For a layer of the same kind as an earlier one; None if its cache has other rows."""
-        if not like.rows:
-            return []
-        slot = recording.attentions[0].reserve(self.arguments, like.packing.kept is not None)  # type: ignore[misc]
-        return [slot] if slot.rows == like.rows[0] else None
+        slots = [slot for each in recording.attentions if (slot := self._slot(recording, each, like.packing))]
+        return slots if [slot.rows for slot in slots] == like.rows else None
 
     def bound(self, recording: Recording, module: nn.Module) -> tuple[Bound, list[Slot]]:
         """It raises Misfit, and then leaves what every cache holds as it was."""

@@ -164,7 +164,7 @@ def _like_an_earlier_layer(pending: Pending, unit: Unit, module: nn.Module, args
         return None
     if (storages := recording.binding.storages(watched)) is None or not stack.takes(call, recording, bound):
         return None
-    pending.is_allocating = True
+    pending.is_allocating, call.last_scope = True, None
     slots = call.slots_like(bound, recording)
     if slots is None or pending.stack is None:
         return None
