@@ -124,6 +124,34 @@ def test_an_adapter_trains_on_top_and_is_fused_afterwards(tmp_path):
     assert heedful.acceleration_report(packed).fused_share == 1
 
 
+@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
+def test_dequantizing_gives_an_ordinary_model(name, tmp_path):
+    stock, packed = loaded(tmp_path, name, "int8")
+    before = packed(IDS).logits
+    model = packed.dequantize()
+    assert [(type(x), x.requires_grad) for x in model.parameters()] == [(type(x), True) for x in stock.parameters()]
+    assert 0 < distance(model(IDS).logits, before) < 0.05
+    model.save_pretrained(tmp_path / "again")
+    assert "heedful" not in (tmp_path / "again" / "config.json").read_text()
+    assert distance(type(stock).from_pretrained(tmp_path / "again")(IDS).logits, model(IDS).logits) < 1e-4
+
+
+def test_an_adapter_merges_after_dequantizing(tmp_path):
+    model = peft.get_peft_model(loaded(tmp_path)[1], peft.LoraConfig(init_lora_weights=False))
+    model.dequantize()
+    assert all("lora_" in name for name, x in model.named_parameters() if x.requires_grad)
+    before = model(IDS).logits
+    assert distance(model.merge_and_unload()(IDS).logits, before) < 1e-4
+
+
+def test_transformers_counts_the_packed_bytes(tmp_path):
+    stock, packed = loaded(tmp_path, "gpt2")
+    packed.save_pretrained(tmp_path / "packed")
+    saved = sum(x.nbytes for x in load_file(tmp_path / "packed" / "model.safetensors").values())
+    assert packed.get_memory_footprint(return_buffers=False) == saved
+    assert stock.get_memory_footprint(return_buffers=False) == 4 * stock.num_parameters()
+
+
 def test_a_new_head_stays_in_floats_and_trains(saved):
     model = hf.AutoModelForSequenceClassification.from_pretrained(saved, num_labels=3)
     with torch.enable_grad():

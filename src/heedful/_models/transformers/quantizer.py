@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
@@ -139,6 +139,15 @@ class HeedfulQuantizer(HfQuantizer):  # type: ignore[misc]
         survey.accelerate(model, None, self.quantization_config.padding)
         return model
 
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """The weights can then be trained, unless others are frozen, as under an adapter."""
+        trains = all(x.requires_grad for x in model.parameters() if type(x) is not PackedWeight)
+        floats = {id(x): nn.Parameter(x.floats(), trains) for x in model.parameters() if type(x) is PackedWeight}
+        for path, weight in list(model.named_parameters(remove_duplicate=False)):
+            owner, _, name = path.rpartition(".")
+            setattr(model.get_submodule(owner), name, floats.get(id(weight), weight))
+        return model if dtype in (None, model.config.dtype) else model.to(dtype)
+
     def get_state_dict_and_metadata(self, model: Any, *others: Any, **options: Any) -> tuple[Any, dict[str, str]]:
         entries = model.state_dict().items()
         return {path: _as_stored(x.packed) if type(x) is PackedWeight else x for path, x in entries}, {}
@@ -150,6 +159,13 @@ def _to_json_file(stock: Callable[..., None], config: Any, json_file_path: Any, 
         config_files.lock(Path(json_file_path), config_files.PACKED)
 
 
+def _memory_footprint(stock: Callable[..., int], model: nn.Module, *others: Any, **options: Any) -> int:
+    """Transformers counts a packed weight as the floats that it stands for."""
+    packed = (x for x in model.parameters() if type(x) is PackedWeight)
+    return stock(model, *others, **options) - sum(x.numel() * x.itemsize - x.packed.memory.nbytes for x in packed)
+
+
 register_quantization_config(METHOD)(HeedfulConfig)
 register_quantizer(METHOD)(HeedfulQuantizer)
 wrap(PreTrainedConfig, "to_json_file", _to_json_file)
+wrap(PreTrainedModel, "get_memory_footprint", _memory_footprint)

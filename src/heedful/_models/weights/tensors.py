@@ -19,7 +19,8 @@ from heedful._models.weights.matrices import Packed
 
 _SETTING_DATA, _SETTING_GRADIENTS = Tensor.data.__set__, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _CURE = (
-    "load the model without a HeedfulConfig, and use heedful.accelerate(model, quantize=...), which keeps its originals"
+    "call model.dequantize() first, or load the model without a HeedfulConfig and use "
+    "heedful.accelerate(model, quantize=...), which keeps its originals"
 )
 View = Callable[[Tensor], Tensor]
 
