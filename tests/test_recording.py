@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -137,7 +138,7 @@ UNRECORDABLE = {
     "a global that is set": (counting, "has a side effect"),
     "an attribute that is set": (remembering, "has a side effect"),
     "a NumPy array": (lambda x: x * float(table[0]), "reads a ndarray"),
-    "a thread's own variable": (lambda x: x * local.factor, "AttributeError"),
+    "a thread's own variable": (lambda x: x * local.factor, "reads a _local"),
     "Python's random numbers": (lambda x: x * (random.random() < 2), "`random`"),
 }
 
@@ -168,6 +169,27 @@ def test_a_side_effect_happens_once_in_each_call(capsys):
     for batch in 1, 2, 3:
         fast(torch.randn(batch, 4, 64))
     assert (seen, capsys.readouterr().out) == ([1, 2, 3], 3 * "called\n")
+
+
+COUNTERS = {
+    "its dict": lambda holder: lambda: holder.__dict__.update(count=holder.count + 1),
+    "a slot": lambda holder: lambda: holder.__setattr__("count", holder.count + 1),
+    "a partial": lambda holder: functools.partial(holder.items.append, 1),
+    "NumPy's generator": lambda holder: lambda: holder.generator.normal(),
+}
+
+
+@pytest.mark.parametrize("way", COUNTERS)
+def test_an_indirect_side_effect_happens_once_in_each_call(way):
+    states = []
+    for which in range(2):
+        holder = types.SimpleNamespace(count=0, items=[], generator=np.random.default_rng(0))
+        effect = COUNTERS[way](holder)
+        model = pair(with_activation(lambda x, effect=effect: (effect(), x)[1]))[which]
+        for _ in range(3):
+            model(torch.randn(2, 4, 64))
+        states.append((holder.count, holder.items, holder.generator.random()))
+    assert states[0] == states[1]
 
 
 def test_random_numbers_are_drawn_as_they_were():

@@ -222,6 +222,7 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self.watch.switched(False):
+            self.watch.reads.names.add(name_of(function))  # the code may have found it by a computed name
             try:
                 return self.call(private.as_called(function), args, kwargs)
             except Unrecordable as reason:

@@ -5,14 +5,17 @@ describes what it finds. Two walks with equal descriptions have found objects th
 """
 
 import array
+import builtins
 import contextvars
+import dis
 import enum
 import functools
 import gc
+import importlib.util
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -38,8 +41,15 @@ _ALWAYS_READ = {
     "__getitem__",
     *private.NAMES_OF_A_CALL,
 }
+_CONTAINERS = dict, list, tuple, set, frozenset, deque, OrderedDict
+_LIBRARIES = {"torch", "transformers", "heedful", "numpy", *sys.stdlib_module_names}
+_CACHED_FUNCTION = type(functools.cache(len))
 _MOST_MEMBERS = 1024
 _IS_MUTABLE_TYPE = 1 << 9  # CPython's flag for one on the heap
+
+
+def is_a_librarys(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _LIBRARIES
 
 
 class Reads:
@@ -57,6 +67,17 @@ class Reads:
         if code not in self.globals:
             self.globals[code] = getattr(namespace, "original", namespace)
             self.names.update(code.co_names, [code.co_name], (x for x in code.co_consts if isinstance(x, str)))
+
+
+@functools.lru_cache(1024)
+def _imported_by(code: CodeType, package: str | None) -> list[str]:
+    """The modules that its `import` statements can reach."""
+    steps, names = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"], list[str]()
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (package or not level.argval):
+            name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+            names += name, name.partition(".")[0]
+    return names
 
 
 class _Attributes:
@@ -81,13 +102,19 @@ class Walk:
         self.containers: list[Any] = []
         self.cells: list[Any] = []
         self.functions: list[FunctionType] = []
+        self.partials: list[functools.partial[Any]] = []
         self.closures: set[CodeType] = set()
         self.unwatchable: str | None = None
         self._alive: list[Any] = []  # so that no id is used twice
         self._members((module, Tensor, *private.global_hook_tables(), *reads.values_of_variables()))
         for code, namespace in reads.globals.items():
             self._namespace(namespace, set(code.co_names))
-            self._members([sys.modules[name] for name in code.co_names if "." in name and name in sys.modules])
+            self._namespace(vars(builtins), set(code.co_names))
+            self._members(map(sys.modules.get, _imported_by(code, namespace.get("__package__"))))
+
+    def has_found(self, value: Any) -> bool:
+        tables = *self.tables, *map(vars, self.modules)
+        return id(value) in self.seen or id(value) in self.namespaces or any(value is table for table in tables)
 
     def _members(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -100,6 +127,14 @@ class Walk:
         for name in sorted(table.keys() & new):
             self.description.append(name)
             self._visit(table.get(name), table, name)
+
+    def _class_or_module(self, table: dict[str, Any], home: str) -> None:
+        """Outside the libraries, a name may be computed, so it also counts what every name is bound to."""
+        self._namespace(table, self._names)
+        if "getattr" in self._names and not is_a_librarys(home):
+            self.tables.append(table)
+            entries = ((name, x) for name, x in list(table.items()) if not name.startswith("__"))
+            self.description += [(name, x if isinstance(x, VALUES) else id(x)) for name, x in entries]
 
     def _entries(self, table: dict[Any, Any], holder: Any, is_followed: Any = None) -> None:
         for key, value in list(table.items()):
@@ -142,28 +177,43 @@ class Walk:
             self._function(value)
         elif isinstance(value, type):
             self.description.append(id(value))
+            self._visit(type(value))
             for base in (base for base in value.__mro__ if base.__flags__ & _IS_MUTABLE_TYPE):
-                self._namespace(gc.get_referents(vars(base))[0], self._names)
+                self._class_or_module(gc.get_referents(vars(base))[0], base.__module__)
         elif isinstance(value, ModuleType):
-            self._namespace(vars(value), self._names)
-        elif isinstance(value, MethodType):
-            self._members((value.__func__, value.__self__))
-        elif isinstance(value, functools.partial | property | staticmethod | classmethod):
+            self._class_or_module(vars(value), vars(value).get("__name__", ""))
+        elif isinstance(value, BuiltinFunctionType):
+            self.description.append(value)
+            self._visit(None if isinstance(value.__self__, ModuleType) else value.__self__)
+        elif isinstance(value, MethodType | functools.partial | property | staticmethod | classmethod):
+            self.partials += [value] * isinstance(value, functools.partial)
             self._members(gc.get_referents(value))
+        elif isinstance(value, _CACHED_FUNCTION):  # its results, in an order that using them does not change
+            self._members(sorted(gc.get_referents(value), key=id))
         elif isinstance(value, weakref.ref):
             self._visit(value())
         elif isinstance(value, _OPAQUE) or hasattr(type(value), "__next__") or _is_of_numpys_random(value):
             self.unwatchable = type(value).__name__
-        elif isinstance(value, dict | list | tuple | set | frozenset | deque):
+        elif type(value) in _CONTAINERS:
             self._container(value)
-        elif isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, BuiltinFunctionType):
+        else:
+            self._instance(value)
+
+    def _instance(self, value: Any) -> None:
+        has_dict = isinstance(getattr(value, "__dict__", None), dict)
+        if has_dict:
             self.tables.append(vars(value))
             self._attributes(value, vars(value))
-        elif hasattr(type(value), "__slots__"):
-            self.containers.append(value)
-            self._members(gc.get_referents(value))
         else:
-            self.description.append(value)
+            self._visit(type(value))
+        if isinstance(value, _CONTAINERS):
+            self._container(value)
+        elif getattr(type(value), "__slots__", ()):
+            self.containers.append(value)
+            self._members(x for x in gc.get_referents(value) if not (has_dict and x is vars(value)))
+        elif not has_dict:  # one of Python's own, which may be a view of another
+            self.description.append(id(value) if isinstance(value, Iterable) else value)
+            self._members(gc.get_referents(value))
 
     def _container(self, value: Any) -> None:
         self.description.append(len(value))
@@ -172,6 +222,8 @@ class Walk:
         elif isinstance(value, dict):
             self.tables.append(value)
             self._entries(value, value)
+            if isinstance(value, OrderedDict) and len(value) > 1:  # reordering leaves its version as it was
+                self.containers.append(value)
         else:
             self.containers += () if isinstance(value, tuple | frozenset) else (value,)
             self._members(list(value))
@@ -179,7 +231,9 @@ class Walk:
     def _visit(self, value: Any, table: Any = None, key: Any = None) -> None:
         if isinstance(value, VALUES):
             self.description += type(value), value
-        elif id(value) in self.seen:
+            if not hasattr(value, "__dict__") or isinstance(value, enum.Enum):
+                return
+        if id(value) in self.seen:
             self.description.append(self.seen[id(value)])
         else:
             number = self.seen[id(value)] = len(self.seen)
@@ -187,6 +241,8 @@ class Walk:
             if isinstance(value, Tensor):
                 self.places[number] = ([value], 0) if table is None else (table, key)
                 self.description += _traits_of(value)
+                if type(value) in PLAIN_TYPES:
+                    self._namespace(vars(value), self._names)
             else:
                 self._inside(value)
 

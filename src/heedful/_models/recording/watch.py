@@ -8,14 +8,14 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
 
 from heedful._frameworks.torch import private
 from heedful._models.recording.lengths import THREAD, Unrecordable
-from heedful._models.recording.walk import Reads, Walk
+from heedful._models.recording.walk import Reads, Walk, is_a_librarys
 
 # Their code, and what it calls, only answers questions or hands a call to the recorder.
 _TRUSTED = (
@@ -33,10 +33,14 @@ _TRUSTED = (
 # Their code only passes a call on. The guard knows the little that it reads.
 _PASSING_ON = "torch.nn.modules.module", "torch.utils._contextlib", "contextlib", __name__
 _PURE_MODULES = "builtins", "math", "_operator", "_abc", "_functools", "itertools", "torch"
-_IMPURE_BUILTINS = "print input open exec eval setattr delattr breakpoint globals vars setitem delitem"
+_IMPURE_BUILTINS = "print input open exec eval setattr delattr breakpoint globals vars setitem delitem iadd ior"
+# Questions to PyTorch whose answers are part of a call's signature, or are the same whenever a layer runs fused.
+_SETTLED = "is_grad_enabled is_autocast_enabled get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype"
+_SETTLED += " get_default_dtype _get_tracing_state _is_tracing is_floating_point is_complex"
 _CONTAINERS = list, dict, set, deque
 _READING = "get keys values items copy index count union intersection difference issubset issuperset isdisjoint"
 _READING += " __getitem__ __contains__ __len__ __iter__"
+_WRITING_SLOTS = "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__iadd__", "__ior__"
 _DEPTHS = {"STORE_ATTR": 0, "DELETE_ATTR": 0, "STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "STORE_SLICE": 2}
 Target = tuple[str, ...]  # a variable, and the attributes that lead from it to an object; empty if that is not known
 
@@ -128,11 +132,24 @@ class Watch:
             return None
         if is_heedfuls(home) or home.partition(".")[0] == "logging":
             raise Unrecordable(f"calls `{home}.{code.co_name}`")
+        is_new = code not in self.reads.globals
         self.reads.add(code, frame.f_globals)
+        if is_new and not is_a_librarys(home):
+            self._check_before_running(code)
         if code.co_flags & inspect.CO_VARKEYWORDS and not code.co_flags & inspect.CO_GENERATOR:
             self._keywords.append(frame.f_locals[inspect.getargs(code).varkw])  # type: ignore[index]
         frame.f_trace_lines = bool(_writes(code))
         return self._on_line
+
+    def _check_before_running(self, code: CodeType) -> None:
+        """Python reports no call that a partial makes, nor that of a slot or of NumPy's random functions."""
+        if name := next((name for name in code.co_names if name in _WRITING_SLOTS), None):
+            raise Unrecordable(f"calls `{name}`, which may have a side effect")
+        if (walk := self._walk()).unwatchable:
+            raise Unrecordable(f"reads a {walk.unwatchable}, which can change unseen")
+        for partial in walk.partials:
+            if isinstance(partial.func, BuiltinFunctionType | MethodDescriptorType):
+                self._check_builtin(partial.func)
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         for target in _writes(frame.f_code).get(frame.f_lineno, ()) if event == "line" else ():
@@ -156,11 +173,13 @@ class Watch:
             return True
         if isinstance(value, int | float | str | tuple) or any(value is each for each in self._keywords):
             return False
-        return not THREAD.recorder.is_its_own(value) and id(value) in self._walk().seen
+        return not THREAD.recorder.is_its_own(value) and self._walk().has_found(value)
 
     def _on_c_call(self, frame: FrameType, event: str, function: Any) -> None:
-        if event != "c_call" or frame.f_trace != self._on_line:
-            return
+        if event == "c_call" and frame.f_trace == self._on_line:
+            self._check_builtin(function)
+
+    def _check_builtin(self, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
         if isinstance(owner, _CONTAINERS):
             is_pure = name in _READING.split() or not self._lasts(owner)
@@ -172,5 +191,8 @@ class Watch:
             home = owner.__name__ if isinstance(owner, ModuleType) else getattr(function, "__module__", None) or ""
             is_pure = home.partition(".")[0] in _PURE_MODULES and name not in _IMPURE_BUILTINS.split()
             is_pure &= not name.startswith(("set_", "_set_"))
+            is_question = home.startswith("torch") and name.lstrip("_").startswith(("get_", "is_"))
+            if is_question and name not in _SETTLED.split():
+                raise Unrecordable(f"calls `{name}`, whose answer can change unseen")
         if not is_pure:
             raise Unrecordable(f"calls `{name}`, which may have a side effect")
