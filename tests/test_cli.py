@@ -132,11 +132,13 @@ def test_the_peaks_loop_really_runs():
 
 @pytest.mark.one_in(4)
 @pytest.mark.parametrize("name", other_models.CASES)
-def test_each_other_models_int8_agrees_with_float32(name):
+def test_each_other_models_contenders_agree(name):
     from heedful._tools.bench.runner import _agreeing
 
-    _, entries = _agreeing(other_models.CASES[name].prepare(quick=True))
-    assert [entry["status"] for entry in entries.values()] == ["ok"] * 3
+    case = other_models.CASES[name]
+    _, entries = _agreeing(case.prepare(quick=True))
+    expected = ["heedful", "sdpa", *(["heedful-float32"] if case.quantize else [])]
+    assert {label: entry["status"] for label, entry in entries.items()} == dict.fromkeys(expected, "ok")
 
 
 def test_a_missing_peer_is_named_and_a_wrong_result_is_not_timed(monkeypatch):
