@@ -77,7 +77,7 @@ def test_kvcache_reads_in_place_and_gathers_only_for_what_needs_it(name, kernels
     options = {name: order[:, None] if name == "block_table" else order, "cache_seqlens": 9}
     expected = dense(q.requires_grad_(), k[order, :9], v[order, :9])
     assert_close(flash.flash_attn_with_kvcache(q.detach(), k, v, **options, return_softmax_lse=True), expected)
-    assert kernels == ["paged_decode"]
+    assert kernels == ["attention_decode"]
 
     out = flash.flash_attn_with_kvcache(q, k, v, **options)
     assert_close(*(torch.autograd.grad(x.square().sum(), q) for x in (out, expected[0])))

@@ -59,7 +59,7 @@ def test_the_tokens_are_the_stock_models(family, way, kernels, gathers):
     original = build(MODELS[family], spread=2.0)
     fast = on_heedful(original, way)
     found = tokens(fast)
-    assert ("paged_decode" in kernels) == (family != "mistral")  # a sliding window's cache is a ring, and is gathered
+    assert ("attention_decode" in kernels) == (family != "mistral")  # a sliding window's cache is a ring, and is gathered
     assert bool(gathers) == (family != "llama")
     assert any(name.startswith("attention_forward") for name in kernels)
     assert "its last call ran its own code" not in str(heedful.acceleration_report(fast))
@@ -83,7 +83,7 @@ def test_by_name_it_has_softcaps_and_sinks(kernels):
         expected = [original.generate(torch.tensor([row]), **options)[0, -8:].tolist() for row in PROMPTS]
         kernels.clear()
         assert tokens(on_heedful(original, "by name")) == expected
-        assert "paged_decode" in kernels
+        assert "attention_decode" in kernels
 
 
 @EACH_WAY
@@ -94,7 +94,7 @@ def test_an_unknown_keyword_takes_the_models_own_code_if_that_reads_it(family, w
     for layer in fast.model.layers:
         layer.self_attn.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"new": 1}), with_kwargs=True)
     assert tokens(fast) == expected
-    assert "paged_decode" in kernels
+    assert "attention_decode" in kernels
     kernels.clear()
     monkeypatch.setattr("heedful.hf._takes.keywords_read_by", lambda function: {"new"})
     assert tokens(fast) == expected
@@ -150,5 +150,5 @@ def test_smollm2(way, kernels):
     texts = "The capital of France is", "def fibonacci(n):", "Once upon a time, in a village by the sea, there lived"
     prompts = hf.AutoTokenizer.from_pretrained(name)(list(texts)).input_ids
     found = tokens(on_heedful(original, way), prompts, 20, page_size=16)
-    assert "paged_decode" in kernels
+    assert "attention_decode" in kernels
     assert found == tokens(original, prompts, 20, page_size=16)

@@ -20,7 +20,7 @@ from heedful._ops.paged import api
 JUNK = 2**31 - 1
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 # With 4 key/value heads: the queries and query heads that reach each CPU kernel.
-KERNELS = {"paged_single": (1, 4), "paged_decode": (2, 12), "attention_forward": (37, 8)}
+KERNELS = {"one row": (1, 4), "few rows": (2, 12), "many rows": (37, 8)}
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
 
@@ -120,7 +120,7 @@ def test_packed_queries_with_empty_samples_and_spare_rows(queries, backend, pois
 def test_long_samples_are_split_and_repeat_their_bits(backend, threads, kernel):
     heedful.set_num_threads(threads)
     q, *rest = inputs(kernel, (2100, 5), dim=16)
-    options = {} if kernel == "paged_single" else {"sinks": torch.randn(q.shape[2])}
+    options = {} if kernel == "one row" else {"sinks": torch.randn(q.shape[2])}
     check(q[:, :7], *rest, backend=backend, **options)
 
 
@@ -155,7 +155,7 @@ def test_samples_share_pages(kernel, backend):
 
 @each_backend
 def test_nothing_to_attend_to(backend):
-    q, k, v, table, lengths = inputs("paged_decode", (0, 0))
+    q, k, v, table, lengths = inputs("few rows", (0, 0))
     for arguments in (k[:0], v[:0], table), (k, v, table[:, :0]):
         out, lse = heedful.paged_attention(q, *arguments, lengths, return_lse=True, backend=backend)
         assert torch.equal(out, torch.zeros_like(q))
@@ -185,7 +185,7 @@ def test_the_cache_is_not_copied():
 
 
 def test_a_warm_call_skips_the_checks_of_types_but_not_of_values(monkeypatch):
-    q, k, v, table, lengths = inputs("paged_single", (70, 20))
+    q, k, v, table, lengths = inputs("one row", (70, 20))
     heedful.paged_attention(q, k, v, table, lengths - 1)
     monkeypatch.setattr(api, "paged_call", None)
     assert_close(heedful.paged_attention(q, k, v, table, lengths), dense(q.dtype, q, k, v, table, lengths)[0])
@@ -231,14 +231,14 @@ def changed(array, index, value):
     ],
 )
 def test_bad_input_is_refused_by_name(change, error, message, kernels):
-    arguments = dict(zip(("q", "k_pages", "v_pages", "page_table", "key_lengths"), inputs("paged_decode"), strict=True))
+    arguments = dict(zip(("q", "k_pages", "v_pages", "page_table", "key_lengths"), inputs("few rows"), strict=True))
     with pytest.raises(error, match=message):
         heedful.paged_attention(**arguments | change(arguments))
     assert not kernels
 
 
 def test_no_way_of_asking_gives_a_gradient():
-    q, *rest = inputs("paged_decode")
+    q, *rest = inputs("few rows")
     with pytest.raises(ValueError, match="no gradients"):
         jax.grad(lambda q: heedful.paged_attention(q, *map(to_jax, rest)).sum())(to_jax(q))
     with pytest.raises(ValueError, match="no gradients"):
@@ -266,7 +266,7 @@ def test_unchecked_values_are_clamped(backend, kernel, monkeypatch):
 def test_torch_compile_with_changing_sizes(is_packed):
     compiled = torch.compile(heedful.paged_attention, fullgraph=True, dynamic=True, backend="aot_eager")
     for lengths in (70, 0, 33), (5, 130):
-        (q, *rest), options = inputs("paged_decode", lengths), {"window": (40, 0), "return_lse": True}
+        (q, *rest), options = inputs("few rows", lengths), {"window": (40, 0), "return_lse": True}
         if is_packed:
             q, options["cu_seqlens_q"] = q.flatten(0, 1), bounds([2] * len(q))
         assert_close(compiled(q, *rest, **options), heedful.paged_attention(q, *rest, **options))
@@ -293,7 +293,7 @@ def test_vmap(way, is_packed, mapped):
 
 
 def test_jax_arrays_sharded_by_sample_and_head():
-    arguments = inputs("paged_decode", (70, 33), page_size=4)
+    arguments = inputs("few rows", (70, 33), page_size=4)
     mesh = jax.make_mesh((2, 2), ("samples", "heads"), (AxisType.Explicit,) * 2)
     specs = ("samples", None, "heads"), *[(None, None, "heads")] * 2, ("samples",), ("samples",)
     pairs = zip(arguments, specs, strict=True)
@@ -302,7 +302,7 @@ def test_jax_arrays_sharded_by_sample_and_head():
 
 
 def test_autocast_casts_the_queries_alone():
-    q, *rest = inputs("paged_decode", dtype=torch.bfloat16)
+    q, *rest = inputs("few rows", dtype=torch.bfloat16)
     expected = heedful.paged_attention(q, *rest)
     with torch.autocast("cpu"):
         assert torch.equal(heedful.paged_attention(q.float(), *rest), expected)

@@ -116,7 +116,7 @@ def test_pages_that_cannot_be_read_are_gathered(change, way, monkeypatch, kernel
         monkeypatch.setattr(FullAttentionCacheAllocator, pages.__name__, lambda *given: pages(*given)[::-1])
     stock = build(GENERATORS["llama"], spread=2.0)
     assert tokens(on_heedful(stock, way)) == tokens(stock)
-    assert "paged_decode" not in kernels
+    assert "attention_decode" not in kernels
 
 
 @pytest.mark.filterwarnings("ignore")

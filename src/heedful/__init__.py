@@ -22,6 +22,7 @@ from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.merge import merge_attention
 from heedful._ops.neighborhood import neighborhood_attention
 from heedful._ops.paged import paged_attention
+from heedful._ops.sparse import sparse_attention
 from heedful._ops.threads import get_num_threads, set_num_threads
 from heedful._tools.diagnose.profile import profile
 
@@ -48,5 +49,6 @@ __all__ = [
     "random_projection",
     "restore",
     "set_num_threads",
+    "sparse_attention",
     "varlen_attention",
 ]

@@ -17,6 +17,7 @@ def bound(
     takes: str,
     values_key: Callable[..., Any] | None = None,
     on_gpu: Callable[..., Any] | None = None,
+    draw: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """For a function whose positional arguments are the operation's main inputs.
 
@@ -25,6 +26,8 @@ def bound(
 
     If the checks or the plans depend on arrays' values, `values_key(arrays, tensors by name)` looks at those in each
     call. It gives what the plans need of them, or None to send the call the ordinary way.
+
+    If the call has an input that is `drawn`, `draw(arrays, its shape, the keyword "seed")` makes it anew each time.
 
     For tensors that are not on the CPU, `on_gpu(arguments, keywords)` takes the cache's place. It too may give None.
     """
@@ -36,7 +39,7 @@ def bound(
             import_whole("heedful._frameworks.torch")
             from heedful._frameworks.torch.bind_cache import BindCache
 
-            return BindCache(operation, call_to_bind, keywords, values_key)
+            return BindCache(operation, call_to_bind, keywords, values_key, draw)
 
         @functools.wraps(ordinary)
         def entry(*arguments: Any, **options: Any) -> Any:

@@ -109,9 +109,13 @@ class Explanation:
 
     backend: str
     reasons: dict[str, str]
+    precision: str | None = None  # "int8", if the products run in it
+    why_not_int8: str | None = None  # if that was asked for
 
     def __str__(self) -> str:
         lines = [f"backend {self.backend!r} ({BACKENDS[self.backend]}): {self.reasons[self.backend]}"]
+        lines += ["  both products run in int8"] if self.precision else []
+        lines += [f"  at full precision, not in int8: {self.why_not_int8}"] if self.why_not_int8 else []
         lines += [f"  not {name!r}: {reason}" for name, reason in self.reasons.items() if name != self.backend]
         return "\n".join(lines)
 

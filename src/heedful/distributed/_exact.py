@@ -41,10 +41,13 @@ def sliced_call(
     ranks: Ranks, function: str, qkv: tuple[Tensor, ...], options: dict[str, Any], split: str, splits: Collection[str]
 ) -> SlicedCall:
     with_lse, backend = options.pop("return_lse", False), options.pop("backend", None)
+    precision = options.pop("precision", None)
     pairs = {name: options.pop(name, None) for name in ("mask", "bias")}
 
     def propose() -> Proposal:
         check_option_names(function, options)
+        if precision is not None:
+            raise ValueError(f"{function} runs only at full precision, got precision={precision!r}")
         if is_block_mask(pairs["mask"]):
             raise ValueError(f"{function} does not take a block mask; pass causal, window, key_mask or a dense mask")
         call = dense_call(front_end("torch"), check_tensor("q", qkv[0]), *qkv[1:], **options)

@@ -16,7 +16,9 @@ from heedful._frameworks.transformers import is_continuous_batch
 from heedful._gpu import devices
 from heedful._ops import stand_in
 from heedful._ops.attention import attention, attention_weights, varlen_attention
+from heedful._ops.sparse import sparse_attention
 from heedful.hf import _batching as batching
+from heedful.hf import _chosen_keys as chosen_keys
 from heedful.hf import _packed as packed
 from heedful.hf._implementation import code_of, stood_in_for
 from heedful.hf._mask import MaskRule
@@ -112,6 +114,9 @@ def attend(
         return code_of(module).function(own)(module, *inputs, None, dropout=dropout, scaling=scaling, **keywords)
     if own is None and type(mask) is Tensor and mask.shape[-1] > key.shape[-2]:
         mask = mask[..., : key.shape[-2]]  # made for the whole of a cache
+    indices = keywords.get("indices")
+    if own is None and indices is not None:
+        mask = chosen_keys.folded_into(mask, keywords.pop("indices"), query, key)
     reason = refusal(own, module, inputs, mask, dropout, scaling, keywords)
     stand_in.note_call(module, reason)
     bounds = packed.bounds_in(keywords, query, key, mask)
@@ -141,6 +146,11 @@ def attend(
         rule = {"causal": options.get("causal", False), "window": options["window"]}
         out = varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), bounds[0], **rule, **scores)
         return out.unflatten(0, q.shape[:2]), None
+    is_plain = indices is not None and bias is None and not (dropout or with_weights)
+    if is_plain and (listed := chosen_keys.listed_for(mask, indices, query, key)) is not None:
+        return sparse_attention(
+            q, k, v, listed, scale=scaling, softcap=scores["softcap"], sinks=scores["sinks"], layout="blhd"
+        ), None
     if bias is not None:
         options["bias"] = options["bias"] + with_rank(bias, 4) if "bias" in options else with_rank(bias, 4)
     options.update(scores, layout="blhd")

@@ -1,9 +1,14 @@
 """Which instruction multiplies each type on this processor. Plans read this; `instructions.py` emits them."""
 
+from typing import NamedTuple
+
 from heedful._cpu import target
 
 PRODUCTS = "float32", "bfloat16", "int8"
-ELEMENTS_PER_WORD = {"float32": 1, "bfloat16": 2, "int8": 4}
+UNSIGNED = (
+    "uint8"  # attention's int8 product. Where one operand must be unsigned, it is the lanes' and not the weights'
+)
+ELEMENTS_PER_WORD = {"float32": 1, "bfloat16": 2, "int8": 4, UNSIGNED: 4}
 PORTABLE = "portable"  # in LLVM's generic operations, which any processor runs
 RUN = 64  # features. In int8, a row is padded to whole runs
 LEVELS = 127  # int8 values are from -LEVELS to LEVELS
@@ -37,6 +42,20 @@ def product_for(dtype: str, processor: target.Target | None = None) -> str:
 def weight_offset() -> int:
     """What the int8 product wants added to each weight, for an instruction that takes one unsigned operand."""
     return 128 if instruction_for("int8") in ("vpdpbusd", "vpmaddubsw") else 0
+
+
+class LaneLevels(NamedTuple):
+    """The largest values that the lanes' side of the UNSIGNED product takes."""
+
+    unsigned: int
+    signed: int
+    offset: int  # that signed ones get
+
+
+def lane_levels() -> LaneLevels:
+    """Where two products are added in 16 bits, the lanes have seven, so that nothing saturates."""
+    levels = {"vpdpbusd": LaneLevels(255, 127, 128), "vpmaddubsw": LaneLevels(127, 63, 64)}
+    return levels.get(instruction_for(UNSIGNED), LaneLevels(127, 127, 0))
 
 
 def sums_pairs() -> bool:

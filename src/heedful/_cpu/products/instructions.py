@@ -9,7 +9,7 @@ from typing import Any
 
 from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.language import I8, I16, Builder, intrinsic
-from heedful._cpu.products.choice import PORTABLE, instruction_for
+from heedful._cpu.products.choice import PORTABLE, UNSIGNED, instruction_for
 from heedful._cpu.simd.vectors import FLOATS, WORDS, emit_fma
 from heedful._cpu.target import LANES
 
@@ -69,4 +69,5 @@ def multiply_add_of(product: str) -> MultiplyAdd:
     instruction = instruction_for(product)
     if instruction == PORTABLE:
         return _portable_pairs if product == "bfloat16" else _portable_quads
-    return _INSTRUCTIONS[instruction]
+    emit = _INSTRUCTIONS[instruction]
+    return (lambda b, x, y, sums: emit(b, y, x, sums)) if product == UNSIGNED else emit

@@ -5,7 +5,7 @@ from typing import Any
 
 from heedful._cpu.compiler import ir
 from heedful._cpu.compiler.builder import Function
-from heedful._cpu.compiler.language import I1, I64, Builder, current_product, helper, inline, primitive
+from heedful._cpu.compiler.language import I64, Builder, current_product, helper, inline, primitive
 from heedful._cpu.compiler.library import Library, Shared
 from heedful._cpu.compiler.types import leaf_types
 from heedful._cpu.products.product import Product, TileArguments, product_named
@@ -131,8 +131,8 @@ def _tallest_tile(b: Builder, vectors: int) -> int:
 
 
 @primitive
-def _scales_rows(b: Builder) -> bool:
-    return I1(_product().scales_rows)
+def _row_terms(b: Builder) -> int:
+    return I64(_product().row_terms)
 
 
 @helper
@@ -148,7 +148,7 @@ def multiply(c: Rows, factors: Factors, a: Matrix, b: Rows, sizes: Sizes, ahead:
         for row in range(0, rows, tallest):
             height, out = smaller(rows - row, tallest), Rows(c.start + (row * c.stride + column), c.stride)
             pieces = take_pieces(ahead, steps // PIECE_STEPS if height == tallest else 0, address_of(out.start))
-            own = Factors(rescale, factors.scales + (row if _scales_rows() else column))
+            own = Factors(rescale, factors.scales + (row * _row_terms() if _row_terms() else column))
             left = Matrix(a.start + row * a.row_stride, a.row_stride, a.column_stride)
             _register_tile(height, vectors, out, own, left, Rows(b.start + column, b.stride), steps, pieces)
         column += vectors * LANES

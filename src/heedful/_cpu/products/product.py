@@ -5,13 +5,17 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 from heedful._cpu.compiler import ir
-from heedful._cpu.compiler.language import I64, Builder, current_product, primitive
-from heedful._cpu.products.choice import ELEMENTS_PER_WORD, instruction_for
+from heedful._cpu.compiler.language import I32, I64, Builder, current_product, primitive
+from heedful._cpu.products.choice import ELEMENTS_PER_WORD, UNSIGNED, instruction_for
 from heedful._cpu.products.instructions import emit_smmla, multiply_add_of
 from heedful._cpu.simd.vectors import FLOATS, WORDS, Vec, emit_fma, emit_load, emit_splat, emit_store
 from heedful._cpu.target import LANES, TARGET
 
 INT8_HEADER = 2  # rows before an int8 panel's words: each lane's scale, and the value at which its sums start
+LANES_HEADER = (
+    5  # the same for the UNSIGNED product: each lane's scale, and four rows of which one is added to its sums
+)
+ROW_TERMS = 3  # words that the UNSIGNED product takes for each row: a scale, an addend, and the number of such a row
 
 
 class TileArguments(NamedTuple):
@@ -43,7 +47,7 @@ class Product:
     """c[i, j] = c[i, j] * rescale[j] + sum. A null `rescale` overwrites c."""
 
     words_per_step = 1
-    scales_rows = False
+    row_terms = 0  # how many words of `scales` each row has. With none, they belong to the lanes
 
     def __init__(self, name: str) -> None:
         self.name, self.multiply_add = name, multiply_add_of(name)
@@ -96,7 +100,7 @@ class _Pairs(Product):
 class _Quads(Product):
     """c[i, j] += sum * scales[i] * the panel's scale for lane j."""
 
-    scales_rows = True
+    row_terms = 1
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -113,6 +117,34 @@ class _Quads(Product):
             row_scale = emit_splat(b, b.load(b.gep(tile.scales, [I64(index // vectors)])))
             scaled = b.fmul(b.sitofp(sums[index], FLOATS), lane_scales[index % vectors])
             emit_store(b, *place, emit_fma(b, scaled, row_scale, emit_load(b, *place)))
+
+
+class _UnsignedQuads(_Quads):
+    """When it overwrites c, each sum goes through its row's terms. Either way it gets the panel's scale for lane j."""
+
+    row_terms = ROW_TERMS
+
+    def emit_start(self, b: Builder, tile: TileArguments, rows: int, vectors: int) -> tuple[Any, list[Any]]:
+        return b.gep(tile.panel, [b.mul(tile.panel_step, I64(LANES_HEADER))]), [WORDS(None)] * (rows * vectors)
+
+    def emit_end(self, b: Builder, tile: TileArguments, rows: int, vectors: int, sums: list[Any]) -> None:
+        places, lane_scales = self._places(b, tile, rows, vectors), _vectors_at(b, tile.panel, vectors)
+        overwrite, accumulate, done = (b.append_basic_block() for _ in range(3))
+        b.cbranch(_is_null(b, tile.rescale), overwrite, accumulate)
+        b.position_at_end(overwrite)
+        for row in range(rows):
+            scale, addend, number = (b.load(b.gep(tile.scales, [I64(ROW_TERMS * row + word)])) for word in range(3))
+            added = b.gep(tile.panel, [b.mul(tile.panel_step, b.zext(b.bitcast(number, I32), I64))])
+            for index, lane_scale in enumerate(lane_scales, row * vectors):
+                total = emit_fma(b, b.sitofp(sums[index], FLOATS), emit_splat(b, scale), emit_splat(b, addend))
+                emit_store(b, *places[index], emit_fma(b, total, lane_scale, emit_load(b, added, places[index][1])))
+        b.branch(done)
+        b.position_at_end(accumulate)
+        for index, place in enumerate(places):
+            earlier = b.fmul(emit_load(b, *place), emit_load(b, tile.rescale, place[1]))
+            emit_store(b, *place, emit_fma(b, b.sitofp(sums[index], FLOATS), lane_scales[index % vectors], earlier))
+        b.branch(done)
+        b.position_at_end(done)
 
 
 class _QuadMatrices(_Quads):
@@ -150,6 +182,8 @@ class _QuadMatrices(_Quads):
 
 
 def product_named(name: str) -> Product:
+    if name == UNSIGNED:
+        return _UnsignedQuads(name)
     if name == "int8":
         return _QuadMatrices(name) if instruction_for(name) == "smmla" else _Quads(name)
     return _Pairs(name) if name == "bfloat16" else Product(name)
@@ -165,4 +199,5 @@ def elements_per_word(b: Builder) -> int:
 def multiply_add(b: Builder, x: Vec, y: Vec, sums: Vec) -> Vec:
     """One step of the register tile. The vectors hold words, and for int8 so do the sums."""
     name = current_product()
-    return b.bitcast(multiply_add_of(name)(b, x, y, b.bitcast(sums, WORDS if name == "int8" else FLOATS)), FLOATS)
+    sums = b.bitcast(sums, WORDS if ELEMENTS_PER_WORD[name] == 4 else FLOATS)
+    return b.bitcast(multiply_add_of(name)(b, x, y, sums), FLOATS)

@@ -38,8 +38,11 @@ if LANES == 16 and "avx512dq" in TARGET.features:
         return intrinsic(b, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, x, exponent, x, I16(-1), I32(4))
 
     @inline
-    def _exp2(x: Vec) -> Vec:
-        r = _fraction(x)  # the polynomial is a minimax fit on [0, 1], exact at 0
+    def _exp2(x: Vec, is_coarse: bool) -> Vec:
+        r = _fraction(x)  # the polynomials are minimax fits on [0, 1], exact at 0
+        if is_coarse:
+            p = fma(fma(fma(splat(0.0770670414), r, splat(0.227644995)), r, splat(0.695116785)), r, splat(1.0))
+            return _times_power_of_two(p, x)
         p = fma(fma(splat(0.00186713045), r, splat(0.00901702952)), r, splat(0.0557999137))
         p = fma(fma(fma(p, r, splat(0.24016445)), r, splat(0.693151312)), r, splat(1.0))
         return _times_power_of_two(p, x)
@@ -48,10 +51,13 @@ else:
     _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127 in the low bits: the exponent field of 2**round(x)
 
     @inline
-    def _exp2(x: Vec) -> Vec:
+    def _exp2(x: Vec, is_coarse: bool) -> Vec:
         clamped = maximum(splat(-127.0), x)
         rounded = clamped + splat(_ROUNDER)
-        r = clamped - (rounded - splat(_ROUNDER))  # the polynomial is a minimax fit on [-1/2, 1/2], exact at 0
+        r = clamped - (rounded - splat(_ROUNDER))  # the polynomials are minimax fits on [-1/2, 1/2], exact at 0
+        if is_coarse:
+            p = fma(fma(fma(splat(0.0550089292), r, splat(0.242210958)), r, splat(0.693282928)), r, splat(1.0))
+            return p * from_bits(bits_of(rounded) << 23)
         p = fma(fma(splat(0.00132647273), r, splat(0.00967151277)), r, splat(0.0555073374))
         p = fma(fma(fma(p, r, splat(0.240222421)), r, splat(0.693146978)), r, splat(1.0))
         return p * from_bits(bits_of(rounded) << 23)
@@ -60,7 +66,13 @@ else:
 @inline
 def exp(x: Vec) -> Vec:
     """e**x for x <= 88: exactly 1 at 0, and exactly 0 at minus infinity."""
-    return _exp2(x * splat(_LOG2_E))
+    return _exp2(x * splat(_LOG2_E), False)
+
+
+@inline
+def coarse_exp(x: Vec) -> Vec:
+    """The same within about 1e-4, for a result that is rounded to eight bits."""
+    return _exp2(x * splat(_LOG2_E), True)
 
 
 @inline

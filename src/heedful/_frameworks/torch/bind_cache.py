@@ -58,9 +58,10 @@ class BindCache:
         call_to_bind: Callable[..., Any],
         keywords: frozenset[str],
         values_key: Callable[..., Any] | None = None,
+        draw: Callable[..., Tensor] | None = None,
     ) -> None:
         self._operation, self._call_to_bind, self._keywords = operation, call_to_bind, keywords
-        self._main, self._values_key = operation.signature.main, values_key
+        self._main, self._values_key, self._draw = operation.signature.main, values_key, draw
         self._growing = _growing_axes(operation, heads_last=False), _growing_axes(operation, heads_last=True)
         self._bindings: OrderedDict[tuple[Any, ...], Binding | None] = OrderedDict()
         _caches.add(self)
@@ -73,7 +74,9 @@ class BindCache:
         key: list[Any] = [TENSORS.threads()]
         for name, value in options.items():
             kind = type(value)
-            if kind in _SCALAR_TYPES:
+            if name == "seed" and kind is int and -(2**63) <= value < 2**64:
+                key.append(name)
+            elif kind in _SCALAR_TYPES:
                 key += name, kind, value  # with their types, since 1 == True
             elif kind in PLAIN_TYPES and name not in names:
                 names, tensors = (*names, name), (*tensors, value)
@@ -118,6 +121,9 @@ class BindCache:
         if binding is None:
             return None
         frame[0] = length
+        if binding.drawn_shape and self._draw:  # only now, or the ordinary way might draw again
+            tensors = *tensors, self._draw(arrays, binding.drawn_shape, options.get("seed"))
+            frame += TENSORS.place_of(tensors[-1])
         if binding.needed:
             return apply_bound(binding, frame, *tensors)
         results = TENSORS.run_frame(binding.forward, frame)
@@ -128,7 +134,10 @@ class BindCache:
             return None
         arguments, signature = [tensors[name] for name in self._main], self._operation.signature
         call = self._call_to_bind(framework_of(arguments[0]), *arguments, **options)
-        if call is None or signature.arrays(call).keys() != tensors.keys():
+        if call is None:
+            return None
+        drawn = {name: x[..., 0] for name, x in signature.arrays(call).items() if signature.inputs[name].drawn}
+        if signature.arrays(call).keys() != (tensors := tensors | drawn).keys():
             return None
         found = {
             name: argument_for(signature.inputs[name], getattr(call, name), tensor, lies_heads_last(call))

@@ -77,6 +77,9 @@ class Binding:
             for name in signature.differentiable
             if name in arguments and arrays.requires_gradient(getattr(call, name))
         ]
+        self.drawn_shape = next(
+            (x.operand.shape[:-1] for name, x in arguments.items() if signature.inputs[name].drawn), None
+        )
         self.out: str = next(iter(signature.outputs))
         self._types = {name: argument.operand for name, argument in arguments.items()}
         self._sources = {name: argument.source for name, argument in arguments.items()}
@@ -98,6 +101,8 @@ class Binding:
         image.results = {
             name: _in_users_layout(x) if self._heads_last and name in main else x for name, x in image.results.items()
         }
+        if lse := image.results.get("lse"):
+            image.results["lse"] = lse._replace(shape=lse.shape[:-1], strides=lse.strides[:-1])
         return image
 
     @functools.cached_property

@@ -186,7 +186,7 @@ class Walk:
             self.description.append(value)
             self._visit(None if isinstance(value.__self__, ModuleType) else value.__self__)
         elif isinstance(value, MethodType | functools.partial | property | staticmethod | classmethod):
-            self.partials += [value] * isinstance(value, functools.partial)
+            self.partials += [value] if isinstance(value, functools.partial) else []
             self._members(gc.get_referents(value))
         elif isinstance(value, _CACHED_FUNCTION):  # its results, in an order that using them does not change
             self._members(sorted(gc.get_referents(value), key=id))

@@ -53,7 +53,7 @@ _ONLY_THE_LISTS = _references([object()], 0)
 
 
 def _is_attention(kernel: Kernel) -> bool:
-    return kernel.name.startswith(("attention", "single"))
+    return kernel.name.startswith("attention")
 
 
 class Stack:

@@ -161,7 +161,7 @@ def _to_json_file(stock: Callable[..., None], config: Any, json_file_path: Any, 
 
 def _memory_footprint(stock: Callable[..., int], model: nn.Module, *others: Any, **options: Any) -> int:
     """Transformers counts a packed weight as the floats that it stands for."""
-    packed = (x for x in model.parameters() if type(x) is PackedWeight)
+    packed = (x for x in model.parameters() if isinstance(x, PackedWeight))
     return stock(model, *others, **options) - sum(x.numel() * x.itemsize - x.packed.memory.nbytes for x in packed)
 
 

@@ -1,8 +1,9 @@
 """Exact attention, dense and packed, and the two ways to look inside a call."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from heedful._core.arrays import Array
 from heedful._core.checks import check_flag
@@ -10,33 +11,57 @@ from heedful._core.qkv import lse_if
 from heedful._frameworks import Framework, framework_of
 from heedful._frameworks.entry import bound
 from heedful._ops.attention import reference
-from heedful._ops.attention.operation import EXACT, with_seeds
-from heedful._ops.attention.options import dense_call, packed_call
+from heedful._ops.attention.operation import EXACT, INT8, with_seeds
+from heedful._ops.attention.options import dense_call, fresh_seeds, packed_call, seeds_for
+from heedful._ops.attention.precision import check_precision, why_no_gain, without_gradients
 from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.attention.triton.shortcut import decode_on_gpu
-from heedful._ops.dispatch import Explanation, always_runs_on_cpu, compute, explain_call
+from heedful._ops.dispatch import Explanation, always_runs_on_cpu, choose, compute, explain_call
 
 Window = tuple[int | None, int | None]
 
 
-def run_attention(framework: Framework, call: AttentionCall, return_lse: Any, backend: Any) -> Any:
-    outputs = compute(framework, EXACT, call, lse_if(return_lse), backend)
+def _why_full_precision(framework: Framework, call: AttentionCall, backend: Any) -> str | None:
+    """For a call that asks for int8."""
+    if backend not in (None, "cpu") or choose(framework, INT8, call, (), None) != "cpu":
+        return "only heedful's CPU kernels multiply in int8"
+    return why_no_gain(call, framework.dtype_name(call.q))
+
+
+def run_attention(framework: Framework, call: AttentionCall, return_lse: Any, backend: Any, precision: Any) -> Any:
+    operation = EXACT
+    if check_precision("precision", precision):
+        call = without_gradients(framework, call)
+        operation = EXACT if _why_full_precision(framework, call, backend) else INT8
+    outputs = compute(framework, operation, call, lse_if(return_lse), backend)
     return (outputs.out, outputs.lse[..., 0]) if return_lse else outputs.out
 
 
 def _call_to_bind(
-    framework: Framework, *arrays: Array, return_lse: Any = False, backend: Any = None, **options: Any
+    framework: Framework,
+    *arrays: Array,
+    return_lse: Any = False,
+    backend: Any = None,
+    precision: Any = None,
+    **options: Any,
 ) -> AttentionCall | None:
     call = dense_call(framework, *arrays, **options)
-    is_plain = not (lse_if(return_lse) or call.dropout)
-    return call if is_plain and always_runs_on_cpu(framework, EXACT, call, backend) else None
+    if check_precision("precision", precision) and not _why_full_precision(
+        framework, without_gradients(framework, call), backend
+    ):
+        return None
+    if call.dropout and call.seeds is None:
+        call = call._replace(seeds=seeds_for(framework, 0, call))  # each call draws its own
+    return call if always_runs_on_cpu(framework, EXACT, call, backend) else None
 
 
 @bound(
     EXACT,
     _call_to_bind,
-    takes="mask key_mask bias causal window q_offset scale softcap alibi sinks dropout seed layout return_lse backend",
+    takes="mask key_mask bias causal window q_offset scale softcap alibi sinks dropout seed layout return_lse "
+    "precision backend",
     on_gpu=decode_on_gpu,
+    draw=fresh_seeds,
 )
 def attention(
     q: Array,
@@ -58,6 +83,7 @@ def attention(
     seed: int | Array | None = None,
     layout: str = "bhld",
     return_lse: bool = False,
+    precision: Literal["int8"] | None = None,
     backend: str | None = None,
 ) -> Any:
     """Exact softmax attention, with every option fused and nothing of size Lq x Lk in memory.
@@ -93,6 +119,8 @@ def attention(
             generator; JAX has none.
         layout: "bhld", or "blhd" for (*batch, length, heads, dim). Masks, biases and `lse` stay heads-first.
         return_lse: also return the log of each softmax denominator, (*batch, H, Lq). Differentiable.
+        precision: "int8" runs both products in int8 wherever that is faster, with an error of about 1%. `explain` tells
+            whether it does. It has no gradients.
         backend: "cpu", "triton", "native", "xla" or "reference" to force one; `explain` tells which None picks.
 
     Returns:
@@ -101,7 +129,7 @@ def attention(
     framework = framework_of(q)
     scores = scale, softcap, alibi, sinks, dropout, seed
     call = dense_call(framework, q, k, v, mask, key_mask, bias, causal, window, q_offset, *scores, layout, score_mod)
-    return run_attention(framework, call, return_lse, backend)
+    return run_attention(framework, call, return_lse, backend, precision)
 
 
 def varlen_attention(
@@ -120,6 +148,7 @@ def varlen_attention(
     dropout: float = 0.0,
     seed: int | Array | None = None,
     return_lse: bool = False,
+    precision: Literal["int8"] | None = None,
     backend: str | None = None,
 ) -> Any:
     """`attention` within each of several sequences, packed end to end as (total, heads, dim).
@@ -131,7 +160,7 @@ def varlen_attention(
     framework = framework_of(q)
     scores = scale, softcap, alibi, sinks, dropout, seed
     call = packed_call(framework, q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, *scores)
-    return run_attention(framework, call, return_lse, backend)
+    return run_attention(framework, call, return_lse, backend, precision)
 
 
 _OPTION_NAMES = tuple(inspect.unwrap(attention).__kwdefaults__)
@@ -152,6 +181,8 @@ def attention_weights(q: Array, k: Array, **attention_options: Any) -> Any:
     backend = attention_options.pop("backend", None)
     if backend not in (None, "reference"):
         raise ValueError(f"backend must be None or 'reference', since no other forms the weights, got {backend!r}")
+    if check_precision("precision", attention_options.pop("precision", None)):
+        raise ValueError("precision must be None, since the weights are formed only at full precision")
     framework = framework_of(q)
     call = dense_call(framework, q, k, k, **attention_options)
     weights, lse = reference.weights(framework, with_seeds(framework, call))
@@ -162,6 +193,10 @@ def explain(q: Array, k: Array, v: Array, **attention_options: Any) -> Explanati
     """Which backend `attention` would use for these arguments, and why. Nothing is computed."""
     check_option_names("explain", attention_options)
     return_lse, backend = attention_options.pop("return_lse", False), attention_options.pop("backend", None)
-    framework = framework_of(q)
+    asks_for_int8, framework = check_precision("precision", attention_options.pop("precision", None)), framework_of(q)
     call = dense_call(framework, q, k, v, **attention_options)
-    return explain_call(framework, EXACT, call, lse_if(return_lse), backend)
+    if not asks_for_int8:
+        return explain_call(framework, EXACT, call, lse_if(return_lse), backend)
+    reason = _why_full_precision(framework, without_gradients(framework, call), backend)
+    found = explain_call(framework, EXACT if reason else INT8, call, lse_if(return_lse), backend)
+    return dataclasses.replace(found, precision=None if reason else "int8", why_not_int8=reason)

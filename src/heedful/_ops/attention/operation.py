@@ -8,6 +8,7 @@ from heedful._core.qkv import triton_size_refusal
 from heedful._core.signature import Takes
 from heedful._ops.attention import reference
 from heedful._ops.attention.cpu import plan
+from heedful._ops.attention.cpu.int8 import plan as int8_plan
 from heedful._ops.attention.options import seeds_for
 from heedful._ops.attention.spec import FUNCTION_FIELDS, SIGNATURE, AttentionCall
 
@@ -50,4 +51,13 @@ EXACT = Operation(
     native=_native,
     with_draws=with_seeds,
     last_released_field="heads_last",
+)
+# JAX learns the device only later, and on any but the CPU this then runs at full precision.
+INT8 = Operation(
+    name="int8_attention",
+    signature=SIGNATURE,
+    reference=reference.attend,
+    quadratic_reference=True,
+    paths={"cpu": Path(int8_plan.__name__, _WITH_FUNCTIONS), "xla": EXACT.paths["xla"]},
+    with_draws=with_seeds,
 )

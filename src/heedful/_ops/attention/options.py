@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from heedful._core import dropout as hashing
 from heedful._core.arrays import Array, Arrays, index_dtype
 from heedful._core.checks import (
@@ -108,6 +110,13 @@ def _alibi(arrays: Arrays, alibi: Any, call: AttentionCall) -> Array:
     alibi = _per_head(arrays, "alibi", alibi, call.q, f"(H,) or {(*batch, 'H')}", batch)
     message = "alibi gets no gradient, but this one requires it; detach it, or learn the slopes in a bias"
     return _per_sequence(arrays.refuse_gradient(alibi, message), call)
+
+
+def fresh_seeds(arrays: Framework, shape: Shape, seed: int | None) -> Array:
+    """The values of `seeds_for`, much sooner, for an eager call on tensors on the CPU."""
+    like = arrays.xp.empty(0, device="cpu")
+    seed = arrays.random_seed(like).item() if seed is None else seed
+    return arrays.from_numpy(hashing.spread(hashing.fold(seed), np.arange(math.prod(shape)), int).reshape(shape), like)
 
 
 def seeds_for(arrays: Arrays, seed: Any, call: AttentionCall) -> Array:

@@ -21,12 +21,15 @@ from heedful._ops.linear.steps import bound_step
 FeatureMap = str | Callable[[Array], Array]
 
 
-def _call_to_bind(framework: Framework, *arrays: Array, backend: Any = None, **options: Any) -> LinearCall | None:
+def _call_to_bind(
+    framework: Framework, *arrays: Array, return_lse: Any = False, backend: Any = None, **options: Any
+) -> LinearCall | None:
     call = linear_call(framework, *arrays, **options)
+    check_lse(return_lse, call.feature_map)
     return call if always_runs_on_cpu(framework, LINEAR, call, backend) else None
 
 
-@bound(LINEAR, _call_to_bind, takes="feature_map projection causal key_mask normalize layout backend")
+@bound(LINEAR, _call_to_bind, takes="feature_map projection causal key_mask normalize layout return_lse backend")
 def linear_attention(
     q: Array,
     k: Array,
@@ -75,13 +78,13 @@ def linear_attention(
     """
     framework, options = framework_of(q), (feature_map, projection, causal, key_mask, log_decay, normalize)
     is_plain = channel_log_decay is None and cu_seqlens is None
-    if is_plain and state is not None and return_state is True and framework.NAME == "torch":
+    if is_plain and state is not None and type(return_state) is bool and framework.NAME == "torch":
         step = bound_step(
             framework, q, k, v, state, feature_map=feature_map, projection=projection, causal=causal, key_mask=key_mask,
             log_decay=log_decay, normalize=normalize, layout=layout, return_lse=return_lse, backend=backend,
         )  # fmt: skip
         if step is not None:
-            return step
+            return step if return_state else step[:-1] if return_lse else step[0]
     call = linear_call(framework, q, k, v, *options, state if is_plain or not causal else None, return_state, layout)
     wanted = check_lse(return_lse, feature_map)
     call, fingerprint = with_checked_projection(framework, call, projection, state)

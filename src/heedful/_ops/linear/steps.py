@@ -51,4 +51,4 @@ def bound_step(framework: Framework, q: Array, k: Array, v: Array, state: Any, *
         if not (is_plain and certainly_fits(framework.to_numpy(projection), framework.to_numpy(given))):
             return None
         new_state[recorded] = framework.stop_gradient(given).clone()
-    return (out, lse[0].squeeze(-1), new_state) if lse else (out, new_state)
+    return out, *lse, new_state

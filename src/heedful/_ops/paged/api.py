@@ -17,7 +17,7 @@ from heedful._ops.paged.spec import INDEX_DTYPES, PagedCall
 
 def _call_to_bind(framework: Framework, q: Array, *, return_lse: Any, backend: Any, **options: Any) -> PagedCall | None:
     call = paged_call(framework, q, **options)
-    return call if not lse_if(return_lse) and always_runs_on_cpu(framework, PAGED, call, backend) else None
+    return call if always_runs_on_cpu(framework, PAGED, call, backend) else None
 
 
 def _values_key(arrays: Arrays, given: Mapping[str, Array]) -> int | None:

@@ -63,10 +63,9 @@ def drop(job: AttentionJob, work: Workspace, tile: Tile, target: Floats, weights
 
 
 @helper
-def drop_along_keys(job: AttentionJob, work: Workspace, tile: Tile, weights: Floats) -> None:
-    """For the tile's first row, whose weights lie side by side."""
+def drop_along_keys(job: AttentionJob, work: Workspace, row_hash: int, weights: Floats) -> None:
+    """For one row, whose weights lie side by side."""
+    key_hashes = work.block.slot_hashes + work.seen.first
     for slot in range(0, work.seen.count, LANES):
-        dropped = _is_dropped(
-            splat_word(tile.hashes[0]), load_words(work.block.slot_hashes, slot), splat_word(job.drop_below)
-        )
+        dropped = _is_dropped(splat_word(row_hash), load_words(key_hashes, slot), splat_word(job.drop_below))
         store(weights, slot, select(dropped, splat(0.0), load(weights, slot)))

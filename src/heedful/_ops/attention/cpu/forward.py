@@ -2,29 +2,30 @@
 
 from heedful._cpu.compiler.language import helper
 from heedful._cpu.simd.rows import transpose
-from heedful._cpu.simd.vectors import smaller
 from heedful._cpu.target import PANEL
 from heedful._ops.attention.cpu.block_states import next_live_key
-from heedful._ops.attention.cpu.blocks import prefetch_keys, select_block
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, ForwardJob
-from heedful._ops.attention.cpu.products import load_queries, multiply_scores, stage_block, weigh_values
+from heedful._ops.attention.cpu.blocks import select_block
+from heedful._ops.attention.cpu.job import ForwardJob
+from heedful._ops.attention.cpu.products import (
+    add_values,
+    end_of_block,
+    finish_sums,
+    load_queries,
+    multiply_scores,
+    prefetch_block,
+    stage_block,
+)
 from heedful._ops.attention.cpu.scores import finish_scores
 from heedful._ops.attention.cpu.seeing import select_slots
-from heedful._ops.attention.cpu.softmax import finish_tile, select_item, softmax_step, start_item
+from heedful._ops.attention.cpu.softmax import finish_tile, select_item, start_item
 from heedful._ops.attention.cpu.tiles import prefetch_chunk, prefetch_pairs
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, kernel_over, tile_at
 
 
 @helper
-def add_values(job: ForwardJob, work: Workspace, tile: Tile) -> None:
-    """Weigh the seen values by the softmax of the final scores."""
-    softmax_step(job, work, tile)
-    weigh_values(job, work, tile)
-
-
-@helper
 def write_results(job: ForwardJob, work: Workspace, tile: Tile, item: int) -> None:
     transpose(work.rows, work.value_dim, tile.sums, PANEL, job.value_dim, tile.count)
+    finish_sums(job, work, tile, work.rows)
     finish_tile(job, work, tile, work.rows, item)
 
 
@@ -36,10 +37,10 @@ def _attend_chunk(job: ForwardJob, work: Workspace, item: int, repeat: int) -> N
         load_queries(job, work, tile_at(work, index))
     start = work.chunk.first_key
     while start < work.chunk.end_key:
-        end = smaller(start + BLOCK_KEYS, work.chunk.end_key)
+        end = end_of_block(job, work, start)
         select_block(job, work, start, end)
         start = next_live_key(job, work, end)
-        prefetch_keys(job, work, job.k, job.v, start, smaller(start + BLOCK_KEYS, work.chunk.end_key))
+        prefetch_block(job, work, start)
         for index in range(work.chunk.tiles):
             tile = tile_at(work, index)
             if select_slots(job, work, tile):
@@ -57,14 +58,7 @@ def _attend_chunk(job: ForwardJob, work: Workspace, item: int, repeat: int) -> N
 def _attend(job: ForwardJob, work: Workspace, item: int) -> None:
     if work.next_item >= 0:
         select_item(job, work, work.next_item, 0)
-        prefetch_keys(
-            job,
-            work,
-            job.k,
-            job.v,
-            work.chunk.first_key,
-            smaller(work.chunk.first_key + BLOCK_KEYS, work.chunk.end_key),
-        )
+        prefetch_block(job, work, work.chunk.first_key)
         prefetch_chunk(job, work, job.q, job.dim)
     _attend_chunk(job, work, item, 0)
     repeat = 1

@@ -9,7 +9,8 @@ from heedful._cpu.runtime.jobs import NO_EXTENSION, Callee, Extension, Job, Numb
 from heedful._ops.attention.spec import SIGNATURE
 
 BLOCK_KEYS = 96  # a multiple of every LANES; its scores and a tile's queries fit in the first-level cache
-STEP_KEYS = 32  # the decoding kernel's block
+DECODE_ROWS = 8  # the most for the decoding kernels. With more, the tiled kernel's lanes are full enough to win
+PAIRS_STRIDE = BLOCK_KEYS + 16  # there, of a row's scores, which have a vector to spare
 FAULTY = 0.5  # a mask routine's verdict on a pair with a fault. 0 hides, and 1 keeps
 
 
@@ -41,6 +42,11 @@ class AttentionJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs)):
     key_lengths: Operand
     page_size: int = 0
     page_count: int = 0
+    key_starts: Operand  # for each sequence, how many of its first keys are hidden
+    coded_keys: Operand  # in int8: (*batch, kv_heads, segments, bytes), as `int8/layout.py` says. Pages are segments
+    coded_values: Operand
+    segment_keys: int = 0
+    is_cache: bool = False  # the segments outlast the call
     score_routine: Callee = Callee()
     last_score_float: int = 0  # of the function's tables
     last_score_integer: int = 0
@@ -59,6 +65,8 @@ class ForwardJob(AttentionJob):
     splits: int = 1
     partials: Operand  # (items, rows of a tile, padded value_dim + 2)
     arrivals: Operand  # per tile, how many of its splits have finished
+    earlier_out: Operand  # the result for other keys, which this call's is merged with
+    earlier_lse: Operand
 
 
 class BackwardJob(AttentionJob, operands=SIGNATURE.gradients):

@@ -8,6 +8,7 @@ from heedful._cpu.compiler.language import helper, inline, shared
 from heedful._cpu.runtime.jobs import Operand
 from heedful._cpu.simd.dtypes import element_bytes, read_integer
 from heedful._cpu.simd.lookahead import prefetch_rows
+from heedful._cpu.simd.memory import Longs
 from heedful._cpu.simd.records import batch_strides
 from heedful._cpu.simd.vectors import larger, smaller
 from heedful._ops.attention.cpu.job import AttentionJob
@@ -37,7 +38,7 @@ def head_address(job: AttentionJob, work: Workspace, pages: Operand) -> int:
 
 
 @inline
-def _page_at(job: AttentionJob, work: Workspace, entry: int) -> int:
+def page_at(job: AttentionJob, work: Workspace, entry: int) -> int:
     page = read_integer(work.problem.table + entry * job.page_table.column_stride, job.page_table.dtype)
     return smaller(larger(page, 0), job.page_count - 1)
 
@@ -48,10 +49,23 @@ def locate_keys(job: AttentionJob, work: Workspace, start: int, end: int) -> Non
     pages, places = work.block.slot_pages, work.block.slot_places
     entry, first_place, done = start // job.page_size, start % job.page_size, 0
     while done < end - start:
-        page, count = _page_at(job, work, entry), smaller(job.page_size - first_place, end - start - done)
+        page, count = page_at(job, work, entry), smaller(job.page_size - first_place, end - start - done)
         for index in range(count):
             pages[done + index], places[done + index] = page, first_place + index
         entry, first_place, done = entry + 1, 0, done + count
+
+
+@helper
+def list_rows(job: AttentionJob, work: Workspace, pages: Operand, start: int, end: int, addresses: Longs) -> None:
+    first, entry, place, done = head_address(job, work, pages), start // job.page_size, start % job.page_size, 0
+    while done < end - start:
+        row, count = (
+            first + row_in_pages(pages, page_at(job, work, entry), place),
+            smaller(job.page_size - place, end - start - done),
+        )
+        for index in range(count):
+            addresses[done + index] = row + index * place_step(pages)
+        entry, place, done = entry + 1, 0, done + count
 
 
 @shared
@@ -61,6 +75,6 @@ def prefetch_pages(job: AttentionJob, work: Workspace, pages: Operand, first: in
     while end > first:
         entry = (end - 1) // job.page_size
         start = larger(entry * job.page_size, first)
-        row = address + row_in_pages(pages, _page_at(job, work, entry), start - entry * job.page_size)
+        row = address + row_in_pages(pages, page_at(job, work, entry), start - entry * job.page_size)
         prefetch_rows(work.ahead, row, end - start, place_step(pages), size)
         end = start

@@ -22,20 +22,26 @@ from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.plans import LENGTH_STEP, Plans, output_results, tangent_results
 from heedful._cpu.runtime.programs import FLOPS_PER_LAUNCH, Program, Stage
 from heedful._cpu.target import PANEL, TARGET, padded
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob, SummaryJob, TangentJob
+from heedful._ops.attention.cpu.job import (
+    BLOCK_KEYS,
+    DECODE_ROWS,
+    AttentionJob,
+    BackwardJob,
+    ForwardJob,
+    SummaryJob,
+    TangentJob,
+)
 from heedful._ops.attention.spec import FARTHEST, SIGNATURE, AttentionCall
 
 _TILED_PRODUCTS = "float32", "bfloat16"
 FORWARD = variants_of("heedful._ops.attention.cpu.forward", "attention_forward", _TILED_PRODUCTS)
 DECODE = Kernel("heedful._ops.attention.cpu.decode", "attention_decode")
 BACKWARD = variants_of("heedful._ops.attention.cpu.backward", "attention_backward", _TILED_PRODUCTS)
-SINGLE_FORWARD = Kernel("heedful._ops.attention.cpu.single", "single_forward")
 SINGLE_BACKWARD = Kernel("heedful._ops.attention.cpu.single", "single_backward")
 TANGENTS = Kernel("heedful._ops.attention.cpu.forward_mode", "attention_tangents")
 HESSIAN = Kernel("heedful._ops.attention.cpu.forward_mode", "attention_hessian")
 SUMMARY = Kernel("heedful._ops.attention.cpu.summary", "summarize_mask")
 
-DECODE_ROWS = 8  # with more, the tiled kernel's lanes are full enough to win
 _LEAST_SPLIT_KEYS = LENGTH_STEP
 ITEMS_PER_THREAD = 4  # enough that the threads finish close together
 _WINDOW_TILES = 4  # in a chunk whose tiles see different keys
@@ -185,11 +191,11 @@ def plan_forward(call: AttentionCall, wanted: Wanted, threads: int, packing: Pac
         results["faults"] = result((2,), "int64", zeroed=True)
     job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, splits=splits)
     # The backward pass must recompute the very same scores, and the decoding kernel adds in another order.
-    kernel = DECODE if work.rows <= DECODE_ROWS and "stats" not in wanted else FORWARD[product_for(call.q.dtype)]
-    kernel = SINGLE_FORWARD if _is_single(call, work) else kernel
+    is_few = _is_single(call, work) or (work.rows <= DECODE_ROWS and "stats" not in wanted)
+    kernel = DECODE if is_few else FORWARD[product_for(call.q.dtype)]
     item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops / splits
     stage = Stage(kernel, job.replace(k_length=RUN_TIME_LENGTH), items * splits, item_flops)
-    backward = SINGLE_BACKWARD if kernel is SINGLE_FORWARD else BACKWARD[product_for(call.q.dtype)]
+    backward = SINGLE_BACKWARD if is_few else BACKWARD[product_for(call.q.dtype)]
     return Program([stage], results, threads, upcoming=lambda: [backward] if "stats" in wanted else [])
 
 

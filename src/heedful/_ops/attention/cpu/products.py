@@ -1,4 +1,4 @@
-"""Attention's products in float32. `pairs.py` has the same functions for bfloat16, and each kernel gets one set."""
+"""Attention's products in float32. `pairs.py` and `int8/products.py` have the same functions; a kernel gets one set."""
 
 from heedful._cpu.compiler.language import for_each_product, helper, inline
 from heedful._cpu.products.matmul import matmul
@@ -6,11 +6,20 @@ from heedful._cpu.products.views import Rows, Sizes, panel_rows, row_major, tran
 from heedful._cpu.runtime.jobs import FLOAT32, Operand
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import transpose
-from heedful._cpu.simd.vectors import whole_vectors
+from heedful._cpu.simd.vectors import smaller, whole_vectors
 from heedful._cpu.target import PANEL
 from heedful._ops.attention.cpu import pairs
-from heedful._ops.attention.cpu.blocks import copy_slots, is_scattered, keys_address, seen_keys, seen_values
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob
+from heedful._ops.attention.cpu.blocks import (
+    copy_slots,
+    is_scattered,
+    keys_address,
+    prefetch_keys,
+    seen_keys,
+    seen_values,
+)
+from heedful._ops.attention.cpu.int8 import products as int8
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob
+from heedful._ops.attention.cpu.softmax import softmax_step
 from heedful._ops.attention.cpu.tiles import lane_dots, read_live_rows, read_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace
 
@@ -23,6 +32,14 @@ def dense_rows(job: AttentionJob, work: Workspace, operand: Operand, count: int,
         return Floats(keys_address(job, work, operand)) + work.block.slot_keys[0] * count, count
     copy_slots(job, work, spare, operand, count)
     return spare, whole_vectors(count)
+
+
+def _end_of_block(job: AttentionJob, work: Workspace, start: int) -> int:
+    return smaller(start + BLOCK_KEYS, work.chunk.end_key)
+
+
+def _prefetch_block(job: AttentionJob, work: Workspace, start: int) -> None:
+    prefetch_keys(job, work, job.k, job.v, start, smaller(start + BLOCK_KEYS, work.chunk.end_key))
 
 
 def _stage_rows(job: AttentionJob, work: Workspace, keys: Operand, values: Operand) -> None:
@@ -46,6 +63,16 @@ def _weigh_values(job: AttentionJob, work: Workspace, tile: Tile) -> None:
     """Rescale the tile's sums, and add the seen values times the weights in `work.scores`."""
     values, sizes = transposed(seen_values(work)), Sizes(job.value_dim, tile.width, work.seen.count)
     matmul(panel_rows(tile.sums), work.lanes.rescale, values, panel_rows(work.scores), sizes, work.ahead)
+
+
+def _add_values(job: ForwardJob, work: Workspace, tile: Tile) -> None:
+    """Weigh the seen values by the softmax of the final scores."""
+    softmax_step(job, work, tile)
+    weigh_values(job, work, tile)
+
+
+def _finish_sums(job: ForwardJob, work: Workspace, tile: Tile, sums: Floats) -> None:
+    """Bring the rows of weighted values to the values' own basis."""
 
 
 def _load_for_gradients(job: BackwardJob, work: Workspace, tile: Tile) -> None:
@@ -84,10 +111,14 @@ def _differentiate_product(job: BackwardJob, work: Workspace, tile: Tile) -> Non
     matmul(panel_rows(tile.d_q), work.ones, keys, panel_rows(work.d_scores), sizes, work.ahead)
 
 
-stage_rows = for_each_product(float32=_stage_rows, bfloat16=pairs.stage_rows)
-load_queries = for_each_product(float32=_load_queries, bfloat16=pairs.load_queries)
-multiply_scores = for_each_product(float32=_multiply_scores, bfloat16=pairs.multiply_scores)
+end_of_block = for_each_product(float32=_end_of_block, bfloat16=_end_of_block, uint8=int8.end_of_block)
+prefetch_block = for_each_product(float32=_prefetch_block, bfloat16=_prefetch_block, uint8=int8.prefetch_block)
+stage_rows = for_each_product(float32=_stage_rows, bfloat16=pairs.stage_rows, uint8=int8.stage_rows)
+load_queries = for_each_product(float32=_load_queries, bfloat16=pairs.load_queries, uint8=int8.load_queries)
+multiply_scores = for_each_product(float32=_multiply_scores, bfloat16=pairs.multiply_scores, uint8=int8.multiply_scores)
 weigh_values = for_each_product(float32=_weigh_values, bfloat16=pairs.weigh_values)
+add_values = for_each_product(float32=_add_values, bfloat16=_add_values, uint8=int8.add_values)
+finish_sums = for_each_product(float32=_finish_sums, bfloat16=_finish_sums, uint8=int8.finish_sums)
 load_for_gradients = for_each_product(float32=_load_for_gradients, bfloat16=pairs.load_for_gradients)
 find_out_dots = for_each_product(float32=_find_out_dots, bfloat16=pairs.find_out_dots)
 differentiate_values = for_each_product(float32=_differentiate_values, bfloat16=pairs.differentiate_values)

@@ -1,4 +1,4 @@
-"""One query for each key head. A panel would use one lane of each vector, so here the keys lie along the lanes."""
+"""The backward pass for one query to each key head. Its scores have the very bits of `decode.py`'s."""
 
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.runtime.jobs import Operand
@@ -7,13 +7,8 @@ from heedful._cpu.simd.functions import INFINITY, exp
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import fill, write_row
 from heedful._cpu.simd.vectors import (
-    Vec,
-    first_lane,
     fma,
-    lane_maximum,
-    lane_sum,
     load,
-    maximum,
     select,
     smaller,
     splat,
@@ -22,12 +17,12 @@ from heedful._cpu.simd.vectors import (
 )
 from heedful._cpu.target import LANES
 from heedful._ops.attention.cpu.blocks import keys_address, select_block
+from heedful._ops.attention.cpu.decode import add_bias
 from heedful._ops.attention.cpu.dropout import drop_along_keys
 from heedful._ops.attention.cpu.gradients import clear_key_gradients
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob
 from heedful._ops.attention.cpu.seeing import select_slots
-from heedful._ops.attention.cpu.softmax import finish_tile, start_item
-from heedful._ops.attention.cpu.stream import add_row_sums, row_dots
+from heedful._ops.attention.cpu.stream import Few, add_weighted_rows, find_dots
 from heedful._ops.attention.cpu.tiles import (
     deal_tiles,
     read_lanes,
@@ -51,56 +46,11 @@ def _score_block(job: AttentionJob, work: Workspace, tile: Tile, start: int) -> 
     select_block(job, work, start, smaller(start + BLOCK_KEYS, work.chunk.end_key))
     if not select_slots(job, work, tile):
         return False
-    scores, keys, seen = work.scores, work.block.slot_keys, work.seen.count
-    row_dots(job, work, job.k, job.dim, tile.q, 1, scores)
+    find_dots(job, work, job.k, job.dim, Few(tile.q, work.scores, 1, 1))
     if job.bias.given:
-        if keys[seen - 1] - keys[0] < seen:
-            read_rows(job, work, tile, work.pairs, job.bias, keys[0], seen, work.ones)
-        else:
-            address, stride = _pair_address(job, work, tile, job.bias), job.bias.column_stride
-            for slot in range(seen):
-                work.pairs[slot] = first_lane(read_element(address + keys[slot] * stride, job.bias.dtype))
-        for slot in range(0, seen, LANES):
-            bias = load(work.pairs, slot)
-            store(scores, slot, select(bias == splat(-INFINITY), bias, load(scores, slot) + bias))
-    store(scores, seen, splat(-INFINITY))
+        add_bias(job, work, tile, 0, work.scores)
+    store(work.scores, work.seen.count, splat(-INFINITY))
     return True
-
-
-@inline
-def weigh_row(work: Workspace, tile: Tile, old_max: Vec, row_sums: Vec) -> tuple[Vec, Vec]:
-    """Turn the final scores into weights, and rescale the tile's sums. Gives the new maximum and each lane's sum."""
-    scores, row_max = work.scores, old_max
-    for slot in range(0, work.seen.count, LANES):
-        row_max = maximum(load(scores, slot), row_max)
-    row_max = splat(lane_maximum(row_max))
-    rescale = exp(old_max - row_max)
-    row_sums = row_sums * rescale
-    for slot in range(0, work.seen.count, LANES):
-        weights = exp(load(scores, slot) - row_max)
-        store(scores, slot, weights)
-        row_sums = row_sums + weights
-    for column in range(0, work.value_dim, LANES):
-        store(tile.sums, column, load(tile.sums, column) * rescale)
-    return row_max, row_sums
-
-
-@helper
-def _attend(job: ForwardJob, work: Workspace, item: int) -> None:
-    start_item(job, work, item, 0)
-    if work.chunk.tiles == 0:
-        return
-    tile, scores = tile_at(work, 0), work.scores
-    read_rows(job, work, tile, tile.q, job.q, 0, job.dim, tile.scales)
-    row_max, row_sums = splat(tile.row_max[0]), splat(0.0)
-    for start in range(work.chunk.first_key, work.chunk.end_key, BLOCK_KEYS):
-        if _score_block(job, work, tile, start):
-            row_max, row_sums = weigh_row(work, tile, row_max, row_sums)
-            if job.seeds.given:
-                drop_along_keys(job, work, tile, scores)
-            add_row_sums(job, work, job.v, job.value_dim, tile.sums, 1, scores)
-    tile.row_max[0], tile.row_sum[0] = first_lane(row_max), lane_sum(row_sums)
-    finish_tile(job, work, tile, tile.sums, item)
 
 
 @helper
@@ -117,16 +67,16 @@ def _write_multiples(
 def _differentiate_block(job: BackwardJob, work: Workspace, tile: Tile, delta: float) -> None:
     weights, gradients, zero = work.scores, work.d_scores, splat(0.0)
     row_max, inverse, keep_scale = splat(tile.row_max[0]), splat(1.0) / splat(tile.row_sum[0]), splat(job.keep_scale)
-    row_dots(job, work, job.v, job.value_dim, tile.d_out, 1, gradients)
+    find_dots(job, work, job.v, job.value_dim, Few(tile.d_out, gradients, 1, 1))
     if job.seeds.given:
-        drop_along_keys(job, work, tile, gradients)
+        drop_along_keys(job, work, tile.hashes[0], gradients)
     for slot in range(0, work.seen.count, LANES):
         weight = exp(load(weights, slot) - row_max) * inverse
         gradient = weight * fma(load(gradients, slot), keep_scale, splat(-delta))
         store(gradients, slot, select(weight == zero, zero, gradient))  # a hidden value may have overflowed
         store(weights, slot, weight * keep_scale)
     if job.seeds.given:
-        drop_along_keys(job, work, tile, weights)
+        drop_along_keys(job, work, tile.hashes[0], weights)
     _write_multiples(job, work, job.d_v, tile.d_out, job.value_dim, weights)
     _write_multiples(job, work, job.d_k, tile.q, job.dim, gradients)
     if job.d_bias.given:
@@ -134,12 +84,12 @@ def _differentiate_block(job: BackwardJob, work: Workspace, tile: Tile, delta: f
         for slot in range(work.seen.count):
             place = address + work.block.slot_keys[slot] * job.d_bias.column_stride
             write_element(place, dtype, read_element(place, dtype) + splat(gradients[slot]))
-    add_row_sums(job, work, job.k, job.dim, tile.d_q, 1, gradients)
+    add_weighted_rows(job, work, job.k, job.dim, Few(tile.d_q, gradients, 1, 1))
 
 
 @helper
 def _delta(job: BackwardJob, work: Workspace, tile: Tile) -> float:
-    """d_out . out - d_lse. It adds in `row_dots`'s order, so that attending to one key gives a gradient of zero."""
+    """d_out . out - d_lse. It adds in `find_dots`'s order, so that attending to one key gives a gradient of zero."""
     read_rows(job, work, tile, work.rows, job.out, 0, job.value_dim, work.ones)
     total, tile.deltas[0] = splat(0.0), 0.0
     for column in range(0, job.value_dim, LANES):
@@ -176,4 +126,4 @@ def _differentiate(job: BackwardJob, work: Workspace, item: int) -> None:
         write_rows(job, work, tile, job.d_q, 0, job.dim, tile.d_q, tile.scales, False)
 
 
-single_forward, single_backward = kernel_over(_attend), kernel_over(_differentiate)
+single_backward = kernel_over(_differentiate)

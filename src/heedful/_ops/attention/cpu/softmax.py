@@ -1,15 +1,15 @@
 """The online softmax: its start, one step per block, and the results. The forward and decoding kernels share it."""
 
-from heedful._cpu.compiler.language import helper, shared
+from heedful._cpu.compiler.language import helper, inline, shared
 from heedful._cpu.simd.functions import INFINITY, LOWEST, exp, log
 from heedful._cpu.simd.memory import Floats, Longs
 from heedful._cpu.simd.rows import fill
 from heedful._cpu.simd.sharing import count_arrival
-from heedful._cpu.simd.vectors import first_lane, fma, larger, load, maximum, smaller, splat, store
+from heedful._cpu.simd.vectors import Vec, first_lane, fma, larger, load, maximum, smaller, splat, store
 from heedful._cpu.target import LANES, PANEL
 from heedful._ops.attention.cpu.dropout import drop
 from heedful._ops.attention.cpu.job import ForwardJob
-from heedful._ops.attention.cpu.tiles import deal_tiles, read_lanes, select_chunk, write_lanes, write_rows
+from heedful._ops.attention.cpu.tiles import deal_tiles, read_lanes, read_rows, select_chunk, write_lanes, write_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, select_problem, tile_at
 
 
@@ -47,20 +47,26 @@ def start_item(job: ForwardJob, work: Workspace, item: int, repeat: int) -> None
         start_softmax(job, work, tile_at(work, index), job.sinks.given and item % job.splits == 0)
 
 
+@inline
+def largest_scores(work: Workspace, scores: Floats, least: Vec) -> Vec:
+    """For one vector of a panel's lanes."""
+    end, fours = work.seen.count * PANEL, work.seen.count // 4 * 4 * PANEL
+    a = b = c = d = least  # four chains, to hide the latency of each
+    for index in range(0, fours, 4 * PANEL):
+        a, b = maximum(load(scores, index), a), maximum(load(scores, index + PANEL), b)
+        c, d = maximum(load(scores, index + 2 * PANEL), c), maximum(load(scores, index + 3 * PANEL), d)
+    for index in range(fours, end, PANEL):
+        a = maximum(load(scores, index), a)
+    return maximum(maximum(a, b), maximum(c, d))
+
+
 @helper
 def softmax_step(job: ForwardJob, work: Workspace, tile: Tile) -> None:
     """Turn `work.scores` into weights, and put the factors that rescale the earlier sums in `work.lanes.rescale`."""
     end = work.seen.count * PANEL
-    fours = work.seen.count // 4 * 4 * PANEL
     for lane in range(0, tile.width, LANES):
         scores, old_max = work.scores + lane, load(tile.row_max, lane)
-        a = b = c = d = old_max  # four chains, to hide the latency of each
-        for index in range(0, fours, 4 * PANEL):
-            a, b = maximum(load(scores, index), a), maximum(load(scores, index + PANEL), b)
-            c, d = maximum(load(scores, index + 2 * PANEL), c), maximum(load(scores, index + 3 * PANEL), d)
-        for index in range(fours, end, PANEL):
-            a = maximum(load(scores, index), a)
-        row_max, total = maximum(maximum(a, b), maximum(c, d)), splat(0.0)
+        row_max, total = largest_scores(work, scores, old_max), splat(0.0)
         for index in range(0, end, PANEL):
             weight = exp(load(scores, index) - row_max)
             store(scores, index, weight)
@@ -100,11 +106,31 @@ def _merge_splits(job: ForwardJob, work: Workspace, tile: Tile, sums: Floats, it
     return True
 
 
+@shared
+def _merge_earlier(job: ForwardJob, work: Workspace, tile: Tile, sums: Floats) -> None:
+    lse, rows, width = work.lanes.outgoing, work.block.spare, work.value_dim
+    read_lanes(job, work, tile, lse, job.earlier_lse, 0)
+    for lane in range(0, tile.width, LANES):
+        row_max = maximum(load(lse, lane), load(tile.row_max, lane))
+        rescale, weight = exp(load(tile.row_max, lane) - row_max), exp(load(lse, lane) - row_max)
+        store(tile.row_max, lane, row_max)
+        store(tile.row_sum, lane, fma(load(tile.row_sum, lane), rescale, weight))
+        store(work.lanes.rescale, lane, rescale)
+        store(work.lanes.dots, lane, weight)
+    read_rows(job, work, tile, rows, job.earlier_out, 0, job.value_dim, work.lanes.dots)
+    for lane in range(tile.count):
+        if work.lanes.dots[lane] != 0:  # or else the row may never have been written
+            for index in range(lane * width, (lane + 1) * width, LANES):
+                store(sums, index, fma(load(sums, index), splat(work.lanes.rescale[lane]), load(rows, index)))
+
+
 @helper
 def finish_tile(job: ForwardJob, work: Workspace, tile: Tile, sums: Floats, item: int) -> None:
     """Write the tile's results, from its weighted values laid out in rows."""
     if job.splits > 1 and not _merge_splits(job, work, tile, sums, item):
         return
+    if job.earlier_out.given:
+        _merge_earlier(job, work, tile, sums)
     for lane in range(0, tile.width, LANES):
         store(work.lanes.out_scales, lane, splat(job.keep_scale) / load(tile.row_sum, lane))
     for lane in range(tile.count):

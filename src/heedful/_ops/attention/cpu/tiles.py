@@ -110,7 +110,7 @@ def select_chunk(job: AttentionJob, work: Workspace, chunk: int) -> None:
     first = chunk * job.chunk_tiles * PANEL
     rows = larger(smaller(work.problem.row_count - first, job.chunk_tiles * PANEL), 0)
     work.chunk.first_row, work.chunk.rows = first, rows
-    work.chunk.first_key = larger(first // job.group + work.problem.lowest, 0)
+    work.chunk.first_key = larger(first // job.group + work.problem.lowest, work.problem.first_key)
     work.chunk.end_key = (
         smaller((first + rows - 1) // job.group + work.problem.highest + 1, work.problem.k_length) if rows else 0
     )

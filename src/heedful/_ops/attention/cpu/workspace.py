@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 from heedful._cpu.compiler.language import helper, inline, shared, typed_like
-from heedful._cpu.products.product import elements_per_word
+from heedful._cpu.products.product import ROW_TERMS, elements_per_word
 from heedful._cpu.runtime.jobs import Operand, Queue
 from heedful._cpu.simd.arena import Arena, kernel_in_arena, take_bytes, take_floats
 from heedful._cpu.simd.dtypes import read_integer
@@ -19,7 +19,7 @@ from heedful._cpu.simd.rows import fill
 from heedful._cpu.simd.sharing import take_item
 from heedful._cpu.simd.vectors import larger, smaller, whole_vectors
 from heedful._cpu.target import PANEL
-from heedful._ops.attention.cpu.job import BLOCK_KEYS, AttentionJob, BackwardJob, ForwardJob, TangentJob
+from heedful._ops.attention.cpu.job import BLOCK_KEYS, PAIRS_STRIDE, AttentionJob, BackwardJob, ForwardJob, TangentJob
 from heedful._ops.attention.spec import FARTHEST
 
 for _job in AttentionJob, ForwardJob, BackwardJob, TangentJob:
@@ -53,6 +53,8 @@ class Tile(Record):
     t_q: Floats  # of the scaled queries
     t_q_rows: Floats
     first_d_q: Floats  # the gradient itself, while `d_q` has its tangent
+    q_words: Floats  # in int8
+    anchors: int  # the address of those whose products with the queries lie before those words
 
 
 @record
@@ -65,6 +67,7 @@ class Problem(Record):
     q_start: int
     k_start: int
     k_length: int
+    first_key: int  # that any query sees
     table: int  # with pages, the address of its row of the page table
     cells: int  # with a block mask, the address of its sample's summary
     row_count: int
@@ -98,12 +101,16 @@ class Block(Record):
     paired: Floats  # in bfloat16: the values, or backward the keys, with two slots in each word
     d_keys: Floats
     d_values: Floats
+    anchors: Floats  # from here to the value scales, in int8
+    first_place: int  # of slot 0, in the segment's block
+    has_nan: bool  # among the values
+    terms: Floats  # for each slot, as the product takes them
+    value_scales: Floats
     slot_keys: Annotated[Ints, BLOCK_KEYS]
     slot_hashes: Annotated[Ints, BLOCK_KEYS]
     slot_pages: Annotated[Longs, BLOCK_KEYS]  # with pages, where each slot's key lies
     slot_places: Annotated[Ints, BLOCK_KEYS]
-    row_offsets: Longs  # for `stream.LISTED`: of each slot's row, and the address to prefetch as that is read
-    row_prefetches: Longs
+    row_addresses: Annotated[Longs, PAIRS_STRIDE + 2 * BLOCK_KEYS + 3]  # for `stream.py`
     slots_before: Annotated[Ints, BLOCK_KEYS + 1]  # for each key of the span
 
 
@@ -180,13 +187,16 @@ class Workspace(Record):
     has_tangents: bool
     dim: int  # job.dim, rounded up to whole vectors: the row stride in scratch
     value_dim: int
+    widest: int  # of those two, and a block
     tiles: int
     tile_bytes: int
     extension: int  # the address of the room that the kernel asked for
     rows: Floats  # PANEL rows on their way into or out of a panel
     columns: Floats  # a panel of an operand's columns, for its dot products with another
-    words: Floats  # in bfloat16: a panel of weights or their gradients, rounded and paired
+    words: Floats  # in bfloat16 and int8: a panel of weights or their gradients, as the product takes them
     pair_of_rows: Floats  # and two float32 rows on their way into words
+    key_signs: Floats  # in int8, of the rotations
+    value_signs: Floats
     kept: Floats  # a panel for a mask function's verdicts
     unmodified: Floats  # backward, a panel of the score function's inputs
     ones: Floats  # a row of each, as wide as any other
@@ -206,16 +216,12 @@ class Workspace(Record):
 
 
 _TILE_BYTES = size_of(Tile)
+_MOST_HEADER_WORDS = 20  # before a query's own, with their padding, in either int8 kernel
 
 
 @inline
 def tile_at(work: Workspace, index: int) -> Tile:
     return Tile(work.tiles + index * work.tile_bytes)
-
-
-@inline
-def _widest(work: Workspace) -> int:
-    return larger(larger(work.dim, work.value_dim), BLOCK_KEYS)
 
 
 @inline
@@ -227,20 +233,23 @@ def _take_panel(arena: Arena, is_needed: bool) -> Floats:
 def _lay_out(job: AttentionJob, work: Workspace, arena: Arena, differentiates: bool, has_tangents: bool) -> None:
     dim, value_dim, block = whole_vectors(job.dim), whole_vectors(job.value_dim), work.block
     work.dim, work.value_dim, work.differentiates, work.has_tangents = dim, value_dim, differentiates, has_tangents
+    work.widest = larger(larger(dim, value_dim), BLOCK_KEYS)
     work.kept = _take_panel(arena, job.blocks.given)
     work.unmodified = _take_panel(arena, differentiates and job.score_floats.given)
-    work.ones, work.zeros = take_floats(arena, _widest(work)), take_floats(arena, _widest(work))
-    work.rows, block.spare = (
-        take_floats(arena, PANEL * _widest(work)),
-        take_floats(arena, BLOCK_KEYS * (dim + value_dim)),
-    )
+    work.ones, work.zeros = take_floats(arena, work.widest), take_floats(arena, work.widest)
+    work.rows = take_floats(arena, PANEL * work.widest)
+    block.spare = take_floats(arena, BLOCK_KEYS * larger(dim + value_dim, work.widest))
     if differentiates:
         block.d_keys, block.d_values = take_floats(arena, BLOCK_KEYS * dim), take_floats(arena, BLOCK_KEYS * value_dim)
         work.columns = take_floats(arena, larger(BLOCK_KEYS, value_dim) * PANEL)
     if elements_per_word() > 1:
-        work.words, work.pair_of_rows = take_floats(arena, BLOCK_KEYS * PANEL), take_floats(arena, 2 * _widest(work))
+        work.words, work.pair_of_rows = take_floats(arena, BLOCK_KEYS * PANEL), take_floats(arena, 2 * work.widest)
         block.paired = take_floats(arena, BLOCK_KEYS // 2 * larger(dim, value_dim))
     work.tile_bytes = _TILE_BYTES + 4 * PANEL * (3 * dim + 2 * value_dim if differentiates else dim + value_dim)
+    if elements_per_word() == 4:
+        work.key_signs, work.value_signs = take_floats(arena, work.widest), take_floats(arena, work.widest)
+        block.terms, block.value_scales = take_floats(arena, ROW_TERMS * BLOCK_KEYS), take_floats(arena, BLOCK_KEYS)
+        work.tile_bytes += 4 * PANEL * (_MOST_HEADER_WORDS + dim // 4)
     if has_tangents:
         tangents = work.tangents
         tangents.spare = take_floats(arena, BLOCK_KEYS * (dim + value_dim))
@@ -252,8 +261,8 @@ def _lay_out(job: AttentionJob, work: Workspace, arena: Arena, differentiates: b
 
 @helper
 def _prepare(job: AttentionJob, work: Workspace) -> None:
-    fill(work.ones, _widest(work), 1.0)
-    fill(work.zeros, _widest(work), 0.0)
+    fill(work.ones, work.widest, 1.0)
+    fill(work.zeros, work.widest, 0.0)
     for index in range(job.chunk_tiles):
         tile = tile_at(work, index)
         tile.q = Floats(work.tiles + index * work.tile_bytes + _TILE_BYTES)
@@ -264,6 +273,7 @@ def _prepare(job: AttentionJob, work: Workspace) -> None:
             tile.d_out_rows = tile.d_out + PANEL * work.value_dim
         else:
             tile.sums = tile.q + PANEL * work.dim
+            tile.q_words = tile.sums + PANEL * work.value_dim
         if work.has_tangents:
             tile.sums = tile.d_out  # a kernel has one or the other
             tile.t_q = tile.d_out_rows + PANEL * work.value_dim
@@ -337,6 +347,9 @@ def select_problem(job: AttentionJob, work: Workspace, problem: int) -> None:
         work.problem.table = _sequence_address(job, work, job.page_table)
         length = read_integer(_sequence_address(job, work, job.key_lengths), job.key_lengths.dtype)
         k_length = smaller(larger(length, 0), k_length)
+    work.problem.first_key = 0
+    if job.key_starts.given:
+        work.problem.first_key = larger(Longs(_sequence_address(job, work, job.key_starts))[0], 0)
     if job.blocks.given:
         work.problem.cells = sample_address(job, work, job.blocks)
     work.problem.k_length, work.problem.row_count = k_length, q_length * job.group

@@ -10,15 +10,17 @@ With S the state before a token, D its decay, e its error, u = beta e, and G the
     d_k = G u - D S d_v     G -= k d_v'     d_log_decay = the row sums of G * D S     G = D G
 """
 
+from typing import NamedTuple
+
 from heedful._cpu.compiler.language import helper, inline
 from heedful._cpu.runtime.jobs import Operand, Queue
 from heedful._cpu.simd.arena import kernel_in_arena
 from heedful._cpu.simd.memory import Floats
 from heedful._cpu.simd.rows import copy, dot, fill, write_row
 from heedful._cpu.simd.sharing import take_item
-from heedful._cpu.simd.vectors import fma, lane_sum, larger, load, smaller, splat, store, store_sums
+from heedful._cpu.simd.vectors import Vec, fma, lane_sum, larger, load, smaller, splat, store, store_sums
 from heedful._cpu.target import LANES
-from heedful._ops.delta.cpu.job import SEGMENT, SPAN, STRIP, DeltaJob
+from heedful._ops.delta.cpu.job import SEGMENT, STRIP, DeltaJob
 from heedful._ops.delta.cpu.tokens import advance, advance_strip, columns_times, load_segment, read_rows
 from heedful._ops.delta.cpu.workspace import (
     Workspace,
@@ -31,42 +33,95 @@ from heedful._ops.delta.cpu.workspace import (
     write_state,
 )
 
+Pair = tuple[Vec, Vec]
+
+
+class _Token(NamedTuple):
+    """Its rows, and its two vectors of each row of v's width."""
+
+    q: Floats
+    k: Floats
+    decays: Floats
+    earlier_k: Floats
+    state: Floats
+    d_out: Pair
+    written: Pair
+    d_held: Pair
+
+
+@inline
+def _dot(x: Pair, y: Pair) -> Vec:
+    return fma(x[0], y[0], x[1] * y[1])
+
+
+@inline
+def _add_multiple(x: Pair, factor: float, y: Pair) -> Pair:
+    return fma(splat(factor), y[0], x[0]), fma(splat(factor), y[1], x[1])
+
+
+@inline
+def _reverse_row(token: _Token, gradient: Floats, row: int, read: Pair) -> tuple[Vec, Vec, Vec, Pair]:
+    """Its terms of d_q, of d_k and of d_log_decay; and G' k for the token before, so far."""
+    decay = splat(token.decays[row])
+    decayed = load(token.state, row * STRIP) * decay, load(token.state, row * STRIP + LANES) * decay
+    d = _add_multiple((load(gradient, row * STRIP), load(gradient, row * STRIP + LANES)), token.q[row], token.d_out)
+    by_key = fma(decayed[0], token.d_held[0], fma(decayed[1], token.d_held[1], _dot(d, token.written)))
+    d = _add_multiple(d, token.k[row], token.d_held)
+    by_decay, d = _dot(decayed, d), (d[0] * decay, d[1] * decay)
+    store(gradient, row * STRIP, d[0])
+    store(gradient, row * STRIP + LANES, d[1])
+    return _dot(decayed, token.d_out), by_key, by_decay, _add_multiple(read, token.earlier_k[row], d)
+
+
+@inline
+def _reverse_token(job: DeltaJob, work: Workspace, token: _Token, gradient: Floats, totals: Floats) -> Pair:
+    """Add to its `totals`: each row's d_q and d_k; then terms of d_log_decay, one for each row if it has channels."""
+    sums, by_decays, zero, even = work.strip_sums, work.strip_sums + 2 * work.dim, splat(0.0), job.dim - job.dim % 2
+    read, by_decay = (zero, zero), zero
+    for row in range(0, even, 2):
+        a, b, first, read = _reverse_row(token, gradient, row, read)
+        c, d, second, read = _reverse_row(token, gradient, row + 1, read)
+        store_sums(sums + 2 * row, a, b, c, d)
+        if job.d_channel_log_decay.given:
+            store_sums(by_decays + row, first, second, zero, zero)
+        by_decay = by_decay + (first + second)
+    if job.dim % 2:
+        a, b, last, read = _reverse_row(token, gradient, even, read)
+        store_sums(sums + 2 * even, a, b, zero, zero)
+        by_decays[even], by_decay = lane_sum(last), by_decay + last
+    if not job.d_channel_log_decay.given:
+        fill(by_decays, job.dim, 0.0)
+        store(by_decays, 0, by_decay)
+    for index in range(0, 3 * work.dim, LANES):
+        store(totals, index, load(totals, index) + load(sums, index))
+    return read
+
 
 @helper
 def _reverse_strip(job: DeltaJob, work: Workspace, strip: int, count: int) -> None:
     """Take the strip's gradient back through the segment. `work.out` gets d_u."""
-    gradient, dim, stride, sums = work.d_state + strip * work.strip_floats, job.dim, work.dim, work.strip_sums
-    read_a, read_b = columns_times(gradient, work.k + (count - 1) * stride, dim)
-    for token in range(count - 1, -1, -1):
-        q, k, decays = work.q + token * stride, work.k + token * stride, work.decays + token * stride
-        earlier_k, state = work.k + larger(token - 1, 0) * stride, work.history + token * work.strip_floats
-        place, beta, overlap = token * work.width + strip * STRIP, splat(work.betas[token]), splat(dot(q, k, dim))
-        d_out_a, d_out_b = load(work.d_out, place), load(work.d_out, place + LANES)
-        d_written_a, d_written_b = fma(overlap, d_out_a, read_a), fma(overlap, d_out_b, read_b)
-        store(work.out, place, d_written_a)
-        store(work.out, place + LANES, d_written_b)
-        written_a, written_b = load(work.errors, place) * beta, load(work.errors, place + LANES) * beta
-        back = splat(-work.betas[token] if job.erases else 0.0)
-        d_held_a, d_held_b = d_written_a * back, d_written_b * back
-        read_a = read_b = splat(0.0)
-        for row in range(dim):
-            a, b = load(state, row * STRIP), load(state, row * STRIP + LANES)
-            query, key, decay, earlier = splat(q[row]), splat(k[row]), splat(decays[row]), splat(earlier_k[row])
-            d_a, d_b = (
-                fma(query, d_out_a, load(gradient, row * STRIP)),
-                fma(query, d_out_b, load(gradient, row * STRIP + LANES)),
-            )
-            by_writing = fma(d_a, written_a, d_b * written_b)
-            d_a, d_b = fma(key, d_held_a, d_a), fma(key, d_held_b, d_b)
-            by_query, by_erasing = fma(a, d_out_a, b * d_out_b), fma(a, d_held_a, b * d_held_b)
-            store_sums(sums + 4 * row, by_query, by_writing, by_erasing, fma(a, d_a, b * d_b))
-            d_a, d_b = d_a * decay, d_b * decay
-            store(gradient, row * STRIP, d_a)
-            store(gradient, row * STRIP + LANES, d_b)
-            read_a, read_b = fma(d_a, earlier, read_a), fma(d_b, earlier, read_b)
-        totals = work.sums + token * 4 * stride
-        for index in range(0, 4 * dim, LANES):
-            store(totals, index, load(totals, index) + load(sums, index))
+    gradient, stride = work.d_state + strip * work.strip_floats, work.dim
+    read = columns_times(gradient, work.k + (count - 1) * stride, job.dim)
+    for index in range(count - 1, -1, -1):
+        q, k, place = work.q + index * stride, work.k + index * stride, index * work.width + strip * STRIP
+        d_out, beta = (load(work.d_out, place), load(work.d_out, place + LANES)), splat(work.betas[index])
+        d_written, back = (
+            _add_multiple(read, dot(q, k, job.dim), d_out),
+            splat(-work.betas[index] if job.erases else 0.0),
+        )
+        store(work.out, place, d_written[0])
+        store(work.out, place + LANES, d_written[1])
+        token = _Token(
+            q,
+            k,
+            work.decays + index * stride,
+            work.k + larger(index - 1, 0) * stride,
+            work.history + index * work.strip_floats,
+            d_out,
+            (load(work.errors, place) * beta, load(work.errors, place + LANES) * beta),
+            (d_written[0] * back, d_written[1] * back),
+        )
+        read = _reverse_token(job, work, token, gradient, work.sums + index * 3 * stride)
 
 
 @helper
@@ -91,16 +146,16 @@ def _write_key_row(
 
 @helper
 def _write_token(job: DeltaJob, work: Workspace, token: int, row: int) -> None:
-    d_q, d_k, d_decays = work.rows, work.rows + work.dim, work.rows + 2 * work.dim
-    k, decays, sums = work.k + row * work.dim, work.decays + row * work.dim, work.sums + row * 4 * work.dim
+    k, sums = work.k + row * work.dim, work.sums + row * 3 * work.dim
+    d_q, d_k, d_decays = work.rows, work.rows + work.dim, sums + 2 * work.dim
     place, beta, copied_token = row * work.width + work.first_column, work.betas[row], work.gradient_row + token
     own = beta * dot(work.errors + place, work.d_out + place, work.columns)
-    fill(work.rows, 3 * work.dim, 0.0)
+    fill(work.rows, 2 * work.dim, 0.0)
     for index in range(job.dim):
-        d_q[index] = decays[index] * sums[4 * index] + k[index] * own
-        if work.is_real[row]:
-            d_k[index] = sums[4 * index + 1] + decays[index] * sums[4 * index + 2]
-            d_decays[index] = decays[index] * sums[4 * index + 3]
+        d_q[index], d_k[index] = sums[2 * index] + k[index] * own, sums[2 * index + 1]
+    if not work.is_real[row]:
+        fill(d_k, work.dim, 0.0)
+        fill(d_decays, work.dim, 0.0)
     _write_key_row(job, work, job.d_q, token, d_q, work.q + row * work.dim, work.q_factors[row], job.scale)
     _write_key_row(job, work, job.d_k, token, d_k, k, work.k_factors[row], 1.0)
     write_columns(job, work, job.d_v, token, work.out + row * work.width, beta)
@@ -126,7 +181,7 @@ def _reverse_segment(job: DeltaJob, work: Workspace, start: Floats, first: int, 
         if not work.is_real[row] and dot(d_out, d_out, job.value_dim) == 0:  # padding that no one reads may be NaN
             fill(work.q + row * work.dim, job.dim, 0.0)
             work.q_factors[row] = 0.0
-    fill(work.sums, count * 4 * work.dim, 0.0)
+    fill(work.sums, count * 3 * work.dim, 0.0)
     for strip in range(work.first_strip, work.end_strip):
         copy(work.history, start + strip * work.strip_floats, work.strip_floats)
         advance_strip(job, work, work.history, work.strip_floats, strip, count)
@@ -151,10 +206,10 @@ def _reverse_head(job: DeltaJob, work: Workspace) -> None:
     read_state(job, work, work.state, job.state)
     read_state(job, work, work.d_state, job.d_new_state)
     for span in range(
-        _keep_checkpoints(job, work, work.span_starts, work.first_token, work.end_token, SPAN) - 1, -1, -1
+        _keep_checkpoints(job, work, work.span_starts, work.first_token, work.end_token, job.span) - 1, -1, -1
     ):
-        start = work.first_token + span * SPAN
-        end = smaller(start + SPAN, work.end_token)
+        start = work.first_token + span * job.span
+        end = smaller(start + job.span, work.end_token)
         copy_state(work, work.state, work.span_starts + span * work.state_floats)
         for segment in range(_keep_checkpoints(job, work, work.segment_starts, start, end, SEGMENT) - 1, -1, -1):
             first = start + segment * SEGMENT

@@ -10,7 +10,6 @@ from heedful._cpu.target import LANES
 from heedful._ops.delta.spec import SIGNATURE
 
 STRIP, SEGMENT = 2 * LANES, 16
-SPAN = SEGMENT * 16  # backward, the tokens between the checkpoints that are kept for a whole sequence
 
 
 class DeltaJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs, *SIGNATURE.gradients)):
@@ -25,4 +24,5 @@ class DeltaJob(Job, operands=(*SIGNATURE.inputs, *SIGNATURE.outputs, *SIGNATURE.
     scale: float
     normalize_qk: bool
     erases: bool
+    span: int = SEGMENT  # backward, the tokens between the checkpoints that are kept for a whole sequence
     parts: int = 1  # the items among which a head's strips are shared out

@@ -17,7 +17,9 @@ from heedful._ops.delta.spec import SIGNATURE, DeltaCall
 
 FORWARD = Kernel("heedful._ops.delta.cpu.forward", "delta_forward")
 BACKWARD = Kernel("heedful._ops.delta.cpu.backward", "delta_backward")
-_BACKWARD_COST = 7  # in forward passes
+_BACKWARD_COST = 6  # in forward passes
+# Of one span's checkpoints. A sequence that is all one span is recomputed once less.
+_SPAN_BYTES, _LEAST_SPAN_SEGMENTS = 8 << 20, 16
 
 
 def _job(call: DeltaCall) -> DeltaJob:
@@ -68,8 +70,12 @@ def _plan_backward(call: DeltaCall, saved: Collection[str], wanted: Wanted, thre
         "state": (call.sequences * dim, value_dim),
     }
     results |= {f"d_{name}": result((*heads, *shapes[name]), zeroed=has_gaps) for name in wanted}
+    span = SEGMENT * max(_SPAN_BYTES // (4 * dim * (value_dim + -value_dim % STRIP)), _LEAST_SPAN_SEGMENTS)
     stage = Stage(
-        BACKWARD, _job(call).replace(parts=parts), items * parts, _BACKWARD_COST * group * _head_flops(call) / parts
+        BACKWARD,
+        _job(call).replace(parts=parts, span=span),
+        items * parts,
+        _BACKWARD_COST * group * _head_flops(call) / parts,
     )
     return Program([stage], results, threads)
 

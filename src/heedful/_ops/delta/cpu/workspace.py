@@ -10,7 +10,7 @@ from heedful._cpu.simd.records import Record, record, start_of_sample
 from heedful._cpu.simd.rows import copy, fill, read_row, write_row
 from heedful._cpu.simd.vectors import larger, load, smaller, store, whole_vectors
 from heedful._cpu.target import LANES
-from heedful._ops.delta.cpu.job import SEGMENT, SPAN, STRIP, DeltaJob
+from heedful._ops.delta.cpu.job import SEGMENT, STRIP, DeltaJob
 
 record(DeltaJob)
 
@@ -52,9 +52,9 @@ class Workspace(Record):
     segment_starts: Floats
     history: Floats  # one strip, before each token of the segment
     d_out: Floats
-    sums: Floats  # for each token and row of the state, four sums along the row
+    sums: Floats  # for each token and row of the state, three sums along the row
     strip_sums: Floats
-    rows: Floats  # a token's gradients of q, k and the decays
+    rows: Floats  # a token's gradients of q and k
 
 
 @helper
@@ -70,11 +70,11 @@ def lay_out(job: DeltaJob, work: Workspace, arena: Arena) -> None:
             take_floats(arena, work.state_floats),
             take_floats(arena, (SEGMENT + 1) * work.strip_floats),
         )
-        work.span_starts = take_floats(arena, (job.length // SPAN + 1) * work.state_floats)
-        work.segment_starts = take_floats(arena, (smaller(job.length, SPAN) // SEGMENT + 1) * work.state_floats)
+        work.span_starts = take_floats(arena, (job.length // job.span + 1) * work.state_floats)
+        work.segment_starts = take_floats(arena, (smaller(job.length, job.span) // SEGMENT + 1) * work.state_floats)
         work.d_out = take_floats(arena, SEGMENT * width)
-        work.sums, work.strip_sums = take_floats(arena, SEGMENT * 4 * dim), take_floats(arena, 4 * dim)
-        work.rows = take_floats(arena, 3 * dim)
+        work.sums, work.strip_sums = take_floats(arena, SEGMENT * 3 * dim), take_floats(arena, 4 * dim)
+        work.rows = take_floats(arena, 2 * dim)
 
 
 @helper

@@ -1,9 +1,9 @@
 """The forward kernel."""
 
 from heedful._cpu.compiler.language import helper, inline
-from heedful._ops.attention.cpu.forward import add_values, write_results
+from heedful._ops.attention.cpu.forward import write_results
 from heedful._ops.attention.cpu.job import ForwardJob
-from heedful._ops.attention.cpu.products import load_queries, multiply_scores, stage_block
+from heedful._ops.attention.cpu.products import add_values, load_queries, multiply_scores, stage_block
 from heedful._ops.attention.cpu.softmax import start_softmax
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, tile_at
 from heedful._ops.neighborhood.cpu.boxes import map_of, reach_at

@@ -10,8 +10,8 @@ from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH
 from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.programs import Source, Stage
 from heedful._cpu.target import padded
-from heedful._ops.attention.cpu.job import ForwardJob
-from heedful._ops.attention.cpu.plan import DECODE, DECODE_ROWS, ITEMS_PER_THREAD, SINGLE_FORWARD, job_for, tiled_stage
+from heedful._ops.attention.cpu.job import DECODE_ROWS, ForwardJob
+from heedful._ops.attention.cpu.plan import DECODE, ITEMS_PER_THREAD, job_for, tiled_stage
 from heedful._ops.attention.spec import FARTHEST, AttentionCall
 from heedful._ops.delta.cpu.plan import forward_stage
 from heedful._ops.delta.spec import DeltaCall
@@ -137,8 +137,7 @@ class Scratch:
             self.results[operands["partials"]] = result(shape)
             self.results[operands["arrivals"]] = result((problems,), "int64", zeroed=True)
         job = job_for(ForwardJob, call, chunk_tiles=1, splits=splits, **operands)
-        kernel = SINGLE_FORWARD if rows == 1 and not (call.softcap or told.has_mask or told.has_sinks) else DECODE
-        return Stage(kernel, job, problems * splits, 4 * padded(rows) * dim * told.keys / splits)
+        return Stage(DECODE, job, problems * splits, 4 * padded(rows) * dim * told.keys / splits)
 
     def _convolution(self, spec: Convolution, x: Rows, name: Callable[[Any], Any]) -> Stage:
         parts, arrays = ceil_div(x.dim, _PART_FEATURES), {"x": str(x), "taps": name(spec.taps), "past": name(spec.past)}
