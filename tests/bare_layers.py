@@ -10,7 +10,7 @@ from bare_products import InElements, packed, unpacked
 from heedful._cpu.products.choice import product_for
 from heedful._cpu.products.formats import FORMATS
 from heedful._ops.transformer import spec
-from heedful._ops.transformer.cpu.blocks import Attending
+from heedful._ops.transformer.cpu.attending import Attending
 from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, rounded_up
 from heedful._ops.transformer.cpu.stack import Batch, layer_call, stack_image
 
@@ -197,7 +197,7 @@ class Decoder(Layer):
         q, k = (self.turned(self.normed(each, HEAD_DIM), *tables) for each in (q, k))
         cache = [self.draw(SAMPLES, KV_HEADS, end, HEAD_DIM) for _ in "kv"]
         self.attending = (Attending((None, 0), keys=end, keys_dtype=self.dtype),)
-        self.attention_arrays = [*cache, np.array([0, end, CACHED], np.int64)]
+        self.attention_arrays = [*cache, np.broadcast_to(np.int64(CACHED), (1, 1, 1)), np.array([0, end], np.int64)]
         seen = (
             np.concatenate([old[:, :, :CACHED].astype(float), by_heads(new.exact)], 2)
             for old, new in zip(cache, (k, v), strict=True)

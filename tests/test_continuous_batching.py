@@ -59,7 +59,9 @@ def test_the_tokens_are_the_stock_models(family, way, kernels, gathers):
     original = build(MODELS[family], spread=2.0)
     fast = on_heedful(original, way)
     found = tokens(fast)
-    assert ("attention_decode" in kernels) == (family != "mistral")  # a sliding window's cache is a ring, and is gathered
+    assert ("attention_decode" in kernels) == (
+        family != "mistral"
+    )  # a sliding window's cache is a ring, and is gathered
     assert bool(gathers) == (family != "llama")
     assert any(name.startswith("attention_forward") for name in kernels)
     assert "its last call ran its own code" not in str(heedful.acceleration_report(fast))

@@ -75,7 +75,9 @@ def test_any_page_size_and_dtype(dtype, page_size, kernel, backend, kernels, poi
     check(*inputs(kernel, (300, 0, 1, 97, 32), page_size=page_size, dtype=dtype), backend=backend)
     if backend == "cpu":
         assert len(kernels) == 2
-        assert all(name.startswith(kernel) for name in kernels)
+        assert all(
+            name.startswith("attention_forward" if kernel == "many rows" else "attention_decode") for name in kernels
+        )
 
 
 OPTIONS = {
@@ -176,7 +178,7 @@ def test_numpy_and_eager_jax(kernel):
 
 
 def test_the_cache_is_not_copied():
-    q, k, v, table, lengths = inputs("attention_forward", (2000, 900))
+    q, k, v, table, lengths = inputs("many rows", (2000, 900))
     with torch.profiler.profile(profile_memory=True) as profile:
         heedful.paged_attention(q, k, v, table, lengths)
     assert q.nbytes <= max(event.cpu_memory_usage for event in profile.events()) < k.nbytes // 8

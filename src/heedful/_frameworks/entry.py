@@ -55,6 +55,14 @@ def bound(
                     return out
             return ordinary(*arguments, **options)
 
+        entry.bind_cache = cache  # type: ignore[attr-defined]
         return cast(Function, entry)
 
     return decorate
+
+
+def binds(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Whether the bind cache would serve this call of a `bound` function. It is checked, and nothing is computed."""
+    torch = sys.modules.get("torch")
+    is_eager = torch is not None and not torch.compiler.is_dynamo_compiling() and type(arguments[0]) is torch.Tensor
+    return is_eager and function.bind_cache().run(arguments, options, is_trial=True) is not None

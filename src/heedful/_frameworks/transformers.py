@@ -20,6 +20,8 @@ IMPLEMENTATION_PROPERTY = "_attn_implementation"
 IMPLEMENTATION = "_attn_implementation_internal"  # in a config; the property would set it in sub-configs too
 # What continuous batching hands down to every layer, beside the boundaries. Only its cache reads them.
 BATCHING_KEYWORDS = frozenset({"read_index", "write_index", "logits_indices", "logits_processor_args"})
+# With those, all that describes a batch, and so changes at every step
+BATCH_KEYWORDS = BATCHING_KEYWORDS | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "block_table"}
 CONVERSIONS = "_weight_conversions"  # in a model: those that loading applied, which saving reverses
 # What the experts interface reads, beside the weights
 EXPERTS_NAMES = "_experts_implementation_internal", "_local_mapping", "_global_mapping", "_apply_gate", "act_fn"
@@ -209,8 +211,8 @@ def is_continuous_batch(keywords: dict[str, Any]) -> bool:
     return "read_index" in keywords or (cache is not None and "continuous_batching" in type(cache).__module__)
 
 
-def wrap_continuous_batching(update: Callable[..., Any], choose_attention: Callable[..., None]) -> None:
-    """Continuous batching has no registry, so wrap two of its methods.
+def wrap_continuous_batching(update: Callable[..., Any], setup: Any) -> None:
+    """Continuous batching has no registry, so wrap some of its methods.
 
     In a release where they are not as expected, or whose batches `is_continuous_batch` would miss, nothing changes.
     Transformers then refuses the name "heedful", and runs an accelerated model's own attention.
@@ -222,17 +224,33 @@ def wrap_continuous_batching(update: Callable[..., Any], choose_attention: Calla
         return
     if tuple(inspect.signature(cache.update).parameters) == _UPDATE_PARAMETERS and is_continuous_batch(keywords):
         wrap(cache, "update", update)
-        wrap(manager, "switch_to_cb_friendly_attn", choose_attention)
+        wrap(manager, "switch_to_cb_friendly_attn", setup.choose_attention)
+        inputs = _find(f"{home}.input_outputs", "ContinuousBatchingIOs")
+        if _allocator_classes() and hasattr(inputs, "get_model_kwargs") and _takes_inputs_as_known(inputs):
+            wrap(cache, "__init__", setup.make_cache)
+            wrap(inputs, "__init__", setup.make_inputs)
+            wrap(inputs, "get_model_kwargs", setup.model_keywords)
 
 
-def is_wrapped_cache(cache: Any) -> bool:
+def _takes_inputs_as_known(inputs: Any) -> bool:
+    return inspect.signature(inputs).parameters.keys() >= {"config", "continuous_batching_config", "device"}
+
+
+def compiles_batches(config: Any) -> bool:
+    return config.varlen_compile_config is not None or config.decode_compile_config is not None
+
+
+def is_wrapped_cache_class(kind: Any) -> bool:
     """A paged cache whose `update` takes and changes the attention's keywords."""
-    return type(cache).__name__ == "PagedAttentionCache" and hasattr(type(cache).update, "__wrapped__")
+    return kind.__name__ == "PagedAttentionCache" and hasattr(kind.update, "__wrapped__")
 
 
 @functools.cache
-def _full_attention_allocator() -> Any:
-    return _find(".generation.continuous_batching.cache_allocators.full_attention", "FullAttentionCacheAllocator")
+def _allocator_classes() -> tuple[Any, ...]:
+    """Of layers that keep all their keys, and of those that keep a ring; or none."""
+    names = {"full_attention": "FullAttentionCacheAllocator", "sliding_attention": "SlidingAttentionCacheAllocator"}
+    found = tuple(_find(f".generation.continuous_batching.cache_allocators.{x}", name) for x, name in names.items())
+    return found if all(found) else ()
 
 
 def is_known_batch(cache: Any, keywords: dict[str, Any]) -> bool:
@@ -241,21 +259,31 @@ def is_known_batch(cache: Any, keywords: dict[str, Any]) -> bool:
     return has_indices and keywords.get("block_table") is None and hasattr(cache, "layer_to_allocator")
 
 
-def pages_to_read(cache: Any, layer: int, keywords: dict[str, Any]) -> "tuple[Tensor, ...] | None":
-    """The layer's key and value pages, and the rows that the batch reads; each request's start at a page's first.
-
-    None if it reads none, or if the layer keeps anything but all its keys in order, as a sliding window's does.
-    """
-    allocator = cache.layer_to_allocator[layer]
-    if type(allocator) is not _full_attention_allocator() or not hasattr(allocator, "get_cache_for_block_table"):
+def page_views(cache: Any, layer: int) -> "tuple[Tensor, Tensor] | None":
+    """Its keys and values as (pages, page_size, heads, size), if the rows of a batch count through just those."""
+    allocator: Any = getattr(cache, "layer_to_allocator", {}).get(layer)
+    if type(allocator) not in _allocator_classes() or not hasattr(allocator, "_kv_page_views"):
         return None
-    rows = keywords["read_index"][allocator.index]
-    return (*allocator.get_cache_for_block_table(layer), rows) if len(rows) else None
+    pages, rows = allocator._kv_page_views[layer], allocator._kv_token_views[layer]
+    return (
+        pages
+        if pages[0].stride()[1:] == rows[0].stride() and pages[0].storage_offset() == rows[0].storage_offset()
+        else None
+    )
 
 
-def first_row_written(cache: Any, layer: int, keywords: dict[str, Any]) -> int:
-    """Where the batch's first token goes, counted through all the pages."""
-    return int(keywords["write_index"][cache.layer_to_allocator[layer].index][0])
+def batch_of(allocator: Any, keywords: dict[str, Any]) -> "tuple[Tensor, ...]":
+    """For its layers: the boundaries of the queries and of the keys, and the rows to read and to write.
+
+    If no request has a past, there are none to read. In a ring, a sentinel stands for each new key among them.
+    """
+    rows = (keywords[name][allocator.index] for name in ("read_index", "write_index"))
+    return keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"][allocator.layer_type], *rows
+
+
+def narrow_to_layer(allocator: Any, keywords: dict[str, Any]) -> None:
+    """As the cache's `update` does."""
+    keywords.update({name: keywords[name][allocator.layer_type] for name in ("cu_seq_lens_k", "max_length_k")})
 
 
 def store_only(
@@ -275,6 +303,11 @@ def has_known_rule(cache: Any, layer: int) -> bool:
     return getattr(allocator, "layer_type", None) == kind and hasattr(allocator, "index")
 
 
+def window_of_type(cache: Any, layer_type: str) -> Sides:
+    window = getattr(cache.cache_allocators[layer_type], "sliding_window", None)
+    return None if window is None else window - 1, 0
+
+
 def cached_window(cache: Any, layer: int) -> int | None:
     """How many keys a query of this layer sees, its own included; None for all."""
     return getattr(cache.layer_to_allocator[layer], "sliding_window", None)
@@ -291,3 +324,28 @@ def function_behind(value: Any) -> Any:
     """With the `kernels` package installed, a model's replaceable function is a module around it."""
     kind: Any = type(value)
     return (kind.__name__ == "Func" and _function_of_class(kind)) or value
+
+
+def wrap_sampling(*wrappers: Callable[..., Any]) -> None:
+    """What makes the logits processors; and continuous batching's list of them, its top-p and its top-k."""
+    batching = ".generation.continuous_batching.cb_logits_processors"
+    methods = (
+        (".generation.utils", "GenerationMixin", "_get_logits_processor"),
+        (batching, "ContinuousBatchingLogitsProcessorList", "__init__"),
+        (batching, "ContinuousBatchingLogitsProcessorList", "__call__"),
+        (batching, "ContinuousBatchingTopPLogitsWarper", "__call__"),
+        (batching, "ContinuousBatchingTopKLogitsWarper", "__call__"),
+    )
+    for (module, owner, name), wrapper in zip(methods, wrappers, strict=True):
+        if _find(module, f"{owner}.{name}"):
+            wrap(_find(module, owner), name, wrapper)
+
+
+def is_own_function(function: Any) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.")
+
+
+def only_draws_from_scores(config: Any) -> bool:
+    """Under this generation config, the processed scores are not returned, and no beam or assistant reads them."""
+    is_plain = (config.num_beams or 1) == 1 and not (config.is_assistant or config.prompt_lookup_num_tokens)
+    return is_plain and not (config.return_dict_in_generate and config.output_scores)

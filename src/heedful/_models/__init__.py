@@ -6,18 +6,20 @@ from heedful._frameworks.transformers import release_refusal
 from heedful._models import config_files, pickles
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from heedful._models.report import AccelerationReport
 
-Model = TypeVar("Model", bound="nn.Module")
+Model = TypeVar("Model")
 
 pickles.offer_former_names()
 config_files.open_them_when_read()  # after a bare `import heedful`, `from_pretrained` loads a linearized model
 
 
 def accelerate(
-    model: Model, *, quantize: Literal["int8", "int4"] | None = None, padding: Literal["keep", "skip"] | None = None
+    model: Model,
+    *,
+    quantize: Literal["int8", "int4"] | None = None,
+    attention: Literal["int8"] | None = None,
+    padding: Literal["keep", "skip"] | None = None,
 ) -> Model:
     """Make a model faster, in place, and return it. What worked before works after, with the same results.
 
@@ -26,33 +28,39 @@ def accelerate(
     and `acceleration_report` tells why. If this fails, the model is left as it was.
 
     Args:
+        model: a `torch.nn.Module`, or a pipeline of Transformers or diffusers.
         quantize: "int8" or "int4" keeps packed copies of the weights, and uses them whenever no gradient is needed. It
             needs no calibration. The copies follow every change to the originals, and only `restore` drops them. To
             hold no originals, load the model with a `heedful.hf.HeedfulConfig`.
+        attention: "int8" runs attention's products in int8 wherever that is faster and gradients are off, and has fused
+            layers keep their key/value cache in int8. It pays on long contexts.
         padding: whether fused layers compute the positions whose mask is 0. With "skip", their states are finite and
             unspecified. None skips them only in a call where nothing that is returned, or that a hook sees, depends on
             them: under a sequence-classification head, in sentence-transformers' `encode`, and in a `generate` that
             returns tokens. A decoder skips only left padding.
     """
     from heedful._models import survey
+    from heedful._models.pipelines import whole_model
 
-    survey.accelerate(model, quantize, padding)
+    survey.accelerate(whole_model(model), quantize, attention, padding)
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo `accelerate` and `linearize`, in place, and return the model."""
     from heedful._models import survey
+    from heedful._models.pipelines import whole_model
 
-    survey.restore(model)
+    survey.restore(whole_model(model))
     return model
 
 
-def acceleration_report(model: "nn.Module") -> "AccelerationReport":
+def acceleration_report(model: object) -> "AccelerationReport":
     """What heedful has changed in a model as it is now, and what it has left and why. `str()` gives a summary."""
+    from heedful._models.pipelines import whole_model
     from heedful._models.report import report
 
-    return report(model)
+    return report(whole_model(model))
 
 
 def linearize(model: Model, *, num_features: int = 256, window: int | None = None, seed: int = 0) -> Model:
@@ -69,10 +77,10 @@ def linearize(model: Model, *, num_features: int = 256, window: int | None = Non
     """
     from heedful._models.patches import checked_model
 
-    checked_model(model)
+    module = checked_model(model)
     if reason := release_refusal():
         raise RuntimeError(f"cannot linearize this model, because {reason}")
     from heedful._models.linearizing import linearized
 
-    linearized.linearize(model, num_features, window, seed)
+    linearized.linearize(module, num_features, window, seed)
     return model

@@ -89,7 +89,7 @@ def _unpickled_change(*fields: Any) -> _Change:
 
 def checked_model(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type_name(model)}; for a pipeline, pass its .model")
+        raise TypeError(f"model must be a torch.nn.Module, got {type_name(model)}")
     return model
 
 

@@ -47,6 +47,11 @@ def idle_hook(embedding: Any, arguments: Any) -> None:
     """In place of a hook of format 2. `restore` removes it."""
 
 
+def coded_layer(*saved: Any) -> Any:
+    """A cache's layer in int8."""
+    return resolved("transformers.caches:coded_layer")(*saved)
+
+
 class _FormerModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         found = _FORMER[self.__name__.rpartition(".")[2]].get(name)

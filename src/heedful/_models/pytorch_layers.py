@@ -119,6 +119,7 @@ def _attend_heads(module: Any, inputs: list[Tensor], mask: Any, padding: Any, is
         if found is None or causal is None or any(len(x) != len(inputs[0]) for x in inputs):
             return _UNUSUAL_MASKS
         attend, options = attention, found | {"causal": causal, "q_offset": 0, "layout": "blhd"}
+        options["precision"] = stand_in.precision_for(module)
     q, k, v = (x.unflatten(-1, (module.num_heads, -1)) for x in _project_inputs(module, inputs, is_one_input))
     dropout = module.dropout if module.training else 0.0
     out = attend(q, k, v, dropout=dropout, **options).flatten(2)

@@ -85,7 +85,11 @@ class _Survey:
         )
         if outcome != packed.SKIPS and (precision := survey.precision_of(module)):
             summary += f", {precision}"
-        if is_fused and outcome.deciding and not is_part:
+        if is_fused and any(attended.in_int8 for attended in outcome.attentions):
+            summary += ", with attention in int8"
+        if is_fused and any(attended.cache and attended.cache.is_paged for attended in outcome.attentions):
+            summary += ", on the pages of continuous batching"
+        elif is_fused and outcome.deciding and not is_part:
             summary += f", and {_PADDING[padding.keeps_padding(module)]}"
         self._enter(name, module, finding._replace(summary=summary or finding.summary) if finding.change else finding)
         self.fused |= sizes if is_fused else {}

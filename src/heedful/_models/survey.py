@@ -17,6 +17,7 @@ from heedful._models.patches import (
     all_or_nothing,
     changed_names,
     checked_model,
+    forget,
     may_run_fused,
     original_class,
     patches_of,
@@ -29,6 +30,8 @@ from heedful._models.transformers.stock import is_pretrained
 from heedful._models.weights import quantizing
 from heedful._models.weights.copies import chosen_format
 from heedful._models.weights.kinds import is_conv1d, is_experts
+from heedful._ops.attention.precision import check_precision
+from heedful._ops.stand_in import PRECISION
 
 _KNOWN_LIBRARIES = "builtins", "typing", "torch.", "transformers."
 _LISTS = nn.ModuleList, nn.Sequential
@@ -175,10 +178,11 @@ def units_in(module: nn.Module, name: str = "", is_part: bool = False) -> Iterat
         yield from units_in(child, f"{name}.{child_name}".lstrip("."), is_part or is_unit or stands_alone)
 
 
-def accelerate(model: nn.Module, quantize: str | None, padding_choice: str | None) -> None:
+def accelerate(model: nn.Module, quantize: str | None, attention: str | None, padding_choice: str | None) -> None:
     """Layers are patched whatever their state, since each call decides anew: a hook or an adapter may go again."""
     checked_model(model)
     padding.check_choice(padding_choice)
+    check_precision("attention", attention)
     quantizing.check(model, quantize)
     units = list(units_in(model))
     layers, parts = ([module for _, module, is_part in units if is_part == wanted] for wanted in (False, True))
@@ -198,6 +202,14 @@ def accelerate(model: nn.Module, quantize: str | None, padding_choice: str | Non
             if original_class(module) in _LISTS and not set(layers).isdisjoint(module.children()):
                 changes.patch(module, "list")
         quantizing.choose(changes, model, quantize)
+        for module in model.modules() if attention else ():
+            if (
+                PRECISION not in vars(module)
+                and (private.children_of(module) or patches_of(module))
+                and not is_linear(module)
+            ):
+                changes.set(module, module, PRECISION, attention)
+                forget(module)
 
 
 def restore(model: nn.Module) -> None:

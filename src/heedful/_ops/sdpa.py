@@ -169,6 +169,8 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | Tensor | None = None,
     enable_gqa: bool = False,
+    *,
+    precision: Any = None,
 ) -> Tensor:
     """As PyTorch's: causality is aligned top-left, and a bool mask is True where a query attends.
 
@@ -207,7 +209,7 @@ def scaled_dot_product_attention(
         options = _bottom_right_option(attn_mask, q, k)
     else:
         options = {"causal": is_causal, "q_offset": 0, **_mask_option(attn_mask, rank, k.shape[-2])}
-    options.update(scale=scale, dropout=dropout_p)
+    options.update(scale=scale, dropout=dropout_p, precision=precision)
     if q.stride(-3) < q.stride(-2):  # lay the output out as the query is, so that merging the heads copies nothing
         out = attention(q.swapaxes(-2, -3), k.swapaxes(-2, -3), v.swapaxes(-2, -3), layout="blhd", **options)
         out = out.swapaxes(-2, -3)

@@ -15,6 +15,7 @@ from heedful._frameworks.torch.storage import PLAIN_TYPES
 from heedful._frameworks.transformers import is_collecting_hook
 from heedful._ops import sdpa
 
+PRECISION = "_heedful_precision"  # in a module, what `accelerate` was given as `attention`
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _last_refusals: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
 
@@ -31,6 +32,12 @@ def note_call(module: Any, refusal: str | None) -> None:
 
 def last_refusal(module: nn.Module) -> str | None:
     return _last_refusals.get(module)
+
+
+def precision_for(module: Any) -> Any:
+    """Of its attention in this call. A reentrant checkpoint first runs without gradients, but must repeat that."""
+    precision = getattr(module, "__dict__", {}).get(PRECISION)
+    return precision if precision and not (torch.is_grad_enabled() or private.is_inside_function()) else None
 
 
 def _checkpoint_state() -> Any:
@@ -57,7 +64,9 @@ class RedirectSdpa(TorchFunctionMode):
         elif not sdpa.can_take(*args, **kwargs):
             reason = "the CPU kernels do not take the tensors or options that it gave SDPA"
         note_call(self._caller, reason)
-        return (function if reason else sdpa.scaled_dot_product_attention)(*args, **kwargs)
+        if reason:
+            return function(*args, **kwargs)
+        return sdpa.scaled_dot_product_attention(*args, **kwargs, precision=precision_for(self._caller))
 
 
 class OwnAttention(TorchFunctionMode):

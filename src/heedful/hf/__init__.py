@@ -11,7 +11,7 @@ if _reason := release_refusal():
 else:
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-    from heedful.hf import _batching
+    from heedful.hf import _batch_setup, _batching, _sampling
     from heedful.hf._attend import attend
     from heedful.hf._config import HeedfulConfig
     from heedful.hf._implementation import set_attention
@@ -20,4 +20,5 @@ else:
     AttentionInterface.register("heedful", attend)
     AttentionMaskInterface.register("heedful", describe_mask)  # without it, Transformers silently drops the padding
     wrap(PreTrainedModel, "set_attn_implementation", set_attention)
-    wrap_continuous_batching(_batching.update, _batching.choose_attention)  # all leave other models as they were
+    wrap_continuous_batching(_batching.update, _batch_setup)  # all leave other models as they were
+    _sampling.install()

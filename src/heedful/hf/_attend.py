@@ -143,7 +143,11 @@ def attend(
     scores = {"scale": scaling, "softcap": keywords.get("softcap"), "sinks": sinks_in(keywords), "dropout": dropout}
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if bounds is not None:
-        rule = {"causal": options.get("causal", False), "window": options["window"]}
+        rule = {
+            "causal": options.get("causal", False),
+            "window": options["window"],
+            "precision": stand_in.precision_for(module),
+        }
         out = varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), bounds[0], **rule, **scores)
         return out.unflatten(0, q.shape[:2]), None
     is_plain = indices is not None and bias is None and not (dropout or with_weights)
@@ -158,6 +162,6 @@ def attend(
     if not is_compiling() and isinstance(offset, int) and offset == key.shape[2] - query.shape[2]:
         options["q_offset"] = None  # the default, under which one bound call serves a growing cache
     if not with_weights:
-        return attention(q, k, v, **options), None
+        return attention(q, k, v, **options, precision=stand_in.precision_for(module)), None
     options["seed"] = random_seed(q) if dropout else None
     return attention(q, k, v, **options), attention_weights(q, k, **options)

@@ -8,49 +8,31 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from heedful._core.strides import ceil_div
 from heedful._frameworks import transformers as private
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.private import tree_map_only
 from heedful._ops import stand_in
-from heedful._ops.attention import Window, varlen_attention
+from heedful._ops.attention import varlen_attention
 from heedful._ops.paged import paged_attention
+from heedful.hf._batch_masks import Batch, BatchMask
 from heedful.hf._implementation import NAME, stood_in_for
+from heedful.hf._pages import LayerPages, coded_pages_of, pages_of
 from heedful.hf._takes import refusal, sinks_in, wants_weights
 
 _BATCH = "heedful_batch"  # the keyword under which the cache describes the batch to the attention
 _checked = threading.local()  # `masks`: by window, the last mask that was found to be the usual one, and its batch
-_is_readable: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()  # whether a cache's pages are
-
-
-class Batch(NamedTuple):
-    """A request's queries are its last positions, and see the keys up to their own."""
-
-    q_bounds: Tensor
-    k_bounds: Tensor
-    window: Window
-
-    def mask(self, queries: int, keys: int, like: Tensor) -> Tensor:
-        """The same rule as an additive mask. Rows past the last request see nothing."""
-        query, key = torch.arange(queries, device=like.device), torch.arange(keys, device=like.device)
-        after = torch.bucketize(query, self.q_bounds, right=True).clamp(max=len(self.q_bounds) - 1)
-        last = torch.where(query < self.q_bounds[-1], query - self.q_bounds[after] + self.k_bounds[after], -1)
-        first = self.k_bounds[after - 1]
-        if self.window[0] is not None:
-            first = torch.maximum(first, last - self.window[0])
-        is_visible = (key >= first[:, None]) & (key <= last[:, None])
-        return torch.where(is_visible, like.new_zeros(()), torch.finfo(like.dtype).min)[None, None]
 
 
 class CachedRows(Tensor):
     """The batch's keys or values, still in their pages. Any use of it as a tensor gathers them, as the cache would."""
 
     new_rows: Tensor
+    layer: LayerPages
     pages: Tensor
     rows: Tensor  # which of the pages' rows, counted through all of them
 
@@ -64,9 +46,9 @@ class CachedRows(Tensor):
         return function(*args, **kwargs)
 
 
-def _cached_rows(new_rows: Tensor, pages: Tensor, rows: Tensor) -> CachedRows:
+def _cached_rows(new_rows: Tensor, layer: LayerPages, part: int, rows: Tensor) -> CachedRows:
     cached: Any = new_rows.as_subclass(CachedRows)
-    cached.new_rows, cached.pages, cached.rows = new_rows, pages, rows
+    cached.new_rows, cached.layer, cached.pages, cached.rows = new_rows, layer, layer.floats[part], rows
     return cached
 
 
@@ -78,21 +60,12 @@ def _runs_eagerly_on_cpu(rows: Tensor) -> bool:
 def _left_in_pages(
     stock: Callable[..., Any], cache: Any, key: Tensor, value: Tensor, layer: int, keywords: dict[str, Any]
 ) -> tuple[Tensor, Tensor] | None:
-    """Store the new keys and values, and copy none out. None if heedful cannot read this layer's pages."""
-    if not (found := private.pages_to_read(cache, layer, keywords)):
-        return None
-    k_pages, v_pages, rows = found
-    if cache not in _is_readable:  # another release may lay its pages out differently
-        private.store_only(stock, cache, key, value, layer, dict(keywords))
-        row = private.first_row_written(cache, layer, keywords)
-        _is_readable[cache] = all(
-            torch.equal(pages.flatten(0, 1)[row : row + 1], new[:, :, 0])
-            for pages, new in ((k_pages, key), (v_pages, value))
-        )
-    if not _is_readable[cache]:
+    """Store the new keys and values, and copy none out. None unless the layer keeps all its keys in order."""
+    pages = pages_of(cache, layer)
+    if pages is None or pages.window is not None or not len(rows := private.batch_of(pages.allocator, keywords)[2]):
         return None
     private.store_only(stock, cache, key, value, layer, keywords)
-    return _cached_rows(key, k_pages, rows), _cached_rows(value, v_pages, rows)
+    return _cached_rows(key, pages, 0, rows), _cached_rows(value, pages, 1, rows)
 
 
 def update(
@@ -105,24 +78,22 @@ def update(
 ) -> tuple[Tensor, Tensor]:
     """In place of the cache's own `update`, whose parameters these are. It changes the keywords too."""
     key, value, layer, keywords = key_states, value_states, layer_idx, kwargs
-    is_ours = private.implementation_of(cache.config) == NAME
-    if not (is_ours and private.is_known_batch(cache, keywords) and private.has_known_rule(cache, layer)):
+    if not (private.is_known_batch(cache, keywords) and private.has_known_rule(cache, layer)):
         return stock(cache, key, value, layer, keywords)
-    is_eager = _runs_eagerly_on_cpu(key)
-    if stood_in_for(cache.config) and not is_eager:
-        return stock(cache, key, value, layer, keywords)
-    in_pages = _left_in_pages(stock, cache, key, value, layer, keywords) if is_eager else None
-    key, value = in_pages or stock(cache, key, value, layer, keywords)
-    window = private.cached_window(cache, layer)
-    reach = None if window is None else window - 1
-    keywords[_BATCH] = Batch(keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"], (reach, 0))
+    is_eager = private.implementation_of(cache.config) == NAME and _runs_eagerly_on_cpu(key)
+    if (pages := coded_pages_of(cache, layer)) is not None:
+        key, value = pages.through_int8(key, value, keywords)
+        private.narrow_to_layer(pages.allocator, keywords)
+    elif is_eager:
+        key, value = _left_in_pages(stock, cache, key, value, layer, keywords) or stock(
+            cache, key, value, layer, keywords
+        )
+    else:
+        key, value = stock(cache, key, value, layer, keywords)
+    if is_eager or (private.implementation_of(cache.config) == NAME and not stood_in_for(cache.config)):
+        window = private.window_of_type(cache, cache.layer_to_allocator[layer].layer_type)
+        keywords[_BATCH] = Batch(keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"], window)
     return key, value
-
-
-def choose_attention(stock: Callable[..., None], manager: Any, model: Any, *arguments: Any, **options: Any) -> None:
-    """In place of the manager's own choice, which refuses names that it does not know. It then builds no masks."""
-    if private.implementation_of(model.config) != NAME or stood_in_for(model.config):
-        stock(manager, model, *arguments, **options)
 
 
 def _is_usual(mask: Tensor, batch: Batch, query: Tensor, keys: int) -> bool:
@@ -130,17 +101,14 @@ def _is_usual(mask: Tensor, batch: Batch, query: Tensor, keys: int) -> bool:
     known, bounds = vars(_checked).setdefault("masks", {}), (batch.q_bounds.tolist(), batch.k_bounds.tolist())
     if batch.window in known and known[batch.window][0]() is mask and known[batch.window][1] == bounds:
         return True
-    if not (mask.is_floating_point() and torch.equal(mask, batch.mask(query.shape[2], keys, mask))):
+    if not (mask.is_floating_point() and torch.equal(mask, batch.mask(query.shape[2], keys, mask.dtype))):
         return False
     known[batch.window] = weakref.ref(mask), bounds
     return True
 
 
 def _in_pages(q: Tensor, key: CachedRows, value: CachedRows, batch: Batch, options: dict[str, Any]) -> Tensor:
-    page_size, lengths = key.pages.shape[1], batch.k_bounds.diff()
-    width = 1 << ceil_div(int(lengths.max()), page_size).bit_length()  # seldom new, so that one bound call serves long
-    page_starts = batch.k_bounds[:-1, None] + torch.arange(0, width * page_size, page_size)
-    cache = key.pages, value.pages, key.rows[page_starts.clamp(max=len(key.rows) - 1)] // page_size, lengths
+    cache = key.pages, value.pages, key.layer.table(batch.k_bounds, key.rows), batch.k_bounds.diff()
     if batch.q_bounds.tolist() == list(range(len(q) + 1)):  # one token for each request
         return paged_attention(q[:, None], *cache, **options)[:, 0]
     return paged_attention(q, *cache, cu_seqlens_q=batch.q_bounds, **options)
@@ -164,7 +132,13 @@ def _attend(
     keys = len(key.rows) if is_paged else k.shape[2]
     if batch.q_bounds[-1] > query.shape[2] or batch.k_bounds[-1] > keys:
         return None
-    if not (_is_usual(mask, batch, query, keys) if type(mask) is Tensor else own is None):
+    if isinstance(mask, BatchMask) and (
+        mask.batch_window() != batch.window or mask.batch.q_bounds is not batch.q_bounds
+    ):
+        mask = mask.dense()
+    if not (
+        _is_usual(mask, batch, query, keys) if type(mask) is Tensor else own is None or isinstance(mask, BatchMask)
+    ):
         return None
 
     q = query[0].transpose(0, 1)
@@ -184,7 +158,9 @@ def attend(
     by_own_code: Callable[..., Any],
 ) -> tuple[Tensor, Tensor | None]:
     """`keywords` include the dropout and the scaling."""
-    if _BATCH not in keywords and private.is_wrapped_cache(keywords.get("cache")):  # the layer has left this to us
+    if _BATCH not in keywords and private.is_wrapped_cache_class(
+        type(keywords.get("cache"))
+    ):  # the layer has left this to us
         key, value = keywords.pop("cache").update(*inputs[1:], module.layer_idx, keywords)
         inputs = inputs[0], key, value
     batch = keywords.pop(_BATCH, None)
@@ -199,6 +175,6 @@ def attend(
     if out is not None:
         return out, None
     query, key, value = (x.gathered if type(x) is CachedRows else x for x in inputs)
-    if own is None and type(mask) is not Tensor:
-        mask = batch.mask(query.shape[2], key.shape[2], query)
+    if own is None and type(mask) not in (Tensor, BatchMask):
+        mask = batch.mask(query.shape[2], key.shape[2], query.dtype)
     return by_own_code(own, module, (query, key, value), mask, keywords)

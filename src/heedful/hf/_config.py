@@ -17,17 +17,16 @@ class HeedfulConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     Args:
         quantize: "int8" or "int4". The embedding and the output head have 8 bits in both.
-        attention: must be None, which keeps the model's own precision.
-        padding: as for `heedful.accelerate`.
+        attention, padding: as for `heedful.accelerate`.
     """
 
     def __init__(
         self,
         quantize: Literal["int8", "int4"] = "int8",
-        attention: None = None,
+        attention: Literal["int8"] | None = None,
         padding: Literal["keep", "skip"] | None = None,
     ) -> None:
-        allowed = {"quantize": tuple(FORMATS), "attention": (None,), "padding": ("keep", "skip", None)}
+        allowed = {"quantize": tuple(FORMATS), "attention": ("int8", None), "padding": ("keep", "skip", None)}
         for (name, values), given in zip(allowed.items(), (quantize, attention, padding), strict=True):
             if not isinstance(given, str | None) or given not in values:
                 raise ValueError(f"{name} must be {' or '.join(map(repr, values))}, got {given!r}")

@@ -112,10 +112,15 @@ class MaskRule:
         end = torch.full_like(position, keys) if right is None else (position + right + 1).clamp(0, keys)
         return real_before[:, end] > real_before[:, first]
 
+    def batch_window(self) -> Any:
+        """If it is the mask of continuous batching, as it was made."""
+
+    def _made_dense(self) -> Tensor:
+        return (masking_utils.sdpa_mask if self.dtype == torch.bool else masking_utils.eager_mask)(**self._request)
+
     def dense(self) -> Tensor:
         if self._dense is None:
-            make = masking_utils.sdpa_mask if self.dtype == torch.bool else masking_utils.eager_mask
-            dense = make(**self._request)
+            dense = self._made_dense()
             if not (torch.compiler.is_compiling() or dense.is_inference()):  # otherwise, edits leave no trace
                 self._dense_version = version_of(dense)
             self._dense = dense

@@ -66,8 +66,8 @@ class BindCache:
         self._bindings: OrderedDict[tuple[Any, ...], Binding | None] = OrderedDict()
         _caches.add(self)
 
-    def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """The output or a tuple of them, or None if this call must take the ordinary way."""
+    def run(self, arguments: tuple[Any, ...], options: dict[str, Any], is_trial: bool = False) -> Any:
+        """The output or a tuple of them, or None if this call must take the ordinary way. A trial gives its binding."""
         if private.is_any_autocast_enabled() or not is_plain_eager():
             return None
         names, tensors = self._main, arguments
@@ -118,8 +118,8 @@ class BindCache:
             if len(self._bindings) >= PROGRAMS_KEPT:
                 self._bindings.popitem(last=False)
             binding = self._bindings[tuple(key)] = self._bind(dict(zip(names, tensors, strict=True)), options)
-        if binding is None:
-            return None
+        if binding is None or is_trial:
+            return binding
         frame[0] = length
         if binding.drawn_shape and self._draw:  # only now, or the ordinary way might draw again
             tensors = *tensors, self._draw(arrays, binding.drawn_shape, options.get("seed"))

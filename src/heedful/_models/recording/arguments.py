@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from heedful._frameworks.torch.storage import PLAIN_TYPES
+from heedful._frameworks.transformers import BATCH_KEYWORDS
 from heedful._models import pickles
 from heedful._models.recording.lengths import BATCH, ENCODED, KEYS, TOKENS, Unrecordable
 from heedful._models.recording.walk import VALUES
@@ -93,7 +94,8 @@ class Arguments:
         self.is_length_first, self.has_mutable_parts, self.has_cache = is_length_first, False, False
         self.checked_cache: Any = None  # which has been found to be an ordinary one
         self._tensors: list[tuple[int, str]] = []
-        self.skeleton = tuple([self._described(name, value) for name, value in named])
+        opaque = BATCH_KEYWORDS if "read_index" in kwargs else ()
+        self.skeleton = tuple([self._described(name, value, name in opaque) for name, value in named])
         self.keywords = tuple(kwargs)
         first, second = self.leaves[0].shape[:2]
         self.batch, self.length = (second, first) if is_length_first else (first, second)
@@ -103,8 +105,11 @@ class Arguments:
         # Calls that one recording can serve get the same object.
         self.signature = token_for(self.skeleton, self.keywords, *self.types.values(), self.device, ambient)
 
-    def _described(self, name: str, value: Any) -> Any:
+    def _described(self, name: str, value: Any, is_opaque: bool = False) -> Any:
         kind: Any = type(value)
+        if is_opaque and value is not None:
+            self.leaves.append(value)
+            return Foreign(kind, Untouchable), len(self.leaves) - 1
         if kind is tuple or kind is list:
             self.has_mutable_parts |= kind is list
             return kind, tuple([self._described(name, member) for member in value])

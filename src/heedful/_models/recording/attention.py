@@ -14,6 +14,7 @@ from heedful._models.recording.lengths import BATCH, KEYS, THREAD, TOKENS, Unrec
 from heedful._models.recording.rows import new_row
 from heedful._models.recording.sides import Side
 from heedful._models.recording.symbols import Symbol, of_row, symbol
+from heedful._ops.stand_in import PRECISION
 from heedful._ops.transformer.spec import ATTENTION, CACHED_KEYS, GIVEN_KEYS, OWN_KEYS, Attention, Cells
 
 _ABSORBING, _NEGLIGIBLE = -1e30, -1e4  # a score that is added to the first is lost; the second has no weight
@@ -32,12 +33,21 @@ class Sight(NamedTuple):
     sinks: Side | None = None  # for each head, one more logit in the softmax
 
 
+class CacheAccess(NamedTuple):
+    """How each call finds room for its keys and values. Both functions get its arguments."""
+
+    reserve: Callable[..., Any]
+    may_share: Callable[..., bool] = lambda arguments: False  # pages among its samples
+    is_paged: bool = False  # it is that of continuous batching
+
+
 class Attended(NamedTuple):
     """What a call needs for one attention, beside the graph."""
 
     spec: Attention
     sight: Sight
-    reserve: Callable[..., Any] | None = None  # room in a cache
+    in_int8: bool = False
+    cache: CacheAccess | None = None
     given: tuple[Side, Side] | None = None  # keys and values
     in_python: Side | None = None  # a function of q, k and v that takes the kernel's place
     takes_packing: bool = False  # the code that was recorded can be given packed tokens
@@ -47,7 +57,7 @@ class Attended(NamedTuple):
 class CacheUpdate(NamedTuple):
     new: tuple[Cells, Cells]  # the token's keys and values, (heads, size)
     held: tuple[Cells, Cells]  # what stands for those of all tokens
-    reserve: Callable[..., Any]
+    cache: CacheAccess
 
 
 def heads_of(x: Symbol, along: int = TOKENS) -> Cells:
@@ -59,11 +69,11 @@ def heads_of(x: Symbol, along: int = TOKENS) -> Cells:
     return x.row.cells[0, :, 0]
 
 
-def cached(k: Symbol, v: Symbol, reserve: Callable[..., Any]) -> list[Symbol]:
+def cached(k: Symbol, v: Symbol, cache: CacheAccess) -> list[Symbol]:
     """All the keys and values of a cache, after it has got these. Only attention may read them."""
     new = heads_of(k), heads_of(v)
     rows = [new_row("held", (1, len(x), 1, x.shape[1]), {BATCH: (0, 1), KEYS: (2, 1)}) for x in new]
-    THREAD.recorder.updates.append(CacheUpdate(new, (rows[0].cells[0, :, 0], rows[1].cells[0, :, 0]), reserve))
+    THREAD.recorder.updates.append(CacheUpdate(new, (rows[0].cells[0, :, 0], rows[1].cells[0, :, 0]), cache))
     return [of_row(row, k.dtype) for row in rows]
 
 
@@ -85,7 +95,7 @@ def _keys(k: Symbol, v: Symbol) -> tuple[str, list[Cells], dict[str, Any]]:
         return OWN_KEYS, found, {}
     for index, update in enumerate(updates):
         if all(map(np.array_equal, found, update.held)):
-            return CACHED_KEYS, list(update.new), {"reserve": updates.pop(index).reserve}
+            return CACHED_KEYS, list(update.new), {"cache": updates.pop(index).cache}
     raise Unrecordable("attends to a part of its cache, or to its cache twice")
 
 
@@ -106,7 +116,8 @@ def attend(q: Symbol, k: Symbol, v: Symbol, scale: Any, softcap: Any, sight: Sig
     spec = Attention(f"attention{len(recorder.attentions)}", *sizes, scale, softcap and float(softcap), kind)
     places = tuple(term.argument for term in sight.terms)
     shared_as = None if None in places or sight.sinks else (places, *sight[1:])
-    recorder.attentions.append(Attended(spec, sight, shared_as=shared_as, **more, **fields))
+    in_int8 = vars(recorder.parts[0]).get(PRECISION) is not None and not fields.get("in_python")
+    recorder.attentions.append(Attended(spec, sight, in_int8, shared_as=shared_as, **more, **fields))
     out = new_row(ATTENTION, (1, spec.heads, 1, spec.value_dim), q.row.axes, [queries, *operands], spec)
     return of_row(out, recorder.autocast or v.dtype)
 

@@ -70,6 +70,7 @@ class Recording:
     dtype: Any = None  # of its products
     product: str = ""
     asks_for_sizes: bool = False  # it has a branch on one
+    lends_keys: bool = False  # to a later layer, which reads them as floats
     draws: bool = False  # it has dropout, so it only shows that tokens stay apart
     arrays: dict[str, Array] = field(default_factory=dict)
     owners: dict[int, tuple[int, str]] = field(default_factory=dict)  # of weights: a module's number, and their name
@@ -164,7 +165,7 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
         raise Unrecordable("reorders its features in no regular way") from None
     rows = {name: rows for name, rows in recorder.rows.items() if name in used}
     places = [(each.side.argument, each.dims) for each in rows.values()]
-    shared = [(each.shared_as, each.spec, not each.in_python) for each in recorder.attentions]
+    shared = [(each.shared_as, (each.spec, each.in_int8), not each.in_python) for each in recorder.attentions]
     own_arrays = [
         *((len(array.strides), array.dtype) for array in recorder.arrays),
         *(output.type for output in results.outputs.values()),
@@ -181,7 +182,10 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
         "product": product,
         "arrays": {name: array for array, name in recorder.arrays.items() if name in used},
         "rows": rows,
-        **{name: getattr(recorder, name) for name in ("asks_for_sizes", "draws", "attentions", "states", "effects")},
+        **{
+            name: getattr(recorder, name)
+            for name in ("asks_for_sizes", "draws", "lends_keys", "attentions", "states", "effects")
+        },
     }
 
 

@@ -89,7 +89,7 @@ class Recorder(TorchFunctionMode):
         self.conditions: list[tuple[Callable[[Scope], Any], Any]] = []
         self.effects: list[Side] = []
         self.finders: dict[int, Callable[[Arguments], int]] = {}
-        self.asks_for_sizes = self.draws = self.has_lengths = self.attends_along_batch = False
+        self.asks_for_sizes = self.draws = self.lends_keys = self.has_lengths = self.attends_along_batch = False
         held = SimpleNamespace(weights=self.weights, parts=self.parts)
         self.scope = Scope(Sizes(arguments, self.finders), arguments.leaves, held)
         self._examples = [Scope(sizes, None, held) for sizes in EXAMPLES]

@@ -13,7 +13,7 @@ from heedful._models.weights.copies import copy_of
 from heedful._models.weights.edits import Edits
 from heedful._models.weights.matrices import Packed
 from heedful._models.weights.tensors import PackedWeight
-from heedful._ops.transformer.cpu.blocks import Attending
+from heedful._ops.transformer.cpu.attending import Attending
 from heedful._ops.transformer.cpu.stack import LayerCall, layer_call
 
 

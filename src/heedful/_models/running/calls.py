@@ -1,7 +1,7 @@
 """One call of a recorded layer, bound for the kernels. A stack's layers mostly share their arguments, and this work."""
 
 import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,31 +15,14 @@ from heedful._models.recording.record import Recording
 from heedful._models.recording.recorder import SideRows, Sizes
 from heedful._models.recording.sides import Misfit, Scope, Side
 from heedful._models.recording.symbols import FLOATS
-from heedful._models.running.masks import Seen, seen_under
+from heedful._models.running.masks import Seen, seen_in_batch, seen_under
 from heedful._models.running.packing import Packing
 from heedful._models.running.padding import keeps_padding, kept_positions
-from heedful._ops.transformer.cpu.blocks import Attending
+from heedful._models.running.prefixes import Prefixes, find_prefixes
+from heedful._models.running.slots import Filled, Need, Slot
+from heedful._ops.transformer.cpu.attending import Attending
 from heedful._ops.transformer.cpu.stack import LayerCall
 from heedful._ops.transformer.spec import GIVEN_KEYS
-
-
-class Slot(NamedTuple):
-    """Keys and values, or a state, for one launch."""
-
-    words: tuple[int, ...]  # their addresses and strides
-    memory: Any  # keeps those addresses alive
-    # The first and the end of those that are filled, their dtype, and whether it is a static cache's
-    rows: tuple[int, int, str, bool] = 0, 0, "", False
-    advance: Callable[[int], Any] | None = None  # to be told how many tokens the launch has added
-    owner: int = 0  # the id of the cache's layer
-
-
-AWAITED: dict[int, Callable[[], None]] = {}  # by a slot's owner, the launch that is yet to fill it
-
-
-def settle(owner: Any) -> None:
-    if launch := AWAITED.get(id(owner)):
-        launch()
 
 
 class Bound(NamedTuple):
@@ -51,6 +34,8 @@ class Bound(NamedTuple):
     rows: list[Any]  # each slot's
     in_python: list[Any]  # for each attention: None, or the function that takes its kernel's place
     is_encoder: bool
+    needs: list[Need]  # each attention's
+    prefixes: Prefixes | None
 
 
 def broadcasting(tensor: Tensor | None) -> list[int]:
@@ -119,7 +104,12 @@ class Call:
         if (found := self._known.get(key)) is None:
             terms = [self.value(recording, term) for term in attended.sight.terms]
             sinks = self.value(recording, attended.sight.sinks) if attended.sight.sinks else None
-            seen = seen_under(attended.sight, terms, self.arguments.length, sinks)
+            is_in_batch = attended.cache is not None and attended.cache.is_paged
+            seen = (
+                seen_in_batch(terms, sinks)
+                if is_in_batch
+                else seen_under(attended.sight, terms, self.arguments.length, sinks)
+            )
             packing = self._packing(seen, module) if decides else self._all_tokens
             if seen.is_blind and not (self.takes_cache and packing.skips_all_padding):
                 seen, packing = seen.averaging(), self._all_tokens
@@ -162,56 +152,103 @@ class Call:
             raise Misfit("the keys that it was given do not fit its queries")
         self._readable(keys, values)
         return Slot(
-            (*TENSORS.place_of(keys), *TENSORS.place_of(values)), None, (0, rows, arrays.DTYPE_NAMES[dtype], False)
+            (*TENSORS.place_of(keys), *TENSORS.place_of(values)), None, Filled(0, rows, arrays.DTYPE_NAMES[dtype])
         )
 
     def _told(self, attended: Attended, seen: Seen, packing: Packing, slot: Slot | None) -> tuple[Attending, list[int]]:
-        batch, length, words = self.arguments.batch, self.arguments.length, list[int]()
-        keys, key_mask, (start, filled, dtype, is_static) = length, seen.key_mask, (slot or Slot((), None)).rows
+        (batch, length), spec, words = (self.arguments.batch, self.arguments.length), attended.spec, list[int]()
+        keys, key_mask, paged, (start, filled, dtype, is_static, paging) = (
+            length,
+            seen.key_mask,
+            None,
+            slot.rows if slot else Filled(),
+        )
         if slot is not None:
-            end = filled + length * (attended.spec.keys != GIVEN_KEYS)
-            self.held.append(rows := array.array("q", (start, end, filled)))
-            keys, words = end - start, [rows.buffer_info()[0], 1]
+            keys = filled - start + length * (spec.keys != GIVEN_KEYS)
         elif packing.kept is not None:
             key_mask = packing.places.key_mask
-        seen.check(batch, attended.spec.heads, length, keys, is_static)
+        seen.check(batch, spec.heads, length, keys, is_static)
+        if paging is not None:  # it knows the padding
+            (paged, words), keys, key_mask = paging.told(spec.heads // spec.kv_heads), paging.keys, None
+            self.held.append(paging)
+        elif slot is not None:
+            self.held.append(rows := array.array("q", (filled, start, start + keys)))
+            words = [rows.buffer_info()[0], 0, 0, 0, rows.buffer_info()[0] + 8, 1]
         self._readable(*(tensors := (key_mask, seen.mask, seen.bias, seen.sinks)))
         bias = None if seen.bias is None else arrays.dtype_name(seen.bias)
         told = Attending(seen.window, key_mask is not None, seen.mask is not None, bias, seen.sinks is not None)
-        told = told if slot is None else told._replace(keys=1 << keys.bit_length(), keys_dtype=dtype)
-        return told, words + [word for x in tensors for word in broadcasting(x)]
+        told = told if slot is None else told._replace(keys=1 << keys.bit_length(), keys_dtype=dtype, paged=paged)
+        return told._replace(may_use_int8=attended.in_int8), words + [word for x in tensors for word in broadcasting(x)]
+
+    def _padding_if_shared(self, recording: Recording, module: nn.Module) -> tuple[list[int], bool] | None:
+        """Each sample's, and whether it is skipped; if the layer could share prefixes."""
+        attended = recording.deciding
+        if attended is None or attended.cache is None or len(recording.attentions) > 1 or recording.lends_keys:
+            return None
+        seen, packing = self.seen(recording, attended, module)
+        pads = None if seen.earlier_keys else seen.left_padding(self.arguments.batch, self.arguments.length)
+        return (pads, packing.kept is not None) if pads and attended.cache.may_share(self.arguments) else None
+
+    def _may_share(self, recording: Recording, module: nn.Module, prefixes: Prefixes) -> bool:
+        found = self._padding_if_shared(recording, module)
+        if found is None or found[0] != (prefixes.skipped if found[1] else prefixes.hidden):
+            return False
+        sides = (as_rows(self.value(recording, rows.side), rows.dims) for rows in recording.rows.values())
+        return recording.attentions[0].in_int8 == prefixes.is_coded and all(map(prefixes.hold_for, sides))
+
+    def prefixes_in(self, x: Tensor, recording: Recording, module: nn.Module) -> Prefixes | None:
+        """For a layer that starts a stack."""
+        if self.arguments.batch == 1 or self.arguments.length == 1 or self.arguments.is_length_first or x.ndim != 3:
+            return None
+        found = self._padding_if_shared(recording, module)
+        return found and find_prefixes(x, *found, recording.attentions[0].in_int8)
+
+    def _slot(self, recording: Recording, attended: Attended, need: Need) -> Slot | None:
+        if attended.cache:
+            return attended.cache.reserve(self.arguments, need)
+        return self._given(recording, attended) if attended.given else None
 
     def slots_like(self, like: Bound, recording: Recording) -> list[Slot] | None:
         """For a layer of the same kind as an earlier one; None if its cache has other rows."""
-        slots = [slot for each in recording.attentions if (slot := self._slot(recording, each, like.packing))]
+        if like.prefixes and not recording.attentions[0].cache.may_share(self.arguments):  # type: ignore[union-attr]
+            return None
+        found = [self._slot(recording, *each) for each in zip(recording.attentions, like.needs, strict=True)]
+        slots = [slot for slot in found if slot]
         return slots if [slot.rows for slot in slots] == like.rows else None
 
-    def bound(self, recording: Recording, module: nn.Module) -> tuple[Bound, list[Slot]]:
-        """It raises Misfit, and then leaves what every cache holds as it was."""
+    def bound(self, recording: Recording, module: nn.Module, prefixes: Prefixes | None) -> tuple[Bound, list[Slot]]:
+        """With the prefixes, if it shares them. It raises Misfit, and then leaves what each cache holds as it was."""
         like = self.precedents.get(recording.kind)
-        if like is not None and (slots := self.slots_like(like, recording)) is not None:
+        if like is not None and like.prefixes is prefixes and (slots := self.slots_like(like, recording)) is not None:
             return like, slots
-        bound, slots = self._bound_afresh(recording, module)
+        shares = prefixes is not None and self._may_share(recording, module, prefixes)
+        bound, slots = self._bound_afresh(recording, module, prefixes if shares else None)
         if recording.kind is not None:
             self.precedents[recording.kind] = bound
         return bound, slots
 
-    def _slot(self, recording: Recording, attended: Attended, packing: Packing) -> Slot | None:
-        if attended.reserve:
-            return attended.reserve(self.arguments, packing.kept is not None)
-        return self._given(recording, attended) if attended.given else None
-
-    def _bound_afresh(self, recording: Recording, module: nn.Module) -> tuple[Bound, list[Slot]]:
+    def _bound_afresh(
+        self, recording: Recording, module: nn.Module, prefixes: Prefixes | None
+    ) -> tuple[Bound, list[Slot]]:
         packing = self.seen(recording, recording.deciding, module)[1] if recording.deciding else self._all_tokens
+        packing = prefixes.packing if prefixes else packing
         words = [[word for rows in recording.rows.values() for word in self._rows(recording, rows)]]
-        slots, attending = [reserve(self.arguments) for _, _, reserve in recording.states.values()], []
+        slots, attending, needs = [reserve(self.arguments) for _, _, reserve in recording.states.values()], [], []
         words += [[] for _ in slots]
         for attended in recording.attentions:
             seen = self.seen(recording, attended, module)[0]
-            if slot := self._slot(recording, attended, packing):
+            needs.append(Need(seen, packing.kept is not None, attended.in_int8 and not recording.lends_keys, prefixes))
+            if slot := self._slot(recording, attended, needs[-1]):
                 slots.append(slot)
                 words.append([])
-            key = id(seen), attended.spec.heads, attended.spec.keys, slot and slot.rows
+            key = (
+                id(seen),
+                attended.spec.heads,
+                attended.spec.kv_heads,
+                attended.spec.keys,
+                attended.in_int8,
+                slot and slot.rows,
+            )
             if (told := self._known.get(key)) is None:
                 told = self._known[key] = *self._told(attended, seen, packing, slot), seen
             attending.append(told[0])
@@ -220,4 +257,5 @@ class Call:
         for effect in recording.effects:
             self.value(recording, effect)
         layer, is_encoder = recording.binding.call_for(tuple(attending)), attending and attending[0].window[1] != 0
-        return Bound(packing, layer, words, [x.rows for x in slots], in_python, bool(is_encoder and not slots)), slots
+        rows = [slot.rows for slot in slots]
+        return Bound(packing, layer, words, rows, in_python, bool(is_encoder and not slots), needs, prefixes), slots

@@ -40,6 +40,15 @@ class Seen(NamedTuple):
             return Seen(mask=self.mask, bias=torch.where(dense, 0.0 if self.bias is None else self.bias, lowest))
         return Seen(mask=self.mask, bias=self.bias).with_bias(dense)
 
+    def left_padding(self, batch: int, length: int) -> list[int] | None:
+        """Of each sample, if the rule is causal and hides nothing else, but for a window."""
+        if (self.window[1] != 0 and length > 1) or self.mask is not None or self.bias is not None or self.is_blind:
+            return None
+        if self.key_mask is None:
+            return [0] * batch
+        real = self.key_mask[:, 0, 0].expand(batch, -1).numpy()
+        return (real.shape[1] - real.sum(1)).tolist() if (real[:, 1:] >= real[:, :-1]).all() else None
+
     def check(self, batch: int, heads: int, length: int, keys: int, is_static: bool) -> None:
         """A static cache has spare keys, which only a rule is known to hide."""
         if self.earlier_keys not in (None, keys - length):
@@ -97,6 +106,14 @@ def _of_heads(sinks: Tensor) -> Tensor:
     if sinks.dtype not in FLOATS or any(sinks.shape[dim] > 1 and sinks.stride(dim) for dim in (0, 2)):
         raise Misfit("its sinks are not one number for each head")
     return sinks[:1, :, :1].float()
+
+
+def seen_in_batch(terms: list[Any], sinks: Tensor | None) -> Seen:
+    """In continuous batching, where the cache knows which keys are whose."""
+    window = len(terms) == 1 and getattr(type(terms[0]), "stands_for_tensor", False) and terms[0].batch_window()
+    if not window:
+        raise Misfit("its mask is not the one that continuous batching has made")
+    return Seen(window, rule=terms[0], sinks=None if sinks is None else _of_heads(sinks))
 
 
 def seen_under(sight: Sight, terms: list[Any], length: int, sinks: Tensor | None) -> Seen:

@@ -60,6 +60,13 @@ class Packing:
         if not kept.all():
             self.kept, self.tokens = kept, int(kept.sum())
 
+    @classmethod
+    def of(cls, kept: Tensor) -> "Packing":
+        """Just these tokens."""
+        packing = cls(kept.shape[0], kept.shape[1], None, True)
+        packing.key_mask, packing.kept, packing.tokens = kept, kept, int(kept.sum())
+        return packing
+
     @property
     def skips_all_padding(self) -> bool:
         """But for position 0, which is always computed."""

@@ -15,7 +15,8 @@ from heedful._frameworks.torch import private
 from heedful._models.patches import has_hooks, may_run_fused
 from heedful._models.recording.lengths import is_recording
 from heedful._models.recording.sides import leaves
-from heedful._models.running.calls import AWAITED, Call, Slot
+from heedful._models.running.calls import Call
+from heedful._models.running.slots import AWAITED, Slot
 from heedful._models.running.stack import Stack
 
 _FACTS = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_nested")]

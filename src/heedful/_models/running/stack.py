@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,11 +19,12 @@ from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._models.recording.record import Output, Recording
 from heedful._models.recording.sides import Misfit
-from heedful._models.running.calls import AWAITED, Bound, Call, Slot, as_rows, broadcasting
+from heedful._models.running.calls import Bound, Call, as_rows, broadcasting
 from heedful._models.running.packing import all_places
+from heedful._models.running.slots import AWAITED, Slot
 from heedful._models.weights import products
 from heedful._ops.transformer.cpu.blocks import arrays_of
-from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, rounded_up
+from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, rounded_up, rows_per_sample
 from heedful._ops.transformer.cpu.stack import Batch, stack_image
 from heedful._ops.transformer.spec import ATTENTION, BLOCKS
 
@@ -53,14 +55,14 @@ _ONLY_THE_LISTS = _references([object()], 0)
 
 
 def _is_attention(kernel: Kernel) -> bool:
-    return kernel.name.startswith("attention")
+    return kernel.name.startswith(("attention", "code_rows", "find_groups"))
 
 
 class Stack:
     def __init__(self, call: Call, x: Tensor, recording: Recording, bound: Bound) -> None:
         arguments = call.arguments
         self.packing, self.product, self._dtype = bound.packing, recording.product, arrays.dtype_name(x)
-        self._is_encoder, self._has_cache = bound.is_encoder, bool(bound.rows)
+        self._is_encoder, self._has_cache, self.prefixes = bound.is_encoder, bool(bound.rows), bound.prefixes
         is_float = self.product != "int8"
         if is_float and not prefers_kernels(recording.dtype, self.packing.tokens, arguments.length, self._is_encoder):
             raise Misfit("PyTorch multiplies so many tokens faster on this processor")
@@ -91,6 +93,7 @@ class Stack:
         is_whole = self._has_cache and self.packing.kept is None and bound.packing.kept is None  # masks are then apart
         return (
             is_alike
+            and bound.prefixes is self.prefixes
             and self.packing.tokens == bound.packing.tokens
             and (is_whole or self.packing.is_like(bound.packing))
         )
@@ -157,12 +160,12 @@ class Stack:
     def _stage_by_stage(self, image: Image) -> Iterator[Launch]:
         """For PyTorch's profiler, which sees only what Python tells it."""
         (batch, length), specs = (self.packing.batch, self.packing.length), (spec for spec, _, _ in self._attentions())
-        keys = length + max((slot.rows[1] - slot.rows[0] for slot in self._slots[:1]), default=0)
-        for index, kernel in enumerate(image.stage_kernels, 2):
-            spec = next(specs) if _is_attention(kernel) else None
+        keys, end = length + max((slot.rows.end - slot.rows.start for slot in self._slots[:1]), default=0), 1
+        for is_attention, kernels in itertools.groupby(image.stage_kernels, _is_attention):
+            spec, end = next(specs) if is_attention else None, end + len(list(kernels))
             facts = spec and [(batch, spec.heads, length, spec.dim), keys, self._dtype, None]
             with arrays.labelled("attention", functools.partial(list, facts)) if spec else arrays.labelled("linear"):
-                yield Launch(index)
+                yield Launch(end)
 
     def launch(self) -> None:
         packing, scratch = self.packing, dict[str, Tensor]()
@@ -171,7 +174,7 @@ class Stack:
             bounds = all_places(packing.batch, packing.length).bounds
         is_few = not self._is_encoder and packing.batch * packing.length <= FEW_TOKENS
         rounded = int if is_few else rounded_up
-        batch = Batch(self._dtype, packing.batch, rounded(packing.length))
+        batch = Batch(self._dtype, packing.batch, rows_per_sample(packing.batch, packing.length, self._is_encoder))
         image = stack_image(
             tuple([bound.layer for bound in self._bounds]),
             batch,
@@ -185,6 +188,9 @@ class Stack:
             TENSORS.run_frame(
                 image, [packing.tokens, *TENSORS.place_of(tokens), *TENSORS.place_of(bounds), *self._frame], scratch
             )
+        for out, (output, _) in zip(self.outputs, self._places, strict=True) if self.prefixes else ():
+            with private.without_subclasses(), torch.inference_mode():  # as the thread that made it may be
+                self.prefixes.fill(as_rows(out, output.dims))  # type: ignore[union-attr]
         for slot in self._slots:
             AWAITED.pop(slot.owner, None)
             if slot.advance:

@@ -173,13 +173,17 @@ def _like_an_earlier_layer(pending: Pending, unit: Unit, module: nn.Module, args
 
 
 def _on_kernels(call: Call, recording: Recording, module: nn.Module, x: Tensor, storages: Any, may_wait: bool) -> Any:
-    (bound, slots), pending = call.bound(recording, module), LOOP.pending
-    results = recording.results
+    pending, results = LOOP.pending, recording.results
+    is_continued = pending is not None and pending.stack and pending.stack.is_continued_by(x)
+    if not is_continued:
+        launch_pending()
+        if type(x) is Uncomputed:
+            compute(x)
+    prefixes = pending.stack.prefixes if pending and is_continued else call.prefixes_in(x, recording, module)
+    bound, slots = call.bound(recording, module, prefixes)
     if type(results) is not Output:
         results = mapped(lambda x: call.value(recording, x) if type(x) is Side else x, results)
-    if pending is None or not (
-        pending.stack and pending.stack.is_continued_by(x) and pending.stack.takes(call, recording, bound)
-    ):
+    if pending is None or not (is_continued and pending.stack and pending.stack.takes(call, recording, bound)):
         launch_pending()
         if type(x) is Uncomputed:
             compute(x)

@@ -136,7 +136,7 @@ class HeedfulQuantizer(HfQuantizer):  # type: ignore[misc]
             buffer.data = buffer.detach().clone()
         setattr(model, CONVERSIONS, _only_renamings(getattr(model, CONVERSIONS, None)))
         self._wanted = {}
-        survey.accelerate(model, None, self.quantization_config.padding)
+        survey.accelerate(model, None, self.quantization_config.attention, self.quantization_config.padding)
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

@@ -7,14 +7,20 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache
 
-from heedful._frameworks.transformers import is_continuous_batch, is_key_sharing_dict
+from heedful._frameworks.transformers import (
+    BATCH_KEYWORDS,
+    is_continuous_batch,
+    is_key_sharing_dict,
+    is_wrapped_cache_class,
+)
 from heedful._models.recording import attention, sides
 from heedful._models.recording.arguments import Arguments, Untouchable
 from heedful._models.recording.lengths import BATCH, ENCODED, KEYS, PAST, THREAD, TOKENS, Unrecordable, length_for
 from heedful._models.recording.sides import Scope, Side
 from heedful._models.recording.symbols import Symbol, symbol
 from heedful._models.recording.watch import followed
-from heedful._models.transformers import caches, states
+from heedful._models.running.slots import Need
+from heedful._models.transformers import batches, caches, states
 from heedful._ops import stand_in
 from heedful.hf._attend import is_causal_without_mask
 from heedful.hf._implementation import code_of, stood_in_for
@@ -83,6 +89,32 @@ class _EncodersKeys(_StandIn):
         return keys, values
 
 
+def _sizes_to_cache(keys: Symbol, values: Symbol) -> tuple[int, int, int, torch.dtype]:
+    if keys.dtype not in (values.dtype, torch.float32) or KEYS in THREAD.recorder.finders:
+        raise Unrecordable("updates its cache twice, or with values that do not fit the keys' dtype")
+    return keys.shape[1], keys.shape[3], values.shape[3], keys.dtype
+
+
+class _PagedCache(_StandIn):
+    def update(self, key_states: Symbol, value_states: Symbol, layer_idx: int, kwargs: dict[str, Any]) -> Any:
+        find, recorder = self.find, THREAD.recorder
+        with recorder.paused():
+            sizes, given = (
+                _sizes_to_cache(key_states, value_states),
+                {x: kwargs[x] for x in BATCH_KEYWORDS if kwargs.get(x) is not None},
+            )
+            if not all(type(x) is Untouchable for x in given.values()):
+                raise Unrecordable("changes what describes its batch")
+            places = {name: x._stands_for[1] for name, x in given.items()}
+
+            def reserve(arguments: Arguments, need: Need) -> Any:
+                keywords = {name: arguments.leaves[place] for name, place in places.items()}
+                return batches.reserve(find(arguments.leaves), layer_idx, sizes, keywords, arguments.length, need)
+
+            recorder.finders[KEYS] = lambda arguments: arguments.sizes[KEYS]
+            return tuple(attention.cached(key_states, value_states, attention.CacheAccess(reserve, is_paged=True)))
+
+
 class _Cache(_StandIn, states.RecordedStates):
     self_attention_cache = property(lambda self: self.inner(_Cache, lambda cache: cache.self_attention_cache))
     cross_attention_cache = property(lambda self: self.inner(_EncodersKeys, lambda cache: cache.cross_attention_cache))
@@ -98,14 +130,13 @@ class _Cache(_StandIn, states.RecordedStates):
     def update(self, key_states: Symbol, value_states: Symbol, layer_idx: int, *others: Any, **options: Any) -> Any:
         find, recorder = self.find, THREAD.recorder
         with recorder.paused():
-            if key_states.dtype not in (value_states.dtype, torch.float32) or KEYS in recorder.finders:
-                raise Unrecordable("updates its cache twice, or with values that do not fit the keys' dtype")
-            sizes = key_states.shape[1], key_states.shape[3], value_states.shape[3], key_states.dtype
+            sizes = _sizes_to_cache(key_states, value_states)
 
-            def reserve(arguments: Arguments, zeroed: bool) -> Any:
-                return caches.reserve(find(arguments.leaves), layer_idx, (arguments.batch, *sizes), arguments, zeroed)
+            def reserve(arguments: Arguments, need: Need) -> Any:
+                return caches.reserve(find(arguments.leaves), layer_idx, (arguments.batch, *sizes), arguments, need)
 
-            held = attention.cached(key_states, value_states, reserve)
+            access = attention.CacheAccess(reserve, lambda given: caches.may_share(find(given.leaves), layer_idx))
+            held = attention.cached(key_states, value_states, access)
         recorder.finders[KEYS] = lambda given: find(given.leaves).get_mask_sizes(given.length, layer_idx)[0]
         seen = Side(lambda scope: caches.seen_rows(find(scope.arguments), layer_idx, scope.sizes[TOKENS]))
         for part, x in enumerate(held):
@@ -124,6 +155,7 @@ class _SharedKeys(_StandIn):
     def __setitem__(self, key: str, pair: Any) -> None:  # type: ignore[override]
         if not all(x.in_cache for x in pair):
             raise Unrecordable("leaves its keys for a later layer, but has no cache")
+        THREAD.recorder.lends_keys = True
         self.later(lambda shared, *found: shared.__setitem__(key, found), *(x.in_cache for x in pair))
 
 
@@ -132,6 +164,8 @@ def maker_for(kind: type) -> tuple[Callable[[type, int], Any], bool]:
     """Of a stand-in for an argument of this type; and whether that is a cache."""
     if issubclass(kind, Cache):
         return _Cache, True
+    if is_wrapped_cache_class(kind):
+        return _PagedCache, True
     return _SharedKeys if is_key_sharing_dict(kind) else Untouchable, False
 
 
@@ -145,11 +179,13 @@ def _in_python(attend: Side, bias: Symbol | None, mask: Symbol | None, scale: fl
     return Side(bound)
 
 
-def attend(
-    module: Any, inputs: tuple[Symbol, Symbol, Symbol], mask: Any, dropout: Any, scaling: Any, keywords: Any
-) -> Any:
+def attend(module: Any, inputs: Any, mask: Any, dropout: Any, scaling: Any, keywords: Any) -> Any:
     """In place of heedful's function for Transformers' attention interface."""
     own, recorder, bias = stood_in_for(getattr(module, "config", None)), THREAD.recorder, keywords.get("position_bias")
+    if type(keywords.get("cache")) is _PagedCache and not recorder.updates:  # the layer has left this to its attention
+        inputs = inputs[0], *keywords.pop("cache").update(*inputs[1:], module.layer_idx, keywords)
+    if any(update.cache.is_paged for update in recorder.updates):
+        keywords = {name: value for name, value in keywords.items() if name not in BATCH_KEYWORDS}
     if is_continuous_batch(keywords) or any(keywords.get(name) is not None for name in PACKING_KEYWORDS):
         raise Unrecordable("was given packed sequences, or a paged cache")
     is_linearized = "heedful_attend" in keywords
@@ -161,7 +197,7 @@ def attend(
         if is_linearized:
             scale = inputs[0].shape[-1] ** -0.5 if scaling is None else scaling
             in_python = _in_python(keywords["heedful_attend"], bias, mask, scale)
-            out = attention.attend(*inputs, scale, None, attention.Sight(), in_python=in_python)
+            out = attention.attend(inputs[0], inputs[1], inputs[2], scale, None, attention.Sight(), in_python=in_python)
             return recorder.call(torch.transpose, (out, 1, 2)), None
         if wants_weights(module, keywords) or (own is None and code_of(module).always_returns_weights):
             raise Unrecordable("was asked for its attention weights")
@@ -180,5 +216,5 @@ def attend(
         sight = (
             sight if sinks is None else sight._replace(sinks=recorder.call(torch.reshape, (sinks, (1, -1, 1, 1))).side)
         )
-        out = attention.attend(*inputs, scaling, keywords.get("softcap"), sight, takes_packing=sinks is None)
+        out = attention.attend(inputs[0], inputs[1], inputs[2], scaling, keywords.get("softcap"), sight, takes_packing=sinks is None)
         return recorder.call(torch.transpose, (out, 1, 2)), None

@@ -18,7 +18,7 @@ from heedful._models.recording.operators import POINTWISE
 from heedful._models.recording.rows import new_row
 from heedful._models.recording.sides import Misfit
 from heedful._models.recording.symbols import Symbol, is_readable, of_row
-from heedful._models.running.calls import Slot, settle
+from heedful._models.running.slots import Slot, settle
 from heedful._models.transformers import caches
 from heedful._models.transformers.stock import are_stock
 from heedful._ops.transformer.spec import CONVOLUTION, DELTA_RULE, Convolution, DeltaRule

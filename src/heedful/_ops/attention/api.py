@@ -11,9 +11,10 @@ from heedful._core.qkv import lse_if
 from heedful._frameworks import Framework, framework_of
 from heedful._frameworks.entry import bound
 from heedful._ops.attention import reference
+from heedful._ops.attention.cpu.int8.plan import why_no_gain
 from heedful._ops.attention.operation import EXACT, INT8, with_seeds
 from heedful._ops.attention.options import dense_call, fresh_seeds, packed_call, seeds_for
-from heedful._ops.attention.precision import check_precision, why_no_gain, without_gradients
+from heedful._ops.attention.precision import check_precision, without_gradients
 from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.attention.triton.shortcut import decode_on_gpu
 from heedful._ops.dispatch import Explanation, always_runs_on_cpu, choose, compute, explain_call

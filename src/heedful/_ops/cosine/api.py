@@ -3,10 +3,9 @@
 from typing import Any
 
 from heedful._core.arrays import Array
-from heedful._core.checks import LAYOUTS, check_flag
-from heedful._core.operands import KERNEL_FLOATS
+from heedful._core.checks import check_flag
 from heedful._frameworks import Framework, framework_of
-from heedful._frameworks.entry import bound
+from heedful._frameworks.entry import binds, bound
 from heedful._ops.attention.api import attention, check_option_names, run_attention
 from heedful._ops.attention.options import dense_call
 from heedful._ops.cosine.operation import UNIT_ROWS
@@ -24,9 +23,8 @@ def _unit_rows(framework: Framework, rows: Array, heads_last: bool, backend: Any
     return out.swapaxes(-2, -3) if heads_last else out
 
 
-def _call_to_bind(framework: Framework, rows: Array, layout: Any) -> UnitRowsCall | None:
-    if layout not in LAYOUTS or rows.ndim < 3 or framework.dtype_name(rows) not in KERNEL_FLOATS:
-        return None
+def _call_to_bind(framework: Framework, rows: Array, layout: Any) -> UnitRowsCall:
+    """Attention has checked both."""
     return UnitRowsCall(rows.swapaxes(-2, -3) if layout == "blhd" else rows, layout == "blhd")
 
 
@@ -41,7 +39,7 @@ def cosine_attention(q: Array, k: Array, v: Array, *, scale: float | Array = 10.
     `scale` is the inverse temperature: a number, or a differentiable array of shape (H,).
     """
     check_option_names("cosine_attention", attention_options)
-    if attention_options.get("backend") is None:
+    if binds(attention, (q, k, v), {"scale": scale, **attention_options}):
         unit_q, unit_k = (_bound_unit_rows(x, layout=attention_options.get("layout", "bhld")) for x in (q, k))
         if unit_q is not None and unit_k is not None:
             return attention(unit_q, unit_k, v, scale=scale, **attention_options)

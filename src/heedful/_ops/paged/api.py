@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from heedful._core.arrays import Array, Arrays
+from heedful._core.arrays import Array, Arrays, indices
 from heedful._core.qkv import lse_if
 from heedful._cpu.runtime.plans import length_class
 from heedful._frameworks import Framework, framework_of
 from heedful._frameworks.entry import bound
 from heedful._ops.attention import Window
 from heedful._ops.dispatch import always_runs_on_cpu, compute
+from heedful._ops.paged.cpu.plan import shares_pages
 from heedful._ops.paged.operation import PAGED
 from heedful._ops.paged.options import check_values, paged_call
 from heedful._ops.paged.spec import INDEX_DTYPES, PagedCall
@@ -30,7 +31,8 @@ def _values_key(arrays: Arrays, given: Mapping[str, Array]) -> int | None:
     shape, table, lengths = pages.shape, arrays.to_numpy(table), arrays.to_numpy(lengths)
     if len(shape) != 4 or shape[1] == 0 or table.ndim != 2 or lengths.shape != table.shape[:1]:
         return None
-    return length_class(check_values(table, lengths, shape[0], shape[1]))
+    longest = check_values(table, lengths, shape[0], shape[1])
+    return None if shares_pages(table, lengths, shape[1]) else length_class(longest)
 
 
 @bound(
@@ -43,6 +45,20 @@ def _values_key(arrays: Arrays, given: Mapping[str, Array]) -> int | None:
 def _attend(q: Array, *, return_lse: Any, backend: Any, **options: Any) -> Any:
     framework = framework_of(q)
     call = paged_call(framework, q, **options)
+    is_step = (
+        call.q_bounds is None
+        and q.shape[1] == 1
+        and all(map(framework.has_values, (call.page_table, call.key_lengths)))
+    )
+    if is_step and shares_pages(
+        framework.to_numpy(call.page_table)[:, 0, 0],
+        framework.to_numpy(call.key_lengths).ravel(),
+        call.k_pages.shape[1],
+    ):
+        # Packed, the queries of several samples can make one tile.
+        options["cu_seqlens_q"] = indices(framework, len(q) + 1, q)
+        found = _attend(q[:, 0], return_lse=return_lse, backend=backend, **options)
+        return (found[0][:, None], found[1].T[..., None]) if return_lse else found[:, None]
     out, lse = compute(framework, PAGED, call, lse_if(return_lse), backend)
     if call.q_bounds is None:
         return (out, lse[..., 0]) if return_lse else out
@@ -76,7 +92,7 @@ def paged_attention(
         q: (B, Lq, H, D), or (total, H, D) with `cu_seqlens_q`.
         k_pages: (pages, page_size, Hkv, D), with any page size and any strides.
         v_pages: (pages, page_size, Hkv, Dv).
-        page_table: integers, (B, most pages). Samples may share pages.
+        page_table: integers, (B, most pages). Samples may share pages; in decoding, neighbours then read those once.
         key_lengths: integers, (B,). A sample with no keys gives zeros.
         cu_seqlens_q: integers, (B + 1,). Sample b has the rows cu_seqlens_q[b] to cu_seqlens_q[b + 1] of q.
         alibi: slopes, (H,) or (B, H).

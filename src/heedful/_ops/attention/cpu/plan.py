@@ -44,10 +44,11 @@ SUMMARY = Kernel("heedful._ops.attention.cpu.summary", "summarize_mask")
 
 _LEAST_SPLIT_KEYS = LENGTH_STEP
 ITEMS_PER_THREAD = 4  # enough that the threads finish close together
+_ITEM_BYTES = 32 << 10
 _WINDOW_TILES = 4  # in a chunk whose tiles see different keys
 _MASK_FLOPS = 20  # about what could be done while a mask function decides one pair
 _TABLE_COPY_BYTES = 32 << 20  # for all the copies of a captured table's gradient, unless it is so large itself
-_UNBOUNDED = 2 * FARTHEST
+UNBOUNDED = 2 * FARTHEST
 _SINGLE_TAKES = Takes(
     SIGNATURE, "bias key_mask offsets seeds q_offset left right scale dropout first_query first_key heads_last"
 )
@@ -130,8 +131,8 @@ def job_for(kind: type[AnyJob], call: AttentionCall, **schedule: Any) -> AnyJob:
         value_dim=value_dim,
         align_ends=call.q_offset is None,
         q_offset=call.q_offset or 0,
-        left=_UNBOUNDED if call.left is None else call.left,
-        right=_UNBOUNDED if call.right is None else call.right,
+        left=UNBOUNDED if call.left is None else call.left,
+        right=UNBOUNDED if call.right is None else call.right,
         scale=call.scalar_scale,
         softcap=call.softcap or 0.0,
         drop_below=dropout.threshold(call.dropout),
@@ -159,6 +160,12 @@ def count_splits(work: Work, items: int, threads: int) -> int:
     if threads == 1 or items == 0:
         return 1
     return max(min(work.keys // _LEAST_SPLIT_KEYS, ceil_div(ITEMS_PER_THREAD**2 * threads, items)), 1)
+
+
+def most_heads(call: AttentionCall, rows: int, limit: int = FARTHEST) -> int:
+    """For one item of the decoding kernel: so many that their queries and sums stay in the first-level cache."""
+    kv_heads, fitting = call.k.shape[-3], _ITEM_BYTES // (4 * max(rows, 1) * (call.k.shape[-1] + call.v.shape[-1]))
+    return next(heads for heads in range(max(min(fitting, kv_heads, limit), 1), 0, -1) if kv_heads % heads == 0)
 
 
 def forward_results(call: AttentionCall, wanted: Wanted, work: Work, chunks: int, splits: int) -> dict[str, Result]:
@@ -206,14 +213,14 @@ def _raise_faults(call: AttentionCall, faults: Array) -> None:
             raise ERRORS[error](message.format(*divmod(pair - 1, 2**32)))
 
 
-def tiled_stage(call: AttentionCall, threads: int, **operands: str) -> Stage:
+def tiled_stage(call: AttentionCall, threads: int) -> Stage:
     """The forward pass for a program of someone else's. A sample's bits depend on neither the batch nor the threads."""
     work, row_floats = measure(call, None), call.q.shape[-1] + call.v.shape[-1]
     least_chunks = ceil_div(ITEMS_PER_THREAD * threads, work.problems) if threads > 1 else 1
     chunk_tiles, chunks = _cut_rows(work.rows, row_floats, work.row_flops, least_chunks)
     if call.left is not None:  # a chunk's first row then decides where its blocks of keys start
         chunk_tiles, chunks = _WINDOW_TILES, ceil_div(work.rows, _WINDOW_TILES * PANEL)
-    job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks, **operands)
+    job = job_for(ForwardJob, call, chunk_tiles=chunk_tiles, chunks=chunks)
     item_flops = padded(min(work.rows, chunk_tiles * PANEL)) * work.row_flops
     return Stage(FORWARD[product_for(call.q.dtype)], job, work.problems * chunks, item_flops)
 

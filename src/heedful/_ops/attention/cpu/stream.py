@@ -142,7 +142,6 @@ def _upcoming(streamed: Streamed, row_bytes: int, heads: int, slot: int, head: i
 
 @inline
 def _list_seen(job: AttentionJob, work: Workspace, operand: Operand, count: int, heads: int) -> Streamed:
-    """Past the last slot, `addresses` repeats it."""
     addresses, seen, keys = work.block.row_addresses, work.seen.count, work.block.slot_keys + work.seen.first
     ahead, distance = (
         addresses + PAIRS_STRIDE,
@@ -163,8 +162,6 @@ def _list_seen(job: AttentionJob, work: Workspace, operand: Operand, count: int,
             addresses[slot] = first + keys[slot] * stride
         for slot in range(seen + 3):
             ahead[slot] = addresses[0] + (distance + slot) * stride
-    for slot in range(seen, seen + 3):
-        addresses[slot] = addresses[seen - 1]
     return Streamed(addresses, ahead, count, head_step(operand) if job.page_table.given else operand.head_stride)
 
 
@@ -176,7 +173,7 @@ def _list_copies(job: AttentionJob, work: Workspace, operand: Operand, count: in
     work.problem.kv_head -= head
     addresses, width = work.block.row_addresses, whole_vectors(count)
     for slot in range(work.seen.count + 3):
-        addresses[slot] = address_of(work.block.spare + (work.seen.first + smaller(slot, work.seen.count - 1)) * width)
+        addresses[slot] = address_of(work.block.spare + (work.seen.first + slot) * width)
     return Streamed(addresses, addresses, width, 0)
 
 
@@ -196,6 +193,9 @@ def _product(step: Step) -> Callable[[AttentionJob, Workspace, Operand, int, Few
                     _upcoming(streamed, row_bytes, few.heads, slot, head),
                 )
                 four = own[0] + offset, own[1] + offset, own[2] + offset, own[3] + offset
+                if slot + 4 > work.seen.count:  # a weight of zero would not hide an infinity
+                    zeros, left = address_of(work.zeros), work.seen.count - slot
+                    four = four[0], four[1] if left > 1 else zeros, four[2] if left > 2 else zeros, zeros
                 for _turn in range(passes):
                     step(Four(four, upcoming, pace), kind, size, rows, pairs, together)
                     rows, pairs = rows + together * whole_vectors(size), pairs + together * PAIRS_STRIDE

@@ -331,7 +331,7 @@ def _packed_rows(job: AttentionJob, work: Workspace, bounds: Operand, total: int
 
 
 @inline
-def _sequence_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
+def sequence_address(job: AttentionJob, work: Workspace, operand: Operand) -> int:
     """In an operand whose last batch axis runs over the samples, or over the sequences if they are packed."""
     return sample_address(job, work, operand) + work.problem.sequence * batch_strides(operand)[0]
 
@@ -344,12 +344,12 @@ def select_problem(job: AttentionJob, work: Workspace, problem: int) -> None:
     work.problem.q_start, q_length = _packed_rows(job, work, job.q_bounds, job.q_length)
     work.problem.k_start, k_length = _packed_rows(job, work, job.k_bounds, job.k_length)
     if job.page_table.given:
-        work.problem.table = _sequence_address(job, work, job.page_table)
-        length = read_integer(_sequence_address(job, work, job.key_lengths), job.key_lengths.dtype)
+        work.problem.table = sequence_address(job, work, job.page_table)
+        length = read_integer(sequence_address(job, work, job.key_lengths), job.key_lengths.dtype)
         k_length = smaller(larger(length, 0), k_length)
     work.problem.first_key = 0
     if job.key_starts.given:
-        work.problem.first_key = larger(Longs(_sequence_address(job, work, job.key_starts))[0], 0)
+        work.problem.first_key = larger(Longs(sequence_address(job, work, job.key_starts))[0], 0)
     if job.blocks.given:
         work.problem.cells = sample_address(job, work, job.blocks)
     work.problem.k_length, work.problem.row_count = k_length, q_length * job.group

@@ -1,9 +1,14 @@
 """The host's side of paged attention. The kernels are exact attention's."""
 
+from typing import Any
+
 import numpy as np
 
 from heedful._core.operation import Wanted
+from heedful._core.strides import ceil_div
+from heedful._cpu.products.choice import product_for
 from heedful._cpu.runtime.launch import Launcher
+from heedful._cpu.runtime.layouts import Result
 from heedful._cpu.runtime.plans import Plans, length_class
 from heedful._cpu.runtime.programs import Program, Stage
 from heedful._cpu.target import padded
@@ -11,9 +16,19 @@ from heedful._ops.attention.cpu import plan as exact
 from heedful._ops.attention.cpu.job import DECODE_ROWS, ForwardJob
 from heedful._ops.attention.cpu.plan import Packing, Work
 from heedful._ops.attention.spec import AttentionCall
+from heedful._ops.paged.cpu.sharing import with_shared_pages
 from heedful._ops.paged.spec import SIGNATURE, PagedCall
 
-_ITEM_BYTES = 32 << 10  # of the queries and the sums of an item's heads, which should stay in the first-level cache
+_LEAST_SHARED_KEYS = 256  # by two samples, for two more stages to pay
+
+
+def shares_pages(table: Any, lengths: Any, page_size: int) -> bool:
+    """For NumPy arrays: whether two neighbouring samples have so many earlier keys in common."""
+    pages = ceil_div(_LEAST_SHARED_KEYS, page_size)
+    if len(table) < 2 or table.shape[1] < pages or not (table[1:, 0] == table[:-1, 0]).any():
+        return False
+    is_long = lengths > pages * page_size
+    return bool(((table[1:, :pages] == table[:-1, :pages]).all(1) & is_long[1:] & is_long[:-1]).any())
 
 
 def _lengths(call: PagedCall, launcher: Launcher) -> Packing:
@@ -25,19 +40,28 @@ def _lengths(call: PagedCall, launcher: Launcher) -> Packing:
     return Packing(queries, length_class(keys), has_gaps)
 
 
-def heads_per_item(call: AttentionCall, work: Work, threads: int) -> int:
-    """In decoding: the most that fit, and that leave each thread some items."""
-    kv_heads, wanted_items = call.k.shape[-3], exact.ITEMS_PER_THREAD * threads if threads > 1 else 1
-    most = _ITEM_BYTES // (4 * max(work.rows, 1) * (call.k.shape[-1] + call.v.shape[-1]))
-    for heads in range(min(most, kv_heads), 1, -1):
-        groups = work.problems // heads
-        if kv_heads % heads == 0 and groups * exact.count_splits(work, groups, threads) >= wanted_items:
-            return heads
-    return 1
+def _facts(call: PagedCall, launcher: Launcher) -> tuple[Packing, bool]:
+    """And whether shared pages are read once."""
+    lengths, is_plain = _lengths(call, launcher), call.q_bounds is not None and call.q.ndim == 4 and call.alibi is None
+    if not (launcher.runs_now and is_plain and call.left is None and lengths.queries == 1 and not lengths.has_gaps):
+        return lengths, False
+    return lengths, shares_pages(
+        np.asarray(call.page_table)[:, 0, 0], np.asarray(call.key_lengths).ravel(), call.k_pages.shape[-3]
+    )
+
+
+def _heads_per_item(call: AttentionCall, work: Work, threads: int) -> int:
+    """The most that leave each thread some items."""
+    heads, wanted_items = exact.most_heads(call, work.rows), exact.ITEMS_PER_THREAD * threads if threads > 1 else 1
+    while (
+        heads > 1 and work.problems // heads * exact.count_splits(work, work.problems // heads, threads) < wanted_items
+    ):
+        heads = exact.most_heads(call, work.rows, heads - 1)
+    return heads
 
 
 def _plan_decoding(call: AttentionCall, wanted: Wanted, threads: int, work: Work) -> Program:
-    heads = heads_per_item(call, work, threads)
+    heads = _heads_per_item(call, work, threads)
     groups = work.problems // heads if work.rows else 0
     splits = exact.count_splits(work, groups, threads)
     job = exact.job_for(ForwardJob, call, chunk_tiles=heads, splits=splits)
@@ -45,8 +69,8 @@ def _plan_decoding(call: AttentionCall, wanted: Wanted, threads: int, work: Work
     return Program([stage], exact.forward_results(call, wanted, work, work.problems, splits), threads)
 
 
-def _plan(call: PagedCall, wanted: Wanted, threads: int, lengths: Packing) -> Program:
-    dense = call.with_contiguous_types()
+def _plan(call: PagedCall, wanted: Wanted, threads: int, facts: tuple[Packing, bool]) -> Program:
+    dense, (lengths, shares) = call.with_contiguous_types(), facts
     work = exact.measure(dense, lengths)
     if work.rows <= DECODE_ROWS:
         program = _plan_decoding(dense, wanted, threads, work)
@@ -54,7 +78,10 @@ def _plan(call: PagedCall, wanted: Wanted, threads: int, lengths: Packing) -> Pr
         program = exact.plan_forward(dense, wanted, threads, lengths)
     (stage,), (pages, page_size) = program.stages, call.k_pages.shape[-4:-2]
     job = stage.job.replace(k="k_pages", v="v_pages", k_length=call.capacity, page_size=page_size, page_count=pages)
-    return program._replace(stages=[stage._replace(job=job)])
+    stages, scratch = [stage._replace(job=job)], dict[str, Result]()
+    if shares and work.rows <= DECODE_ROWS:
+        stages, scratch = with_shared_pages(stages[0], exact.FORWARD[product_for(call.q.dtype)], threads)
+    return program._replace(stages=stages, results={**program.results, **scratch})
 
 
-PLANS = Plans(SIGNATURE, _plan, backward=None, facts=_lengths)
+PLANS = Plans(SIGNATURE, _plan, backward=None, facts=_facts)

@@ -7,5 +7,5 @@ between the products is compiled into *routines* (`loops.py`, `routines.py`). Tw
   where they lie. A token's result does not depend on how many others there are.
 - `few.py` serves a decoder's step, which has too few tokens to fill a vector, with features along the lanes.
 
-`blocks.py` and `experts.py` plan the stages between those, and `coding.py` packs a weight into a format.
+`blocks.py`, `attending.py` and `experts.py` plan the stages between those. `coding.py` packs a weight.
 """

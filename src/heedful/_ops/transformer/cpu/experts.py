@@ -11,9 +11,9 @@ from heedful._cpu.runtime.jobs import RUN_TIME_LENGTH
 from heedful._cpu.runtime.layouts import Result, result
 from heedful._cpu.runtime.programs import Stage
 from heedful._cpu.target import padded
-from heedful._ops.transformer.cpu.blocks import Rows, Scratch
 from heedful._ops.transformer.cpu.job import GROUP_WORDS, RoutingJob
 from heedful._ops.transformer.cpu.plan import ROUTE, Division
+from heedful._ops.transformer.cpu.scratch import Rows, Scratch
 from heedful._ops.transformer.spec import Experts
 
 _FLOPS_PER_ELEMENT = 20  # that waits for memory

@@ -30,7 +30,7 @@ class StepJob(Job):
     target_shift: int = 0
     operand: Operand = _ABSENT  # that is read or written
     head_dim: int = 0  # if that is a cache, (batch, heads, rows, head_dim)
-    cache_rows: Operand = _ABSENT  # the first row that attention sees, the end, and the first new row
+    cache_rows: Operand = _ABSENT  # each token's row there, less its position
     routine: Callee = Callee()
     places: Numbers = Numbers()  # for each pointer: whether it is into the entries, its offset and its shift
     rows: int = 0  # from here on, as in `Weights`

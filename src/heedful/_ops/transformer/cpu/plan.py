@@ -51,6 +51,11 @@ def rounded_up(count: int) -> int:
     return count + -count % max(1 << count.bit_length() >> 3, LANES)
 
 
+def rows_per_sample(samples: int, length: int, is_encoder: bool = False) -> int:
+    """In the scratch arrays."""
+    return length if length == 1 or (samples * length <= FEW_TOKENS and not is_encoder) else rounded_up(length)
+
+
 @functools.cache
 def codebook() -> CodebookJob:
     return CodebookJob(tables=Numbers((tables() + weight_offset()).astype("uint8").view("int64").ravel().tolist()))

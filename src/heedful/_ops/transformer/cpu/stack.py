@@ -11,10 +11,12 @@ from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.launch import PROGRAMS_KEPT
 from heedful._cpu.runtime.programs import Image, Program, Source
 from heedful._ops.transformer.cpu import experts
-from heedful._ops.transformer.cpu.blocks import Attending, Rows, Scratch, arrays_of
+from heedful._ops.transformer.cpu.attending import CODED, Attending
+from heedful._ops.transformer.cpu.blocks import arrays_of, stages_of
 from heedful._ops.transformer.cpu.passes import Manner, Plan, Sink, plan_stage
 from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, any_strides, rounded_up
 from heedful._ops.transformer.cpu.schedule import schedule
+from heedful._ops.transformer.cpu.scratch import Rows, Scratch
 from heedful._ops.transformer.spec import ATTENTION, OWN_KEYS, ROWS, Experts, Layer, Node
 
 
@@ -43,13 +45,15 @@ class Batch(NamedTuple):
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def planned(layer: Layer, manner: Manner) -> tuple[list[Plan | tuple[int, Node]], list[Rows]]:
+def planned(
+    layer: Layer, manner: Manner, has_coded_cache: bool = False
+) -> tuple[list[Plan | tuple[int, Node]], list[Rows]]:
     """Its stages, of which a block's is its number and its node; and the scratch arrays between them."""
     stages, sinks = schedule(layer, not manner.is_shared), defaultdict[int, list[Sink]](list)
     homes = {index: node.detail for index, node in enumerate(layer.nodes) if node.op == ROWS}
     blocks, scratch = [index for index in stages if isinstance(index, int)], []
     for number, index in enumerate(blocks):
-        given, out = arrays_of(number, layer.nodes[index])
+        given, out = arrays_of(number, layer.nodes[index], has_coded_cache)
         for operand, array in zip(layer.nodes[index].operands, given, strict=True):
             sinks[operand].append(array if isinstance(array, Sink) else Sink(str(array)))
         homes[index] = str(out)
@@ -82,7 +86,7 @@ def _program(calls: Iterable[LayerCall], batch: Batch, division: Division) -> tu
         names = {name: f"{number}.{name}" for name in own}
         sources |= {names[name]: source for name, source in own.items()}
         told = {spec.name: told for spec, told in zip(call.layer.details(ATTENTION), call.attending, strict=True)}
-        plans, arrays = planned(call.layer, division.manner)
+        plans, arrays = planned(call.layer, division.manner, any(x.keys_dtype == CODED for x in call.attending))
         for rows in arrays:
             scratch.add(rows)
         for plan in plans:
@@ -94,7 +98,7 @@ def _program(calls: Iterable[LayerCall], batch: Batch, division: Division) -> tu
                     spec, arrays_of(*plan), planned(spec.layer, pairs.manner), scratch, pairs, names
                 )
             else:
-                stages.append(scratch.stage(*plan, told, names.get))
+                stages += stages_of(scratch, *plan, told, names.get)
     return Program(stages, scratch.results, division.threads, scratch.aliases), sources
 
 
@@ -104,7 +108,8 @@ def _step_kernels(calls: tuple[LayerCall, ...], batch: Batch, division: Division
         return ()
     is_few = batch.samples <= FEW_TOKENS
     step = division._replace(tokens=batch.samples if is_few else rounded_up(batch.samples), is_few=is_few)
-    return Image(*_program(dict.fromkeys(calls), batch._replace(length=1), step)).kernels
+    program, sources = _program(dict.fromkeys(calls), batch._replace(length=1), step)
+    return Image(program, sources, may_be_unused=sources).kernels
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
@@ -113,4 +118,4 @@ def stack_image(calls: tuple[LayerCall, ...], batch: Batch, division: Division) 
     program, sources = _program(calls, batch, division)
     shared = {"places": any_strides("int64", 2), "bounds": any_strides("int64", 4)}
     upcoming = functools.partial(_step_kernels, calls, batch, division)
-    return Image(program._replace(upcoming=upcoming), shared | sources, may_be_unused=shared)
+    return Image(program._replace(upcoming=upcoming), shared | sources, may_be_unused=shared | sources)

@@ -58,7 +58,7 @@ def write_token(job: RowsJob, step: StepJob, token: int, first_column: int, sour
     if head_dim == 0:
         write_row(out, row_address(job, out, token) + first_column * out.column_stride, source, count, 1.0, False)
         return
-    (sample, position), first_row = _place(job, token), Longs(step.cache_rows.address)[2]
+    (sample, position), first_row = _place(job, token), Longs(row_address(job, step.cache_rows, token))[0]
     row, done = out.address + sample * batch_strides(out)[0] + (first_row + position) * out.row_stride, 0
     while done < count:
         head, column = (first_column + done) // head_dim, (first_column + done) % head_dim

@@ -30,7 +30,8 @@ from heedful._cpu.simd.vectors import (
 )
 from heedful._cpu.target import LANES
 from heedful._ops.attention.cpu.int8.coding import rounding
-from heedful._ops.attention.cpu.int8.products import WEIGHT_LEVELS, finish_sums
+from heedful._ops.attention.cpu.int8.products import WEIGHT_LEVELS
+from heedful._ops.attention.cpu.products import finish_sums
 from heedful._ops.attention.cpu.int8.rotation import find_signs, rotate
 from heedful._ops.attention.cpu.int8.segments import (
     Coded,
