@@ -230,6 +230,16 @@ def wrap_continuous_batching(update: Callable[..., Any], setup: Any) -> None:
             wrap(cache, "__init__", setup.make_cache)
             wrap(inputs, "__init__", setup.make_inputs)
             wrap(inputs, "get_model_kwargs", setup.model_keywords)
+            wrap(_find(home, "ContinuousMixin"), "generate_batch", setup.generate_batch)
+            wrap(manager, "start", setup.start)
+            wrap(manager, "join", _join_promptly)
+
+
+def _join_promptly(stock: Callable[..., None], manager: Any, *arguments: Any, **options: Any) -> None:
+    """An idle loop would sleep a tenth of a second before it saw that it must stop."""
+    if hasattr(manager, "_wake_up_loop"):
+        manager._wake_up_loop.set()
+    stock(manager, *arguments, **options)
 
 
 def _takes_inputs_as_known(inputs: Any) -> bool:

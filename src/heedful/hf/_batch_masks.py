@@ -43,7 +43,7 @@ class BatchMask(MaskTensor):
     def __init__(self, batch: Batch, dtype: torch.dtype) -> None:
         self.batch, self.dtype, self.device = batch, dtype, torch.device("cpu")
         self._dense = self._dense_version = self.config = self.packing = None
-        self.steps: dict[bool, Any] = {}  # kept for fused layers, which all get the same mask
+        self.steps: dict[Any, Any] = {}  # kept for fused layers, which all get the same mask
 
     def _made_dense(self) -> Tensor:
         return self.batch.mask(self.shape[2], self.shape[3], self.dtype)

@@ -1,6 +1,7 @@
 """Starting continuous batching for a model on heedful: its attention, its masks, and the memory of its cache."""
 
 import ctypes
+import gc
 import mmap
 import sys
 from collections.abc import Callable
@@ -12,16 +13,35 @@ from torch.overrides import TorchFunctionMode
 
 from heedful._frameworks import transformers as private
 from heedful._frameworks.torch import private as torch_private
+from heedful._frameworks.torch.memory import dismiss_openmp_threads
 from heedful.hf._batch_masks import Batch, BatchMask
 from heedful.hf._implementation import NAME, stood_in_for
 
 _DESCRIBES_MASKS = "_heedful_describes_masks"
+_FROZEN_BY_PYTHON = 1000  # 3.12 starts with a few hundred. Any more are the program's, and must stay frozen
 
 
 def choose_attention(stock: Callable[..., None], manager: Any, model: Any, *arguments: Any, **options: Any) -> None:
     """In place of the manager's own choice, which refuses names that it does not know. It then builds no masks."""
     if private.implementation_of(model.config) != NAME or stood_in_for(model.config):
         stock(manager, model, *arguments, **options)
+
+
+def generate_batch(stock: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
+    """It collects garbage twice, to free its caches. That takes a second, unless older objects are left out."""
+    if private.implementation_of(model.config) != NAME or gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        return stock(model, *arguments, **options)
+    gc.freeze()
+    try:
+        return stock(model, *arguments, **options)
+    finally:
+        gc.unfreeze()
+
+
+def start(stock: Callable[..., None], manager: Any) -> None:
+    if private.implementation_of(manager.model.config) == NAME:
+        dismiss_openmp_threads()
+    stock(manager)
 
 
 def _zeros(size: int) -> Tensor:

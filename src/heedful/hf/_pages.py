@@ -12,8 +12,10 @@ from torch import Tensor
 
 from heedful._core.strides import ceil_div
 from heedful._frameworks import transformers as private
-from heedful._ops.attention import coded
+from heedful._frameworks.torch.memory import TENSORS
+from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._ops.attention.cpu.int8.layout import ALIGNMENT, segment_bytes
+from heedful._ops.attention.int8_cache import Int8Cache
 
 _known: "weakref.WeakKeyDictionary[Any, dict[int, LayerPages | None]]" = weakref.WeakKeyDictionary()
 
@@ -31,10 +33,16 @@ class LayerPages:
             x.shape[3] >= size for x, size in zip(self.coded, sizes, strict=True)
         )
         self.is_coded = wants_int8 and has_room and self.window is None  # a ring would overwrite its anchors
+        self._words: tuple[int, ...] | None = None
+        self._storage, self._memory = keys.untyped_storage(), (0, 0)
 
-    @property
-    def words(self) -> tuple[int, ...]:
-        """As a fused layer takes them. The cache can release its memory, so the addresses are asked anew."""
+    def words(self) -> tuple[int, ...] | None:
+        """As a fused layer takes them. The cache can release its memory, and get other memory back."""
+        if (memory := (self._storage.data_ptr(), self._storage.nbytes())) != self._memory:
+            self._words, self._memory = self._places() if all(map(is_cpu_memory, self.floats)) else None, memory
+        return self._words
+
+    def _places(self) -> tuple[int, ...]:
         as_rows = [(x.data_ptr(), 0, x.stride(2), x.stride(1), 1) for x in self.floats]
         if self.is_coded:
             keys, values = ((x.data_ptr(), 0, *x.stride()[1:]) for x in self.coded)
@@ -53,11 +61,10 @@ class LayerPages:
         q_bounds, k_bounds, read, written = private.batch_of(self.allocator, keywords)
         table, lengths = self.table(k_bounds, read if len(read) else written), k_bounds.diff()
         places = {"page_table": table[:, None, None], "key_lengths": lengths[:, None, None, None]}
-        coded.code(
-            [key.detach(), value.detach()], self.coded, self.size, q_bounds=q_bounds.long()[None, None, None], **places
-        )
+        cache = Int8Cache(TENSORS, self.coded, self.size)
+        cache.write([key.detach(), value.detach()], q_bounds=q_bounds.long()[None, None, None], **places)
         floats = [x.new_empty(1, x.shape[1], int(k_bounds[-1]), x.shape[3]) for x in (key, value)]
-        coded.expand(floats, self.coded, self.size, q_bounds=k_bounds.long()[None, None, None], **places)
+        cache.read(floats, q_bounds=k_bounds.long()[None, None, None], **places)
         return floats
 
 

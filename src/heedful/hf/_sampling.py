@@ -28,49 +28,58 @@ def _is_plain(scores: Any) -> bool:
     return is_float32 and scores.ndim == 2 and scores.shape[1] >= _LEAST_VOCABULARY and arrays.is_plain_eager()
 
 
-@functools.cache
-def _sorts_stably() -> bool:
-    """Among equal scores, the order of PyTorch's sort decides which are kept."""
-    scores = (torch.arange(_LEAST_VOCABULARY, device="cpu") % 7).float()[None]
-    return torch.equal(scores.sort().indices, scores.sort(stable=True).indices)
+def _outside_nucleus(scores: Any, probabilities: Any, mass: float, least_kept: int) -> tuple[Any, bool] | None:
+    """For one row in NumPy: the least likely tokens, up to this mass in all. None if that is too close to tell.
 
-
-def _outside_nucleus(scores: Any, probabilities: Any, mass: float, least_kept: int) -> Any:
-    """For one row in NumPy: the least likely tokens, up to this mass in all. None if that is too close to tell."""
+    If the edge runs through tokens of equal score, they all stay inside, and the second result is true.
+    """
     bins = probabilities.view(np.int32) >> _BIN_BITS
     if not (0 < mass < 1 and np.isfinite(probabilities[0]) and bins.min() >= 0):
         return None
     below = np.bincount(bins, probabilities).cumsum()
     mass *= below[-1]  # the softmax of unsorted scores has lost some of the smallest in its sum
     edge = min(int(below.searchsorted(mass, "right")), len(below) - 1)
-    members, outside = np.flatnonzero(bins == edge), bins < edge
-    members = members[scores[members].argsort(kind="stable")]
+    members = np.flatnonzero(bins == edge)
+    members = members[scores[members].argsort()]
     masses = np.concatenate([[below[edge - 1] if edge else 0.0], probabilities[members]], dtype=np.float64).cumsum()
-    outside[members[masses[1:] <= mass]] = True
-    is_clear = (abs(masses - mass) > _ROUNDING * mass).all() and len(scores) - np.count_nonzero(outside) >= least_kept
-    return outside if is_clear else None
-
-
-def _in_nucleus(scores: Tensor, masses: list[float], warper: Any) -> Tensor | None:
-    if not (_is_plain(scores) and _sorts_stably()):
+    count = np.count_nonzero(masses[1:] <= mass)
+    kept = np.count_nonzero(bins > edge) + len(members) - count
+    if count == len(members) or kept < least_kept or (abs(masses - mass) <= _ROUNDING * mass).any():
         return None
+    least = scores[members[count]]
+    return scores < least, count > 0 and scores[members[count - 1]] == least
+
+
+def _in_nucleus(
+    scores: Tensor, masses: list[float], warper: Any, stock: Callable[[], Tensor], may_wait: bool
+) -> Tensor:
+    if not (_is_plain(scores) and len(scores) and warper.filter_value == -np.inf):
+        return stock()
     rows = zip(scores.numpy(), scores.softmax(-1).numpy(), masses, strict=True)
-    outside = [_outside_nucleus(*row, warper.min_tokens_to_keep) for row in rows]
-    if any(row is None for row in outside):
-        return None
-    return torch.from_numpy(np.where(outside, np.float32(warper.filter_value), scores.numpy()))
+    found = [each for row in rows if (each := _outside_nucleus(*row, warper.min_tokens_to_keep))]
+    has_ties = any(is_tied for _, is_tied in found)
+    if len(found) < len(scores) or (has_ties and not may_wait):
+        return stock()
+    kept = torch.from_numpy(np.where([outside for outside, _ in found], np.float32(-np.inf), scores.numpy()))
+    return _Drawn.of(kept, stock) if has_ties else kept
 
 
 class _TopP(TopPLogitsWarper):  # type: ignore[misc]
+    may_wait = False
+
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        kept = _in_nucleus(scores, [1 - self.top_p] * len(scores), self)
-        return super().__call__(input_ids, scores) if kept is None else kept
+        stock = functools.partial(super().__call__, input_ids, scores)
+        return _in_nucleus(scores, [1 - self.top_p] * len(scores), self, stock, self.may_wait)
+
+
+class _TopPBeforeDrawing(_TopP):
+    may_wait = True
 
 
 def _top_p_of_each(stock: Callable[..., Tensor], warper: Any, scores: Tensor, tensor_arg: Tensor) -> Tensor:
     """In continuous batching, where each request has its own."""
-    kept = _in_nucleus(scores, (1 - tensor_arg[: len(scores)].view(torch.float32)).tolist(), warper)
-    return stock(warper, scores, tensor_arg) if kept is None else kept
+    masses = (1 - tensor_arg[: len(scores)].view(torch.float32)).tolist()
+    return _in_nucleus(scores, masses, warper, functools.partial(stock, warper, scores, tensor_arg), True)
 
 
 def _top_k_of_each(stock: Callable[..., Tensor], warper: Any, scores: Tensor, tensor_arg: Tensor) -> Tensor:
@@ -81,45 +90,86 @@ def _top_k_of_each(stock: Callable[..., Tensor], warper: Any, scores: Tensor, te
     return scores.masked_fill(scores < least, warper.filter_value)
 
 
-def _race(probabilities: Tensor, generator: Any = None) -> Tensor:
+def _random_bits(like: Tensor, generator: Any = None) -> Tensor:
+    return torch.empty(like.shape, dtype=torch.int64, device="cpu").random_(generator=generator)
+
+
+def _race(probabilities: Tensor, bits: Tensor) -> Tensor:
     """`multinomial` divides each probability by an exponential draw, and takes the largest. This takes the same random
     bits, but only a token that can win needs their logarithm."""
-    bits = torch.empty(probabilities.shape, dtype=torch.int64, device="cpu").random_(generator=generator).numpy()
     winners = []
-    for row, own in zip(probabilities.numpy(), bits, strict=True):
+    for row, own in zip(probabilities.numpy(), bits.numpy(), strict=True):
         kept = np.flatnonzero(row != 0)
         draws = -np.log1p((own[kept] & 2**53 - 1) * -(2.0**-53))
         winners.append([kept[(row[kept] / draws.astype(np.float32)).argmax()]])
     return torch.tensor(winners, device="cpu")
 
 
+def _is_any_least_likely(probabilities: Tensor, winners: Tensor) -> bool:
+    rows = zip(probabilities.numpy(), winners[:, 0].tolist(), strict=True)
+    return any(row[winner] == row[row != 0].min() for row, winner in rows)
+
+
 @functools.cache
 def _draws_as_pytorch() -> bool:
-    probabilities, (ours, theirs) = (
-        torch.ones(4, _LEAST_VOCABULARY, device="cpu"),
-        (torch.Generator().manual_seed(0) for _ in range(2)),
-    )
-    is_same = torch.equal(_race(probabilities, ours), torch.multinomial(probabilities, 1, generator=theirs))
+    probabilities = torch.ones(4, _LEAST_VOCABULARY, device="cpu")
+    ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
+    winners = _race(probabilities, _random_bits(probabilities, ours))
+    is_same = torch.equal(winners, torch.multinomial(probabilities, 1, generator=theirs))
     return is_same and torch.equal(ours.get_state(), theirs.get_state())
 
 
+def _keeps_rows(function: Any, scores: Tensor, rest: list[Any], options: dict[str, Any]) -> bool:
+    """It is one of the steps that Transformers takes between its processors and its draw."""
+    if function is torch.nn.functional.softmax:
+        return options["dim"] == -1 and options.get("dtype") is None
+    if options or not all(type(x) is int for x in rest):
+        return False
+    return (
+        scores.ndim == 3 if function is Tensor.__getitem__ else function is Tensor.view and rest[-1] == scores.shape[-1]
+    )
+
+
 class _Drawn(Tensor):
-    """Final scores, on their way through a softmax to `multinomial`. Any other use gives a plain tensor."""
+    """Final scores, on their way through a softmax to `multinomial`. Any other use gives a plain tensor.
+
+    Only the order of PyTorch's unstable sort says which of the tokens that tie at the nucleus's edge are kept, and 16-bit
+    logits often tie. So all are kept until one of them wins a draw, or the scores get any other use.
+    """
+
+    exact: Callable[[], Tensor] | None
+
+    @classmethod
+    def of(cls, values: Tensor, exact: Callable[[], Tensor] | None = None) -> Tensor:
+        drawn = values.as_subclass(cls)
+        drawn.exact = exact
+        return drawn
+
+    def settled(self) -> Tensor:
+        plain, exact, self.exact = self.as_subclass(Tensor), self.exact, None
+        return plain.copy_(exact()) if exact else plain
+
+    def draw(self) -> Tensor:
+        plain = self.as_subclass(Tensor)
+        if not (_is_plain(plain) and plain.min() >= 0 and _draws_as_pytorch()):
+            return torch.multinomial(self.settled(), num_samples=1)
+        winners = _race(plain, bits := _random_bits(plain))
+        return _race(self.settled(), bits) if self.exact and _is_any_least_likely(plain, winners) else winners
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch_private.without_subclasses():
-            if function is torch.multinomial and len(args) == 1 and kwargs == {"num_samples": 1}:
-                plain = args[0].as_subclass(Tensor)
-                if _is_plain(plain) and plain.min() >= 0 and _draws_as_pytorch():
-                    return _race(plain)
-            found = function(*args, **kwargs)
-            return (
-                found.as_subclass(cls)
-                if function in (torch.nn.functional.softmax, Tensor.view, Tensor.__getitem__)
-                else found
-            )
+            first, *rest = args or (None,)
+            if function is torch.multinomial and not rest and kwargs == {"num_samples": 1}:
+                return first.draw()
+            if type(first) is cls and _keeps_rows(function, first, rest, kwargs):
+                exact = first.exact and (lambda: function(first.settled(), *rest, **kwargs))
+                return cls.of(function(*args, **kwargs), exact)
+            for drawn in torch_private.tree_leaves((args, kwargs)):
+                if type(drawn) is cls:
+                    drawn.settled()
+            return function(*args, **kwargs)
 
 
 class _Drawing(LogitsProcessorList):  # type: ignore[misc]
@@ -128,7 +178,7 @@ class _Drawing(LogitsProcessorList):  # type: ignore[misc]
 
 
 def _for_drawing(scores: Tensor) -> Tensor:
-    return scores.as_subclass(_Drawn) if _is_plain(scores) else scores
+    return _Drawn.of(scores) if _is_plain(scores) else scores
 
 
 def _processors(stock: Callable[..., Any], model: Any, generation_config: Any, *arguments: Any, **options: Any) -> Any:
@@ -139,11 +189,13 @@ def _processors(stock: Callable[..., Any], model: Any, generation_config: Any, *
         or not config.do_sample
     ):
         return processors
+    only_draws = private.only_draws_from_scores(config)
     for index, processor in enumerate(processors):
         if type(processor) is TopPLogitsWarper and private.is_own_function(TopPLogitsWarper.__call__):
-            processors[index] = quick = object.__new__(_TopP)
+            is_last = only_draws and index == len(processors) - 1
+            processors[index] = quick = object.__new__(_TopPBeforeDrawing if is_last else _TopP)
             quick.__dict__ = processor.__dict__  # it may be the user's own, who may go on changing it
-    return _Drawing(processors) if private.only_draws_from_scores(config) else processors
+    return _Drawing(processors) if only_draws else processors
 
 
 def _list_for_batches(

@@ -36,6 +36,15 @@ def openmp_parallel() -> Any:
         return None
 
 
+def dismiss_openmp_threads() -> None:
+    """Those that serve this thread, until it next needs them. With more threads than cores, OpenMP lets all sleep
+    between operations, so a thread that is about to do the work would have to wake its own each time."""
+    if sys.platform == "linux" and (
+        pause := getattr(ctypes.CDLL(private.LIBRARY_FILE), "omp_pause_resource_all", None)
+    ):
+        pause(1)  # omp_pause_soft
+
+
 class _Tensors(Memory):
     """For a caller that has just passed every tensor through `holds_its_values` or `readable`."""
 

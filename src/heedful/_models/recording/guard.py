@@ -36,6 +36,16 @@ class _Namespace:
         return self._current_ids() == self._ids
 
 
+class _Settings:
+    """A table of plain settings. Transformers changes a config's for the length of each call, and always alike."""
+
+    def __init__(self, table: dict[Any, Any]) -> None:
+        self.table, self._entries = table, [*table, *table.values()]
+
+    def is_same(self) -> bool:
+        return _are_same([*self.table, *self.table.values()], self._entries)
+
+
 def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
@@ -52,7 +62,8 @@ class _Watched:
         self._holders, self._keys = [table for table, _ in places], [key for _, key in places]  # of the weights
         self._reads, self._containers = reads, walk.containers
         self._tables, self._cells, self._functions = walk.tables, walk.cells, walk.functions
-        self._namespaces = [_Namespace(*each) for each in walk.namespaces.values()]
+        self._namespaces: list[_Namespace | _Settings] = [_Namespace(*each) for each in walk.namespaces.values()]
+        self._namespaces += map(_Settings, walk.settings)
         # A module that dies takes its weights with it, so its tables must not be held.
         self._on_death: list[Callable[[], None]] = []
         spoils = functools.partial(_call_each, self._on_death)

@@ -98,6 +98,7 @@ class Walk:
         self.places: dict[int, tuple[Any, Any]] = {}  # by its number, a table that holds a tensor, and its key
         self.modules: list[nn.Module] = []
         self.tables: list[dict[Any, Any]] = []  # in which every entry counts
+        self.settings: list[dict[str, Any]] = []  # the same, for the attributes of an object that holds no weight
         self.namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}  # in which only these names count
         self.containers: list[Any] = []
         self.cells: list[Any] = []
@@ -113,7 +114,7 @@ class Walk:
             self._members(map(sys.modules.get, _imported_by(code, namespace.get("__package__"))))
 
     def has_found(self, value: Any) -> bool:
-        tables = *self.tables, *map(vars, self.modules)
+        tables = *self.tables, *self.settings, *map(vars, self.modules)
         return id(value) in self.seen or id(value) in self.namespaces or any(value is table for table in tables)
 
     def _members(self, values: Iterable[Any]) -> None:
@@ -202,7 +203,8 @@ class Walk:
     def _instance(self, value: Any) -> None:
         has_dict = isinstance(getattr(value, "__dict__", None), dict)
         if has_dict:
-            self.tables.append(vars(value))
+            holds_weights = any(isinstance(x, Tensor | nn.Module) for x in vars(value).values())
+            (self.tables if holds_weights else self.settings).append(vars(value))
             self._attributes(value, vars(value))
         else:
             self._visit(type(value))

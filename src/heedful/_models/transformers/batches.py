@@ -1,6 +1,5 @@
 """The paged cache of continuous batching, as a fused layer writes and reads it in place."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from heedful._core.qkv import LONGEST_SEQUENCE
 from heedful._core.strides import ceil_div
 from heedful._frameworks import transformers as private
 from heedful._frameworks.torch import arrays
-from heedful._frameworks.torch.storage import is_cpu_memory
 from heedful._models.recording.sides import Misfit
 from heedful._models.running.paging import END, FIRST, PAGES, Paging
 from heedful._models.running.slots import Filled, Need, Slot
@@ -29,7 +27,7 @@ class _Step:
     """One batch, for all the layers of one type. A *ring* holds only its window of keys, and overwrites the oldest."""
 
     def __init__(self, pages: LayerPages, keywords: dict[str, Any], tokens: int) -> None:
-        self.keywords = keywords
+        self._keywords = keywords  # so that their ids stay theirs
         q_bounds, k_bounds, read, written = (x.numpy() for x in private.batch_of(pages.allocator, keywords))
         read, size, queries, lengths = read if len(read) else written, pages.size, np.diff(q_bounds), np.diff(k_bounds)
         is_whole = (
@@ -58,6 +56,7 @@ class _Step:
         for own in np.flatnonzero(lengths == window):
             sequences[own, PAGES:] = self._ring(read[k_bounds[own] : k_bounds[own + 1]], sequences[own], size)
         self.paging = Paging(sequences, (written - np.arange(tokens))[None], size, pages.is_coded, True)
+        self.filled = Filled(dtype=CODED if pages.is_coded else arrays.dtype_name(pages.floats[0]), paging=self.paging)
 
     def _ring(self, rows: Any, sequence: Any, size: int) -> Any:
         """The pages of a full ring. One query sees all its keys, in any order; so a short page can come last."""
@@ -80,26 +79,22 @@ def _gathered(pages: LayerPages, step: _Step) -> Slot:
     return Slot(words, floats, Filled(dtype=arrays.dtype_name(floats[0]), paging=step.paging), store, id(pages))
 
 
+def _step_of(cache: Any, pages: LayerPages, mask: BatchMask, keywords: dict[str, Any], tokens: int) -> _Step:
+    """The layers that share an allocator and are given the same objects share it."""
+    key = id(pages.allocator), pages.is_coded, *keywords, *map(id, keywords.values())
+    if key not in mask.steps:
+        if not (private.is_known_batch(cache, keywords) and mask.is_for(pages.allocator, keywords)):
+            raise Misfit(_UNKNOWN)
+        mask.steps[key] = _Step(pages, keywords, tokens)
+    return mask.steps[key]
+
+
 def reserve(cache: Any, layer: int, shape: tuple[Any, ...], keywords: dict[str, Any], tokens: int, need: Need) -> Slot:
     """`shape` has the heads, the sizes of a key and of a value, and their dtype. `keywords` describe the batch."""
     mask, pages = need.seen.rule, pages_of(cache, layer, need.wants_int8)
-    if pages is None or not (private.is_known_batch(cache, keywords) and isinstance(mask, BatchMask)):
+    if pages is None or not isinstance(mask, BatchMask):
         raise Misfit(_UNKNOWN)
-    if pages.shape != shape or not is_cpu_memory(pages.floats[0]) or not mask.is_for(pages.allocator, keywords):
-        raise Misfit("its paged cache holds keys of another shape or kind, or its mask was made for another batch")
-    step = mask.steps.get(pages.is_coded)
-    if (
-        step is None
-        or step.keywords.keys() != keywords.keys()
-        or not all(map(operator.is_, step.keywords.values(), keywords.values()))
-    ):
-        step = mask.steps[pages.is_coded] = _Step(pages, keywords, tokens)
-    if step.wraps:
-        return _gathered(pages, step)
-    return Slot(
-        pages.words,
-        pages.floats,
-        Filled(dtype=CODED if pages.is_coded else arrays.DTYPE_NAMES[shape[3]], paging=step.paging),
-        None,
-        id(pages),
-    )
+    if pages.shape != shape or (words := pages.words()) is None:
+        raise Misfit("its paged cache holds keys of another shape or kind")
+    step = _step_of(cache, pages, mask, keywords, tokens)
+    return _gathered(pages, step) if step.wraps else Slot(words, pages.floats, step.filled, None, id(pages))

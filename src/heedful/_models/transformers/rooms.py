@@ -10,8 +10,8 @@ from heedful._core.strides import ceil_div
 from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._models.running.slots import Filled, Need
-from heedful._ops.attention import coded
 from heedful._ops.attention.cpu.int8.layout import SEGMENT_KEYS, segment_bytes
+from heedful._ops.attention.int8_cache import Int8Cache
 from heedful._ops.transformer.cpu.attending import CODED
 
 Shape = tuple[int, int, int, int, torch.dtype]  # samples, heads, the sizes of a key and of a value, and their dtype
@@ -102,6 +102,7 @@ class CodedRoom(Room):
 
     def __init__(self, shape: Shape, rows: int) -> None:
         super().__init__(shape, rows + SEGMENT_KEYS)
+        self._cache = Int8Cache(TENSORS, self.buffers, SEGMENT_KEYS)
         self._loans: dict[int, tuple[weakref.ref[Tensor], weakref.finalize[Any, Any]]] = {}
 
     def _new_buffers(self) -> list[Tensor]:
@@ -123,11 +124,11 @@ class CodedRoom(Room):
 
     def write(self, floats: list[Tensor]) -> None:
         bounds = self._bounds(self.end, self.end + floats[0].shape[2])
-        coded.code([x.detach() for x in floats], self.buffers, SEGMENT_KEYS, k_bounds=bounds)
+        self._cache.write([x.detach() for x in floats], k_bounds=bounds)
 
     def expanded(self, start: int, end: int) -> list[Tensor]:
         floats = new_buffers((*self.shape[:2], end - start), self.shape[2:4], self.shape[4])
-        coded.expand(floats, self.buffers, SEGMENT_KEYS, k_bounds=self._bounds(start, end))
+        self._cache.read(floats, k_bounds=self._bounds(start, end))
         return floats
 
     def floats(self) -> list[Tensor]:
@@ -156,7 +157,7 @@ class CodedRoom(Room):
         if not torch.equal(lent, floats[part]):
             floats[part], first = lent, start - start % SEGMENT_KEYS
             whole = [torch.nn.functional.pad(x, (0, 0, start - first, 0)) for x in floats]
-            coded.code(whole, self.buffers, SEGMENT_KEYS, k_bounds=self._bounds(first, self.end))
+            self._cache.write(whole, k_bounds=self._bounds(first, self.end))
 
     def take_back(self) -> None:
         """Edits to what has been lent, before the rows are used."""

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from heedful._core.strides import ceil_div
 from heedful._frameworks.torch import arrays
+from heedful._frameworks.torch.memory import TENSORS
 from heedful._models.running.masks import Seen
 from heedful._models.running.paging import Paging
 from heedful._models.running.prefixes import Prefixes
 from heedful._models.running.slots import Filled, Need
 from heedful._models.transformers.rooms import Shape, new_buffers
-from heedful._ops.attention import coded
 from heedful._ops.attention.cpu.int8.layout import segment_bytes
+from heedful._ops.attention.int8_cache import Int8Cache
 from heedful._ops.transformer.cpu.attending import CODED
 from heedful._ops.transformer.cpu.plan import rows_per_sample
 
@@ -144,8 +145,8 @@ class SharedRoom:
             own, pages = [x[sample : sample + 1, :, skip:] for x in floats], torch.from_numpy(layout.table[sample])
             if self.is_coded:
                 lengths = torch.tensor([[[[length]]]], device="cpu")
-                coded.expand(
-                    own, self.buffers, layout.page_size, page_table=pages[None, None, None], key_lengths=lengths
+                Int8Cache(TENSORS, self.buffers, layout.page_size).read(
+                    own, page_table=pages[None, None, None], key_lengths=lengths
                 )
                 continue
             for target, buffer in zip(own, self.buffers, strict=True):

@@ -216,5 +216,7 @@ def attend(module: Any, inputs: Any, mask: Any, dropout: Any, scaling: Any, keyw
         sight = (
             sight if sinks is None else sight._replace(sinks=recorder.call(torch.reshape, (sinks, (1, -1, 1, 1))).side)
         )
-        out = attention.attend(inputs[0], inputs[1], inputs[2], scaling, keywords.get("softcap"), sight, takes_packing=sinks is None)
+        out = attention.attend(
+            inputs[0], inputs[1], inputs[2], scaling, keywords.get("softcap"), sight, takes_packing=sinks is None
+        )
         return recorder.call(torch.transpose, (out, 1, 2)), None

@@ -9,10 +9,12 @@ from heedful._tools.bench import (
     generation,
     in_jax,
     linear,
+    long_contexts,
     models,
     neighborhood,
     other_models,
     paged,
+    requests,
 )
 from heedful._tools.bench.case import Case
 
@@ -29,5 +31,7 @@ CASES: dict[str, Case] = {
     **embeddings.CASES,
     **other_models.CASES,
     **generation.CASES,
+    **long_contexts.CASES,
+    **requests.CASES,
 }
 QUICK = "vision", "encoder", "vision-train", "padded", "bfloat16-train", "window", "decode", "linear-4k", "na2d"

@@ -15,7 +15,7 @@ from heedful._cpu.products.choice import product_for
 from heedful._ops.attention import attention
 from heedful._tools.bench import peers
 from heedful._tools.bench.case import Case, Contender, Workload, normal_tensors, with_gradients
-from heedful._tools.diagnose.checks import TOLERANCES
+from heedful._tools.diagnose.checks import INT8_TOLERANCE, TOLERANCES
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class ExactCase:
     dropout: float = 0.0
     bias: bool = False
     only_sdpa: bool = False
+    precision: str | None = None
 
     @property
     def description(self) -> str:
@@ -43,6 +44,7 @@ class ExactCase:
             self.padded and "padded keys",
             self.dropout and f"dropout {self.dropout}",
             self.bias and "trained bias",
+            self.precision and f"products in {self.precision}",
             "forward + backward" if self.train else "forward",
         ]
         return f"({','.join(map(str, self.shape))}) " + ", ".join(str(detail) for detail in details if detail)
@@ -81,12 +83,15 @@ class ExactCase:
         else:
             theirs["is_causal"] = self.causal and queries > 1
 
+        precision: dict[str, Any] = {"precision": self.precision} if self.precision else {}
         trained = [x for x in (q, k, v, bias) if x is not None]
         contenders: dict[str, Callable[[], Contender]] = {
-            "heedful": lambda: self._contender(lambda p: attention(q, k, v, dropout=p, **ours), trained, d_out),
+            "heedful": lambda: self._contender(
+                lambda p: attention(q, k, v, dropout=p, **ours, **precision), trained, d_out
+            ),
             "sdpa": lambda: self._contender(lambda p: sdpa(q, k, v, dropout_p=p, **theirs), trained, d_out),
         }
-        if self.dtype == "bfloat16" and not (self.only_sdpa or self.bias) and q.is_cpu:
+        if (self.dtype == "bfloat16" or self.precision) and not (self.only_sdpa or self.bias) and q.is_cpu:
             wide = [x.detach().float().requires_grad_(self.train) for x in (q, k, v)]
             contenders["heedful-float32"] = lambda: self._contender(
                 lambda p: attention(*wide, dropout=p, **ours), wide, d_out.float()
@@ -103,8 +108,13 @@ class ExactCase:
         pairs = batch * int((end - first).sum()) if lengths is None else queries * int(lengths.sum())
         products = 6 if self.train else 2  # recomputing the scores in the backward pass is not useful work
         streamed = (k, v) if queries == 1 and not self.train else ()
+        tolerance = INT8_TOLERANCE if self.precision else TOLERANCES[self.dtype]
         return Workload(
-            contenders, products * 2 * dim * heads * pairs, TOLERANCES[self.dtype], streamed, product_for(self.dtype)
+            contenders,
+            products * 2 * dim * heads * pairs,
+            tolerance,
+            streamed,
+            self.precision or product_for(self.dtype),
         )
 
 
@@ -141,10 +151,13 @@ CASES: dict[str, Case] = {
     "encoder": ExactCase(_ENCODER),
     "long": ExactCase(_LONG),
     "causal": ExactCase(_LONG, causal=True),
+    "long-int8": ExactCase(_LONG, precision="int8"),
+    "causal-int8": ExactCase(_LONG, causal=True, precision="int8"),
     "vision-train": ExactCase(_VISION, train=True),
     "encoder-train": ExactCase(_ENCODER, train=True),
     "long-train": ExactCase(_LONG, train=True),
     "causal-train": ExactCase(_LONG, train=True, causal=True),
+    "wide-heads-train": ExactCase((1, 4, 2048, 256), train=True, causal=True),
     "padded": ExactCase(_ENCODER, padded=True),
     "dropout-train": ExactCase(_LONG, train=True, dropout=0.1),
     "bias-train": ExactCase(_LONG, train=True, bias=True),

@@ -29,13 +29,26 @@ _LEAST_COSINES = {"int4": 0.7}  # of the first logits to float32's, unless it is
 _LLAMA_CPP_TYPES = {"bfloat16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
-def _in_transformers(model: Any, job: Job) -> Contender:
+def pretrained(checkpoint: str) -> Any:
+    library = imported("transformers")
+    library.logging.disable_progress_bar()
+    library.logging.set_verbosity_error()
+    return getattr(library, _KINDS.get(checkpoint, "AutoModelForCausalLM")).from_pretrained(checkpoint).float()
+
+
+def prose_tokens(checkpoint: str, count: int) -> Tensor:
+    tokenizer = imported("transformers").AutoTokenizer.from_pretrained(checkpoint)
+    return tokenizer(" ".join(prose()[: 200 + count // 16]), return_tensors="pt").input_ids[0, :count]
+
+
+def in_transformers(model: Any, job: Job, cache: Any = None) -> Contender:
+    """A job that is prefilled may bring its cache."""
     prompt, given = job.prompt, dict[str, Any]()
     if job.start:
         given["decoder_input_ids"] = torch.tensor([job.start])
     if job.is_prefilled:
         with torch.no_grad():
-            given["past_key_values"] = cache = model.base_model(prompt[:, :-1]).past_key_values
+            given["past_key_values"] = cache = cache or model.base_model(prompt[:, :-1]).past_key_values
         # A recurrent or sliding layer cannot be cropped, so its states are put back.
         states = {
             index: copy.deepcopy(x)
@@ -84,17 +97,15 @@ class GenerationCase:
         return f"{name} in {self.precision}, {job}" + f", batch {self.batch}" * (self.batch > 1)
 
     def _model_and_prompt(self) -> tuple[Any, Tensor]:
-        library, shape = imported("transformers"), (self.batch, self.length)
-        library.logging.disable_progress_bar()
-        library.logging.set_verbosity_error()
+        imported("transformers").logging.set_verbosity_error()
+        shape = self.batch, self.length
         if isinstance(self.model, RandomModel):
             model = self.model.build()
             return model, torch.randint(model.config.vocab_size, shape)
-        model = getattr(library, _KINDS.get(self.model, "AutoModelForCausalLM")).from_pretrained(self.model).float()
+        model = pretrained(self.model)
         if self.model == WHISPER:
             return model, torch.randn(self.batch, model.config.num_mel_bins, 2 * self.length) / 2
-        ids = library.AutoTokenizer.from_pretrained(self.model)(" ".join(prose()[:200]), return_tensors="pt").input_ids
-        return model, ids[0, : self.batch * self.length].view(shape)
+        return model, prose_tokens(self.model, self.batch * self.length).view(shape)
 
     def _engines(self, model: Any, job: Job) -> dict[str, Callable[[], Contender]]:
         engines: dict[str, Callable[[], Contender]] = {}
@@ -107,7 +118,7 @@ class GenerationCase:
         if self.precision == "int8" and isinstance(self.model, str):
             engines["ctranslate2-int8"] = functools.partial(generators.ctranslate2_int8, self.model, model.config, job)
         if self.model == NARROW:
-            bare = _in_transformers(NO_LAYERS.build(), job)
+            bare = in_transformers(NO_LAYERS.build(), job)
             engines["no-layers"] = lambda: Contender(bare.run, same_function=False)
         return engines
 
@@ -121,12 +132,12 @@ class GenerationCase:
         is_half = self.model in (SMOL, QWEN, HYBRID) and self.precision != "float32"
         stock = copy.deepcopy(original).bfloat16() if is_half else original
         fast = accelerate(copy.deepcopy(stock), quantize=quantize)
-        contenders = {"heedful": lambda: _in_transformers(fast, job), "sdpa": lambda: _in_transformers(stock, job)}
+        contenders = {"heedful": lambda: in_transformers(fast, job), "sdpa": lambda: in_transformers(stock, job)}
         if quantize == "int4":
-            in_int8 = _in_transformers(accelerate(copy.deepcopy(stock), quantize="int8"), job)
+            in_int8 = in_transformers(accelerate(copy.deepcopy(stock), quantize="int8"), job)
             contenders["heedful-int8"] = lambda: in_int8
         if self.batch > 1:
-            alone = _in_transformers(fast, job._replace(prompt=prompt[:1]))
+            alone = in_transformers(fast, job._replace(prompt=prompt[:1]))
             contenders["heedful-batch-1"] = lambda: Contender(alone.run, same_function=False)
         elif not quick:
             contenders |= self._engines(original, job)
@@ -137,7 +148,7 @@ class GenerationCase:
         flops = 2 * self.batch * (reading * self.length * (not self.is_prefilled) + writing * self.new_tokens)
         # The limit of decoding is to read as many bytes as the weights have, once for each token.
         streamed = [torch.ones(bytes_read(fast) // 4)] * self.new_tokens * self.is_prefilled
-        first_logits = _in_transformers(original, job._replace(is_prefilled=False)).checked_run
+        first_logits = in_transformers(original, job._replace(is_prefilled=False)).checked_run
         assert first_logits is not None
         product = "int8" if quantize else product_for(DTYPE_NAMES[stock.dtype])
         return Workload(

@@ -1,5 +1,7 @@
 """The engines that people generate with. Each is given a Transformers model's weights, and its job."""
 
+import ctypes
+import struct
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from heedful._tools.bench import ctranslate
-from heedful._tools.bench.case import Contender, imported, quietly
+from heedful._tools.bench.case import Contender, Unavailable, imported, quietly
 
 _LLAMA_CPP = "heedful[llama-cpp]"
 
@@ -62,12 +64,18 @@ def _write_gguf(model: Any, path: Path, weight_type: str) -> None:
     writer.close()
 
 
-def llama_cpp(model: Any, job: Job, weight_type: str, flash_attention: bool) -> Contender:
-    library, (prompt,), threads = imported("llama_cpp", _LLAMA_CPP), job.prompt.tolist(), torch.get_num_threads()
+def _llama(model: Any, weight_type: str, context: int, **options: Any) -> tuple[Any, Any]:
+    """The library, and the model in it."""
+    library, threads = imported("llama_cpp", _LLAMA_CPP), torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, quietly():
         _write_gguf(model, path := Path(folder, "model.gguf"), weight_type)
-        options = {"n_ctx": len(prompt) + job.new_tokens, "n_threads": threads, "n_threads_batch": threads}
-        engine = library.Llama(str(path), **options, flash_attn=flash_attention, use_mmap=False, verbose=False)
+        options |= {"n_ctx": context, "n_threads": threads, "n_threads_batch": threads}
+        return library, library.Llama(str(path), **options, use_mmap=False, verbose=False)
+
+
+def llama_cpp(model: Any, job: Job, weight_type: str, flash_attention: bool) -> Contender:
+    (prompt,) = job.prompt.tolist()
+    library, engine = _llama(model, weight_type, len(prompt) + job.new_tokens, flash_attn=flash_attention)
     known = len(prompt) - 1 if job.is_prefilled else 0
     engine.eval(prompt[:known])
 
@@ -83,6 +91,74 @@ def llama_cpp(model: Any, job: Job, weight_type: str, flash_attention: bool) -> 
         return [torch.tensor(logits)[None]]
 
     return Contender(lambda: generate(job.new_tokens), lambda: generate(1), own_allocator=True)
+
+
+def _fill_with_one_token(library: Any, engine: Any, config: Any, count: int) -> None:
+    """Its cache, through the state that it saves: a header, an entry per token, and each layer's keys and values."""
+    states = []
+    for _ in range(2):
+        engine.eval([1])
+        states.append(state := (ctypes.c_uint8 * library.llama_state_seq_get_size(engine.ctx, 0))())
+        library.llama_state_seq_get_data(engine.ctx, state, len(state), 0)
+    one, row, stores = (
+        bytes(states[0]),
+        config.num_key_value_heads * config.head_dim // 32 * 34,
+        2 * config.num_hidden_layers,
+    )
+    rows_start, entry = len(one) - stores * (12 + row), len(states[1]) - len(one) - stores * row
+    entry_start = rows_start - 8 - entry
+    parts = [one[: entry_start - 4], struct.pack("I", count)]
+    parts += [struct.pack("i", position) + one[entry_start + 4 : entry_start + entry] for position in range(count)]
+    parts.append(one[rows_start - 8 : rows_start])
+    parts += [one[at : at + 12] + one[at + 12 : at + 12 + row] * count for at in range(rows_start, len(one), 12 + row)]
+    state = (ctypes.c_uint8 * sum(map(len, parts))).from_buffer_copy(b"".join(parts))
+    if not library.llama_state_seq_set_data(engine.ctx, state, len(state), 0):
+        raise Unavailable("this release of llama.cpp saves its cache in another form")
+
+
+def llama_cpp_with_8_bit_cache(model: Any, job: Job) -> Contender:
+    known, eight_bits = job.prompt.shape[1] - 1, int(imported("gguf", _LLAMA_CPP).GGMLQuantizationType.Q8_0)
+    library, engine = _llama(
+        model, "Q8_0", known + 1 + job.new_tokens, flash_attn=True, type_k=eight_bits, type_v=eight_bits
+    )
+    _fill_with_one_token(library, engine, model.config, known)
+
+    def generate() -> list[Tensor]:
+        engine.n_tokens = known
+        for _ in range(job.new_tokens):
+            engine.eval([1])
+        return []
+
+    return Contender(generate, own_allocator=True, same_function=False)
+
+
+def llama_cpp_together(model: Any, prompts: list[list[int]], new_tokens: int, flash_attention: bool) -> Contender:
+    """Each step decodes all the prompts, which have one length."""
+    samples, length = len(prompts), len(prompts[0])
+    library, engine = _llama(model, "Q8_0", length, flash_attn=flash_attention)
+    settings, batch = engine.context_params, library.llama_batch_init(samples * length, 0, 1)
+    settings.n_seq_max, settings.n_ctx = samples, samples * (length + new_tokens)
+    settings.n_batch = settings.n_ubatch = samples * length
+    context = library.llama_init_from_model(engine.model, settings)
+
+    def step(rows: list[list[int]], first: int) -> list[list[int]]:
+        batch.n_tokens, width = samples * len(rows[0]), len(rows[0])
+        for index, token in enumerate(token for row in rows for token in row):
+            batch.token[index], batch.pos[index], batch.n_seq_id[index] = token, first + index % width, 1
+            batch.seq_id[index][0], batch.logits[index] = index // width, index % width == width - 1
+        if library.llama_decode(context, batch):
+            raise Unavailable("llama.cpp could not decode the batch")
+        logits = np.ctypeslib.as_array(library.llama_get_logits(context), (samples, model.config.vocab_size))
+        return logits.argmax(1)[:, None].tolist()
+
+    def generate(engine: Any = engine) -> list[Tensor]:
+        library.llama_memory_clear(library.llama_get_memory(context), False)
+        rows = step(prompts, 0)
+        for position in range(length, length + new_tokens - 1):
+            rows = step(rows, position)
+        return []
+
+    return Contender(generate, own_allocator=True, same_function=False)
 
 
 def ctranslate2_int8(checkpoint: str, config: Any, job: Job) -> Contender:

@@ -19,7 +19,7 @@ from heedful._models.weights import quantizing
 from heedful._models.weights.kinds import is_transposed
 from heedful._tools.bench.case import imported
 from heedful._tools.bench.embeddings import prose
-from heedful._tools.bench.generation import SMOL
+from heedful._tools.bench.generation import SMOL, pretrained, prose_tokens
 from heedful._tools.bench.random_models import QWEN
 
 _PIECES, _LENGTH = 4, 512
@@ -60,6 +60,20 @@ def accuracy(checkpoint: str) -> Iterator[Figure]:
         yield Figure(f"{name}, {label}", "KL divergence", float((exact.exp() * (exact - found)).sum(-1).mean()))
 
 
+@torch.no_grad()
+def attention_in_int8(length: int) -> Figure:
+    """Over the last predictions, with the weights in float32."""
+    model, ids = pretrained(SMOL), prose_tokens(SMOL, length)[None]
+    exact, found = (
+        accelerate(model, attention=x)(ids, logits_to_keep=_LENGTH).logits[0].log_softmax(-1) for x in (None, "int8")
+    )
+    return Figure(
+        f'{SMOL.rpartition("/")[2]}, attention="int8" at {length:,}',
+        "KL divergence",
+        float((exact.exp() * (exact - found)).sum(-1).mean()),
+    )
+
+
 def _loaded(rounds: int, *arguments: Any) -> dict[str, float]:
     command = [sys.executable, "-P", str(Path(__file__).with_name("loading.py")), *arguments]
     runs = [json.loads(subprocess.run(command, capture_output=True, check=True).stdout) for _ in range(rounds)]
@@ -93,4 +107,5 @@ def figures(rounds: int) -> Iterator[Figure]:
     imported("transformers").logging.set_verbosity_error()
     for checkpoint in SMOL, "openai-community/gpt2":
         yield from accuracy(checkpoint)
+    yield from map(attention_in_int8, (2048, 8192))
     yield from (figure._replace(subject=f"{QWEN.description}, {figure.subject}") for figure in loading(rounds))

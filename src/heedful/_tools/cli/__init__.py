@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from heedful._tools.cli import serve
 from heedful._tools.cli.bench import bench
 from heedful._tools.cli.check import check
 from heedful._tools.cli.info import info
@@ -19,6 +20,7 @@ app.command()(check)
 app.command()(info)
 app.command()(warmup)
 app.command(context_settings=SETTINGS)(run)
+app.command(context_settings=serve.SETTINGS)(serve.serve)
 
 
 def main() -> None:

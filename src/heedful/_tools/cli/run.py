@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import multiprocessing.spawn
 import pkgutil
 import runpy
 import sys
@@ -14,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from heedful._tools.cli import loading
 from heedful.compat import install
 
 SETTINGS = {"allow_interspersed_args": False}  # whatever follows the script is its own
@@ -24,22 +24,6 @@ class Script(BaseException):
 
     def __init__(self, start: Callable[[], Any]) -> None:
         self.start = start
-
-
-class _RunWhenUnpickled(functools.partial[Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(self.func, **self.keywords), ()
-
-
-def _install_here_and_in_workers(**options: Any) -> None:
-    """A spawned worker, such as a DataLoader's, imports the script again, but first unpickles what it is sent."""
-    install(**options)
-    usual, extra = (
-        multiprocessing.spawn.get_preparation_data,
-        _RunWhenUnpickled(_install_here_and_in_workers, **options),
-    )
-    multiprocessing.spawn.get_preparation_data = lambda name: usual(name) | {"heedful": extra}
-    multiprocessing.set_forkserver_preload([])  # a fork server is sent nothing, so it cannot import the script
 
 
 def _put_first_on_path(folder: Path, always: bool = False) -> None:
@@ -84,9 +68,20 @@ def run(
     force: Annotated[
         bool, typer.Option("--force", help="Stand in for packages that are really installed too.")
     ] = False,
+    accelerate: Annotated[
+        bool, typer.Option("--accelerate", help="Accelerate every model that it loads with from_pretrained.")
+    ] = False,
+    quantize: loading.Quantize = None,
+    attention: loading.Attention = None,
+    padding: loading.Padding = None,
 ) -> None:
-    """Run a script with heedful standing in for flash_attn, xformers, natten and fla."""
+    """Run a script with heedful standing in for flash_attn, xformers, natten and fla, or its models accelerated."""
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"there is no file {script}")
-    _install_here_and_in_workers(force=force, **{"natten_version": natten_version} if natten_version else {})
+    options = {"quantize": quantize, "attention": attention, "padding": padding}
+    if accelerate:
+        loading.here_and_in_workers(loading.accelerate_what_is_loaded, packs=False, **options)
+    elif given := [name for name, value in options.items() if value]:
+        raise typer.BadParameter(f"--{given[0]} needs --accelerate")
+    loading.here_and_in_workers(install, force=force, **{"natten_version": natten_version} if natten_version else {})
     raise Script(functools.partial(_run_as_main, script, arguments or [], is_module))

@@ -11,6 +11,7 @@ import numpy as np
 from heedful._tools.diagnose.samples import Sample, samples
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2, "float16": 5e-3}  # as a share of a result's largest value
+INT8_TOLERANCE = 5e-2
 
 
 class Platform(NamedTuple):
@@ -57,6 +58,8 @@ def _platforms() -> list[tuple[Platform, Sequence[str]]]:
 
 
 def _serves(platform: Platform, sample: Sample) -> bool:
+    if sample.is_only_numpy:
+        return platform.framework == "numpy"
     if sample.with_tangents:
         return platform == Platform("torch", "cpu", "cpu")
     if sample.has_function:  # FlexAttention has no gradients on a CPU
@@ -146,6 +149,7 @@ def run_check(operation: str, platform: Platform, dtype: str) -> Outcome:
         return Outcome(*title, passed=False, reason=f"{type(error).__name__}: {error}")
     if not np.isfinite(errors).all():
         return Outcome(*title, passed=False, reason="a result holds NaN or infinity")
-    passed = max(errors) <= TOLERANCES[dtype]
-    reason = None if passed else f"the error is above {TOLERANCES[dtype]:.0e}"
+    tolerance = max(TOLERANCES[dtype], INT8_TOLERANCE * sample.is_int8)
+    passed = max(errors) <= tolerance
+    reason = None if passed else f"the error is above {tolerance:.0e}"
     return Outcome(*title, passed, max(errors[:2]), max(errors[2:], default=None), reason)

@@ -12,6 +12,8 @@ from heedful._ops.delta import delta_attention
 from heedful._ops.linear import linear_attention, random_projection
 from heedful._ops.neighborhood import neighborhood_attention
 from heedful._ops.paged import paged_attention
+from heedful._ops.sparse import sparse_attention
+from heedful._tools.diagnose.int8_samples import through_int8_cache
 
 
 class Sample(NamedTuple):
@@ -23,6 +25,8 @@ class Sample(NamedTuple):
     has_triton_kernel: bool = True
     has_function: bool = False
     with_tangents: bool = False  # it checks forward mode and second derivatives, which PyTorch fuses on the CPU
+    is_int8: bool = False  # its error is then that of eight bits, in any dtype
+    is_only_numpy: bool = False
 
 
 def _qkv(*shape: int) -> dict[str, tuple[int, ...]]:
@@ -55,6 +59,14 @@ def _paged(queries: int, heads: int, **options: Any) -> Sample:
     return Sample(paged_attention, shapes, options, has_gradients=False)
 
 
+def _with_shared_pages() -> Sample:
+    shapes = {"q": (4, 1, 6, 32), **dict.fromkeys(("k_pages", "v_pages"), (12, 70, 2, 32))}
+    table = np.column_stack([np.tile(np.arange(4), (4, 1)), np.arange(4, 12).reshape(4, 2)])
+    return Sample(
+        paged_attention, shapes, {"page_table": table, "key_lengths": np.array([300, 420, 281, 9])}, has_gradients=False
+    )
+
+
 def samples() -> dict[str, Sample]:
     def padding(*shape: int) -> Any:
         return np.random.default_rng(0).random(shape) < 0.8
@@ -62,6 +74,7 @@ def samples() -> dict[str, Sample]:
     rows, grouped = _qkv(2, 4, 131, 40), {"q": (2, 4, 131, 40), "k": (2, 2, 131, 40), "v": (2, 2, 131, 24)}
     favor = {"feature_map": "favor", "projection": random_projection(50, 40), "causal": True}
     scores = {"softcap": 5.0, "alibi": np.full(4, 0.1, np.float32), "window": (40, 9), "dropout": 0.2, "seed": 1}
+    chosen = np.random.default_rng(0).integers(-1, 131, (2, 1, 131, 19))
     extras = dict.fromkeys(("extra_keys", "extra_values"), (1, 3, 2, 24))
     return {
         "attention": Sample(attention, grouped, {"causal": True, "key_mask": padding(2, 131)}, True),
@@ -72,10 +85,34 @@ def samples() -> dict[str, Sample]:
             _with_functions, {**_qkv(1, 2, 520, 16), "q": (1, 16, 260, 16)}, {}, has_function=True
         ),
         "attention, tangents": Sample(attention, {**rows, "sinks": (4,)}, scores, with_tangents=True),
+        "attention, int8": Sample(
+            attention,
+            {**_qkv(1, 1, 640, 40), "q": (1, 4, 130, 40)},
+            {"precision": "int8"},
+            has_gradients=False,
+            has_triton_kernel=False,
+            is_int8=True,
+        ),
+        "attention, int8 cache": Sample(
+            through_int8_cache,
+            {**_qkv(1, 2, 400, 40), "q": (1, 6, 2, 40)},
+            {},
+            has_gradients=False,
+            is_int8=True,
+            is_only_numpy=True,
+        ),
+        "sparse": Sample(
+            sparse_attention,
+            {**grouped, "sinks": (4,)},
+            {"indices": chosen, "softcap": 5.0},
+            True,
+            has_triton_kernel=False,
+        ),
         "varlen": Sample(varlen_attention, _qkv(150, 2, 32), {"cu_seqlens_q": np.array([0, 5, 5, 150])}),
         "paged": _paged(queries=40, heads=4, window=(50, 0)),
         "paged, decoding": _paged(queries=1, heads=6, softcap=5.0),
         "paged, one query": _paged(queries=1, heads=2),
+        "paged, shared": _with_shared_pages(),
         "cosine": Sample(cosine_attention, rows, {}, True),
         "linear, favor": Sample(linear_attention, grouped, {**favor, "key_mask": padding(2, 131)}),
         "linear, decay": Sample(_decayed, {**rows, "rates": (4, 131)}, {"causal": True}),

@@ -31,7 +31,6 @@ from heedful._cpu.simd.vectors import (
 from heedful._cpu.target import LANES
 from heedful._ops.attention.cpu.int8.coding import rounding
 from heedful._ops.attention.cpu.int8.products import WEIGHT_LEVELS
-from heedful._ops.attention.cpu.products import finish_sums
 from heedful._ops.attention.cpu.int8.rotation import find_signs, rotate
 from heedful._ops.attention.cpu.int8.segments import (
     Coded,
@@ -42,6 +41,7 @@ from heedful._ops.attention.cpu.int8.segments import (
     without_anchors,
 )
 from heedful._ops.attention.cpu.job import BLOCK_KEYS, ForwardJob
+from heedful._ops.attention.cpu.products import finish_sums
 from heedful._ops.attention.cpu.softmax import finish_tile, start_item
 from heedful._ops.attention.cpu.tiles import read_rows
 from heedful._ops.attention.cpu.workspace import Tile, Workspace, kernel_over, sample_address, tile_at
