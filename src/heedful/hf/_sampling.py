@@ -47,7 +47,7 @@ def _outside_nucleus(scores: Any, probabilities: Any, mass: float, least_kept: i
     if count == len(members) or kept < least_kept or (abs(masses - mass) <= _ROUNDING * mass).any():
         return None
     least = scores[members[count]]
-    return scores < least, count > 0 and scores[members[count - 1]] == least
+    return scores < least, bool(count and scores[members[count - 1]] == least)
 
 
 def _in_nucleus(
@@ -133,8 +133,8 @@ def _keeps_rows(function: Any, scores: Tensor, rest: list[Any], options: dict[st
 class _Drawn(Tensor):
     """Final scores, on their way through a softmax to `multinomial`. Any other use gives a plain tensor.
 
-    Only the order of PyTorch's unstable sort says which of the tokens that tie at the nucleus's edge are kept, and 16-bit
-    logits often tie. So all are kept until one of them wins a draw, or the scores get any other use.
+    Only PyTorch's unstable sort says which of the tokens that tie at the nucleus's edge are kept, and 16-bit logits
+    often tie. So all are kept until one of them wins a draw, or the scores get any other use.
     """
 
     exact: Callable[[], Tensor] | None
@@ -162,7 +162,7 @@ class _Drawn(Tensor):
         with torch_private.without_subclasses():
             first, *rest = args or (None,)
             if function is torch.multinomial and not rest and kwargs == {"num_samples": 1}:
-                return first.draw()
+                return args[0].draw()
             if type(first) is cls and _keeps_rows(function, first, rest, kwargs):
                 exact = first.exact and (lambda: function(first.settled(), *rest, **kwargs))
                 return cls.of(function(*args, **kwargs), exact)
