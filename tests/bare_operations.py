@@ -14,7 +14,8 @@ from heedful._cpu.runtime.plans import CpuPath, plans_of
 from heedful._frameworks import numpy as front_end
 from heedful._tools.diagnose.samples import samples
 
-TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}  # those of `heedful check`
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2, "int8": 5e-2}  # those of `heedful check`
+DTYPES = "float32", "float16", "bfloat16"
 STEP, SECOND_STEP = 1e-7, 1e-4
 ROUNDED_STEP = 4e-3
 
@@ -105,12 +106,12 @@ class Trial:
             assert_has_slopes(f"{what} of {name}", gradient, slopes[name], dtype)
 
     def check_outputs(self):
-        for dtype in TOLERANCES:
+        for dtype in DTYPES:
             assert_close("the output", self.path.forward(self.in_type(dtype), ())[self.out_name], self.out, dtype)
 
     def check_gradients(self):
         slopes = self.slopes(self.exact_tangent, 2)
-        for dtype in TOLERANCES:
+        for dtype in DTYPES:
             self.check_backward("the gradient", dtype, self.saved(dtype), slopes)
 
     def check_tangents(self):
@@ -129,7 +130,10 @@ def check_sample(sample):
     with mock.patch.object(front_end, "run_kernels", wraps=front_end.run_kernels) as run_kernels:
         found = sample.function(**inputs, **sample.options, backend="cpu")
     widened = {name: x.astype(float) for name, x in inputs.items()}
-    assert_close("the result", found, sample.function(**widened, **sample.options, backend="reference"), "float32")
+    exact = sample.function(**widened, **sample.options, backend="reference")
+    assert_close("the result", found, exact, "int8" if sample.is_int8 else "float32")
+    if sample.is_int8:
+        return
 
     _, operation, call, _ = run_kernels.call_args.args
     trial = Trial(operation, call, random)

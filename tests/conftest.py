@@ -34,7 +34,7 @@ tiles.BLOCK = 64  # so that small inputs have several
 _M_PERTURB = -6
 # The share of the shared suite that runs on a backend which is slow to compile or to interpret.
 _ONE_IN = {"reference": 2, "jax-cpu": 10, "jax-xla": 30, "triton": 15 if DEVICE == "cpu" else 1}
-_OPERATIONS = "attention", "varlen_attention", "paged_attention", "linear_attention", "neighborhood_attention"
+_OPERATIONS = [f"{kind}attention" for kind in ("", "varlen_", "paged_", "sparse_", "linear_", "neighborhood_")]
 
 
 def pytest_addoption(parser):

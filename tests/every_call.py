@@ -37,6 +37,10 @@ def padded(batch, rows, columns):
     return [*heads_first(batch, rows, columns), (torch.rand(batch, rows * columns) < 0.8).long()]
 
 
+def chosen(batch, rows, columns):
+    return [*heads_first(batch, rows, columns), torch.randint(-1, rows * columns, (batch, 1, rows * columns, 5))]
+
+
 def boundaries(batch, rows, columns):
     return torch.tensor([0, *sorted(torch.randint(rows * columns, (batch - 1,)).tolist()), rows * columns])
 
@@ -114,6 +118,7 @@ OPERATIONS = {
     "native attention": (lambda q, k, v: heedful.attention(q, k, v, causal=True, backend="native"), heads_first),
     "varlen": (lambda *given: heedful.varlen_attention(*given, causal=True), packed),
     "paged": (heedful.paged_attention, paged),
+    "sparse": (heedful.sparse_attention, chosen),
     "cosine": (lambda q, k, v: heedful.cosine_attention(q, k, v, layout="blhd"), heads_last),
     "merge": (merged, heads_first),
     "weights": (lambda q, k, v: heedful.attention_weights(q, k, causal=True) @ v, heads_first),

@@ -205,6 +205,35 @@ def paged(draw, backend):
     test_paged.check(*(guarded(x, draw.random() < 0.5) for x in (q, *cache)), backend=backend, **options)
 
 
+def sparse(draw, backend):
+    import test_sparse
+
+    (heads, kv_heads, *dims), queries, keys, options = (
+        heads_and_dims(draw),
+        min(length_of(draw), 70),
+        length_of(draw),
+        {},
+    )
+    for name in draw.sample(["scales", "softcap", "sinks"], draw.randint(0, 2)):
+        options |= OPTIONS[name](2, heads, 0, 0)
+    indices = torch.randint(-1, keys, (2, draw.choice((1, kv_heads)), queries, length_of(draw)))
+    inputs = *oracle.qkv((2,), heads, kv_heads, queries, keys, *dims, dtype=draw.choice(DTYPES)), indices
+    inputs, options = arguments_of(draw, inputs, options)
+    test_sparse.check(*inputs, backend, **options)
+
+
+def int8_attention(draw, backend):
+    import test_int8_attention
+
+    (heads, kv_heads, *dims), queries, keys, options = heads_and_dims(draw), length_of(draw), length_of(draw), {}
+    for name in draw.sample(list(OPTIONS), draw.randint(0, 3)):
+        options |= OPTIONS[name](2, heads, queries, keys)
+    inputs = oracle.qkv((2,), heads, kv_heads, queries, keys, *dims, dtype=draw.choice(DTYPES))
+    inputs, options = arguments_of(draw, inputs, options)
+    with test_int8_attention.at_any_size():
+        test_int8_attention.check(*inputs, tolerance=0.08, **options)
+
+
 def functions(draw, backend):
     import test_functions
 
@@ -227,6 +256,7 @@ def int8(draw, backend):
 
 ON_ANY_BACKEND = exact, exact, packed, linear, neighborhood
 ON_THE_CPU = delta, delta, unfused, small_windows, small_windows, unit_rows, paged, paged, functions, int8
+ON_THE_CPU += sparse, int8_attention
 
 
 def run_case(seed, backend):

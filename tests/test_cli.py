@@ -14,12 +14,25 @@ from heedful._cpu.runtime import cache
 from heedful._frameworks.torch.memory import TENSORS
 from heedful._ops.linear.cpu import plan as linear_plan
 from heedful._ops.neighborhood.cpu import plan as neighborhood_plan
-from heedful._tools.bench import catalog, embeddings, exact, generation, in_jax, models, other_models, peers, startup
+from heedful._tools.bench import (
+    catalog,
+    embeddings,
+    exact,
+    generation,
+    in_jax,
+    long_contexts,
+    models,
+    other_models,
+    peers,
+    requests,
+    startup,
+)
 from heedful._tools.cli import app
 from heedful._tools.cli.bench_table import print_startup
 from heedful._tools.kernels import all_kernels
 
-WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES | generation.CASES
+WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES | generation.CASES | requests.CASES
+WHOLE_MODELS |= {name: case for name, case in long_contexts.CASES.items() if not name.startswith("sparse")}
 
 
 def invoke(*arguments):
@@ -66,7 +79,9 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
 
     case = catalog.CASES[name]
     batch, *middle, dim = getattr(case, "shape", (1, 1))
-    if name == "growing-cache":
+    if name.startswith("sparse"):
+        changes = {"shape": (1, 8, 300, dim), "chosen": 20}
+    elif name == "growing-cache":
         changes = {"lengths": range(7, 40)}
     elif name.startswith("na"):
         changes = {"shape": (1, *(min(length, 13) for length in middle[:-1]), 2, dim), "kernel": 3}
@@ -76,6 +91,17 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
     _, entries = _agreeing(small.prepare(quick=True))
     assert len(entries) > 1
     assert {entry["status"] for entry in entries.values()} == {"ok"}
+
+
+@pytest.mark.pretrained
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["smol-8k-prefill", "qwen-16k", *requests.CASES])
+def test_the_cases_of_long_contexts_and_many_requests_run(name):
+    from heedful._tools.bench.runner import _agreeing
+
+    case = catalog.CASES[name]
+    small = dataclasses.replace(case, length=300) if hasattr(case, "length") else case
+    assert [entry["status"] for entry in _agreeing(small.prepare(quick=True))[1].values()] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize("name", ["jax-vision", "jax-causal-train", "jax-linear-train"])
@@ -250,7 +276,7 @@ def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch
     assert all(kernel.name in second.stderr for kernel in all_kernels())
     hide = "import sys; sys.modules.update(torch=None, jax=None); from heedful._tools.cli import main; main()"
     checked = run("-c", hide, "check", HEEDFUL_CACHE_DIR=tmp_path)
-    assert "19 passed, 0 failed" in checked.stdout
+    assert "23 passed, 0 failed" in checked.stdout
     assert "compiling" not in checked.stderr
 
 

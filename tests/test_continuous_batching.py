@@ -1,15 +1,21 @@
 """Transformers' `generate_batch` on heedful gives the stock model's tokens."""
 
 import copy
+import gc
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
+from generating import pair
 from tiny_models import GENERATORS, SPECIAL, TEXT, build
 from transformers.models.llama import modeling_llama
 
 import heedful
 import heedful.hf
+from heedful._models.recording import guard
+from heedful._ops.attention.cpu.int8 import plan as int8
 from heedful.hf import _batching as batching
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -59,16 +65,54 @@ def test_the_tokens_are_the_stock_models(family, way, kernels, gathers):
     original = build(MODELS[family], spread=2.0)
     fast = on_heedful(original, way)
     found = tokens(fast)
-    assert ("attention_decode" in kernels) == (
-        family != "mistral"
-    )  # a sliding window's cache is a ring, and is gathered
-    assert bool(gathers) == (family != "llama")
+    assert "attention_decode" in kernels
+    assert bool(gathers) == (family != "llama")  # a prompt that wraps round a sliding window's ring
     assert any(name.startswith("attention_forward") for name in kernels)
     assert "its last call ran its own code" not in str(heedful.acceleration_report(fast))
     assert str(fast.config._attn_implementation) == "heedful"
     kernels.clear()
     assert found == tokens(original)
     assert not kernels
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2-ragged", "qwen3-moe"])
+def test_each_step_is_one_launch(name, launches, recordings, monkeypatch):
+    (stock, fast), steps, walks = pair(name), [], mock.Mock(wraps=guard.Walk)
+    options = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": -1}
+    expected = [stock.generate(torch.tensor([row]), **options)[0, -8:].tolist() for row in PROMPTS]
+    fast.register_forward_hook(lambda *_: steps.append((len(launches), len(recordings), walks.call_count)))
+    monkeypatch.setattr(guard, "Walk", walks)
+    assert tokens(fast) == expected
+    assert torch.tensor(steps[-4:]).diff(dim=0).tolist() == [[1, 0, 0]] * 3
+    assert "on the pages of continuous batching" in str(heedful.acceleration_report(fast))
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4"}, {"attention": "int8"}], ids=str)
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3-moe"])
+def test_packed_weights_and_pages_in_int8_give_the_logprobs_of_a_plain_forward(name, options, kernels):
+    fast, prompts = pair(name, **options)[1], [[*range(3, 90), *range(3, 70), last] for last in (5, 6)] + [[9]]
+    config = hf.GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1)
+    paging = hf.ContinuousBatchingConfig(page_size=32, num_blocks=32, max_batch_tokens=100, return_logprobs=True)
+    results = fast.generate_batch(prompts, config, paging).values()
+    assert (int8.DECODE.name in kernels) == ("attention" in options)
+    for prompt, result in zip(prompts, results, strict=True):
+        with torch.no_grad():
+            logprobs = fast(torch.tensor([prompt + result.generated_tokens])).logits[0, -13:-1].log_softmax(-1)
+        assert (logprobs[range(12), result.generated_tokens] - torch.tensor(result.logprobs)).abs().median() < 0.03
+
+
+def test_it_frees_its_cache_and_leaves_the_collector_as_it_was():
+    fast, caches = pair("llama")[1], []
+    fast.register_forward_pre_hook(
+        lambda _, args, kwargs: caches.append(weakref.ref(kwargs["cache"])), with_kwargs=True
+    )
+    tokens(fast)
+    assert gc.get_freeze_count() > 10_000  # by the fixture
+    gc.unfreeze()
+    tokens(fast)
+    assert gc.get_freeze_count() < 10_000
+    gc.freeze()
+    assert not any(cache() for cache in caches)
 
 
 def test_by_name_it_has_softcaps_and_sinks(kernels):
@@ -92,14 +136,14 @@ def test_by_name_it_has_softcaps_and_sinks(kernels):
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_an_unknown_keyword_takes_the_models_own_code_if_that_reads_it(family, way, kernels, monkeypatch):
     original = build(MODELS[family], spread=2.0)
-    fast, expected = on_heedful(original, way), tokens(original)
-    for layer in fast.model.layers:
+    expected = tokens(original)
+    for layer in original.model.layers:
         layer.self_attn.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"new": 1}), with_kwargs=True)
-    assert tokens(fast) == expected
+    assert tokens(on_heedful(original, way)) == expected
     assert "attention_decode" in kernels
     kernels.clear()
     monkeypatch.setattr("heedful.hf._takes.keywords_read_by", lambda function: {"new"})
-    assert tokens(fast) == expected
+    assert tokens(fast := on_heedful(original, way)) == expected
     assert not [name for name in kernels if name.startswith(("paged", "attention"))]
     assert "continuous batching" in str(heedful.acceleration_report(fast))
 

@@ -70,7 +70,7 @@ def test_other_vectorized_derivatives_equal_the_loop(name):
 
     expected = hessian(loss, weights)
     assert_close(hessian(loss, weights, vectorize=True), expected)
-    if name not in ("unfused natten", "native attention", "neighborhood by the reference"):  # PyTorch cannot
+    if name not in ("unfused natten", "native attention", "neighborhood by the reference", "sparse"):  # PyTorch cannot
         assert_close(jacobian(loss, weights, vectorize=True, strategy="forward-mode"), jacobian(loss, weights))
         assert_close(hessian(loss, weights, vectorize=True, outer_jacobian_strategy="forward-mode"), expected)
 

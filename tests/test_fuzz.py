@@ -8,7 +8,7 @@ from processes import run
     ("backend", "first", "count"),
     [
         ("cpu", 0, 150),
-        ("cpu", -20, 20),
+        ("cpu", -36, 36),
         ("jax-cpu", 0, 4),
         pytest.param("cpu", 6583, 1, id="one relu feature near zero", marks=pytest.mark.exhaustive),
         pytest.param("cpu", 208673, 1, id="gradients too large for float16", marks=pytest.mark.exhaustive),

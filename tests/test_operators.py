@@ -74,6 +74,11 @@ def unit_rows():
     return compute(framework_of(rows), UNIT_ROWS, UnitRowsCall(rows), (), None)
 
 
+def sparse():
+    inputs = trained(2, 4, 5, 8), trained(2, 2, 7, 8), trained(2, 2, 7, 6), torch.randint(-1, 7, (2, 2, 5, 3))
+    return heedful.sparse_attention(*inputs, scale=trained(4), sinks=trained(4), return_lse=True)
+
+
 def paged():
     cache = torch.randn(9, 3, 2, 8), torch.randn(9, 3, 2, 6), torch.randint(9, (7, 10)), torch.randint(30, (7,))
     options = {"scale": torch.rand(4), "sinks": torch.rand(4), "alibi": torch.rand(7, 4)}
@@ -120,6 +125,8 @@ def misfits(x):
 FREE_AXES = {("attention", "v", (2, 2, 7, 8)), ("attention", "v", (2, 7, 8)), ("attention", "q", (4, 7, 8))}
 FREE_AXES |= {("paged_attention", "v_pages", (9, 3, 2, 8)), ("paged_attention", "q", (1, 4, 13, 8))}
 FREE_AXES |= {("paged_attention", "page_table", (7, 1, 1, 12))}  # and the table's width
+FREE_AXES |= {("sparse_attention", "v", (2, 2, 7, 8)), ("sparse_attention", "indices", (2, 2, 5, 5))}
+FREE_AXES |= {("sparse_attention_backward", "indices", (2, 2, 5, 5))}
 both_kernels = pytest.mark.parametrize("prefix", ["", "triton_"])
 
 
@@ -144,13 +151,15 @@ def test_a_functions_tensors_are_held_to_their_axes_and_dtypes():
                     call(name, {**arguments, key: misfit})
 
 
-def test_the_delta_rules_tensors_are_held_to_their_axes_and_dtypes():
-    for name, arguments in recorded(delta):
+@pytest.mark.parametrize("example", [delta, sparse])
+def test_those_without_a_triton_kernel_hold_their_tensors_to_axes_and_dtypes(example):
+    for name, arguments in recorded(example):
         call(name, arguments)
         for key, x in arguments.items():
             for misfit in misfits(x) if torch.is_tensor(x) else ():
-                with pytest.raises((TypeError, ValueError), match=r"^heedful::"):
-                    call(name, {**arguments, key: misfit})
+                if (name, key, misfit.shape) not in FREE_AXES:
+                    with pytest.raises((TypeError, ValueError), match=r"^heedful::"):
+                        call(name, {**arguments, key: misfit})
 
 
 def test_the_gradient_of_unit_rows_is_held_to_their_axes_and_dtype():
@@ -164,9 +173,11 @@ def test_the_gradient_of_unit_rows_is_held_to_their_axes_and_dtype():
 def test_the_examples_and_the_declarations_cover_every_array():
     given = {}
     for name, arguments in (
-        recorded(example)[0] for example in (exact, functions, delta, packed, paged, linear, neighborhood, unit_rows)
+        recorded(example)[0]
+        for example in (exact, functions, delta, packed, paged, linear, neighborhood, unit_rows, sparse)
     ):
         given.setdefault(name, set()).update(key for key, x in arguments.items() if torch.is_tensor(x))
+    given["int8_attention"] = given["attention"]  # they have one declaration
     for name, operation in OPERATIONS.items():
         assert given[name] == set(map(operation.signature.schema_name, operation.signature.inputs))
 

@@ -308,3 +308,16 @@ def test_autocast_casts_the_queries_alone():
     expected = heedful.paged_attention(q, *rest)
     with torch.autocast("cpu"):
         assert torch.equal(heedful.paged_attention(q.float(), *rest), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("page_size", [7, 64])
+def test_pages_that_samples_share_are_read_once(page_size, dtype, kernels, poisoned_memory):
+    k, v, table, lengths = cache([700, 650, 449, 600, 500, 0, 30], page_size, dtype=dtype)
+    table[1:3, : 448 // page_size], table[4, : 448 // page_size] = (
+        table[0, : 448 // page_size],
+        table[3, : 448 // page_size],
+    )
+    table[1, : 600 // page_size] = table[0, : 600 // page_size]
+    check(torch.randn(7, 1, 8, 32).to(dtype), k, v, table, lengths, sinks=torch.randn(8), softcap=4.0)
+    assert "find_groups" in kernels

@@ -95,6 +95,11 @@ def test_transformers_still_has(path):
     if path.endswith("post_expert_norm"):  # only a few types have one
         assert "_apply_post_expert_norm" in Path(transformers.integrations.moe.__file__).read_text()
         return
+    if path.startswith(("manager", "allocator")):
+        paging = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+        manager = examples["manager"] = build(GENERATORS["llama"]).init_continuous_batching(None, paging)
+        manager.warmup()
+        examples["allocator"] = manager.batch_processor.cache.layer_to_allocator[0]
     assert_exists(path, examples | {"output_capturing": transformers.utils.output_capturing})
 
 
@@ -131,12 +136,11 @@ def test_transformers_continuous_batching_can_still_be_wrapped_and_its_pages_rea
     stock = batching.PagedAttentionCache.update.__wrapped__
 
     def update(cache, key_states, value_states, layer_idx, kwargs):
-        found = of_transformers.is_known_batch(cache, kwargs) and of_transformers.pages_to_read(
-            cache, layer_idx, kwargs
-        )
+        assert of_transformers.is_known_batch(cache, kwargs)
+        rows = of_transformers.batch_of(cache.layer_to_allocator[layer_idx], kwargs)[2]
         key, value = stock(cache, key_states, value_states, layer_idx, kwargs)
-        if found:
-            k_pages, v_pages, rows = found
+        if len(rows):
+            k_pages, v_pages = of_transformers.page_views(cache, layer_idx)
             ours = torch.cat([k_pages[rows[::4] // 4], v_pages[rows[::4] // 4]], -1).flatten(0, 1)[: len(rows)]
             is_known = of_transformers.is_continuous_batch(kwargs) and set(kwargs) >= of_transformers.BATCHING_KEYWORDS
             compared.append(is_known and torch.equal(ours, torch.cat([key, value], -1)[0].transpose(0, 1)))

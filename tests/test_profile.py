@@ -134,6 +134,16 @@ def with_changes(scene, **changes):
     return Report(dataclasses.replace(report_of(scene)._found, **changes))
 
 
+def test_attention_in_int8_is_tried_on_long_contexts_and_advised_if_it_gains():
+    report = heedful.profile(Block(dim=128, heads=2), torch.randn(1, 1500, 128))
+    tried = report._found.int8_attention
+    assert 0 < tried.difference < 0.05
+    assert report_of("wide")._found.int8_attention is report_of("training")._found.int8_attention is None
+    gains, loses = (with_changes("long", int8_attention=dataclasses.replace(tried, speedup=x)) for x in (1.5, 1.02))
+    assert 'attention="int8") makes it 1.50x' in messages(gains)["int8-attention"]
+    assert "int8-attention" not in messages(loses)
+
+
 def test_within_noise():
     def with_times(*samples):
         found = report_of("long")._found
@@ -164,9 +174,8 @@ def test_slow_dtype():
 
 
 def test_every_code_has_a_test():
-    assert {code for code, *_ in EXPECTED} | {"within-noise", "slow-dtype", "faster-option", "missed-fast-path"} == set(
-        RULES
-    )
+    tested_apart = {"within-noise", "slow-dtype", "faster-option", "missed-fast-path", "int8-attention"}
+    assert {code for code, *_ in EXPECTED} | tested_apart == set(RULES)
 
 
 @pytest.mark.parametrize(

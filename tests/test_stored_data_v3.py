@@ -32,5 +32,15 @@ def test_a_packed_checkpoint(name, quantize, tmp_path):
     torch.testing.assert_close(*(load_file(x / "model.safetensors") for x in (tmp_path, folder)), rtol=0, atol=0)
 
 
+def test_a_cache_in_int8():
+    model = hf.AutoModelForCausalLM.from_pretrained(V3 / "llama_floats", dtype=torch.float32)
+    (found,), (expected,) = (
+        torch.load(V3 / "int8_cache.pt", weights_only=False).layers,
+        model(TOKENS.repeat(1, 9)).past_key_values.layers,
+    )
+    for mine, exact in (found.keys, expected.keys), (found.values, expected.values):
+        assert 0 < (mine - exact).norm() < 0.015 * exact.norm()
+
+
 def test_a_pickled_packed_model():
     assert_as_saved(torch.load(V3 / "gpt_oss_int4/whole.pt", weights_only=False), V3 / "gpt_oss_int4")

@@ -11,11 +11,11 @@ import transformers as hf
 from test_continuous_batching import on_heedful, tokens
 from tiny_models import ENCODERS, GENERATORS, build, inputs_for
 from transformers.generation import continuous_batching
-from transformers.generation.continuous_batching.cache_allocators.full_attention import FullAttentionCacheAllocator
 
 import heedful
 import heedful.hf
 from heedful._frameworks import transformers as private
+from heedful.hf import _pages
 
 NEEDED = [f"transformers{module}.{name}" for module, names in private.NEEDED_NAMES.items() for name in names]
 
@@ -98,25 +98,34 @@ def test_without_its_buckets_t5_is_not_linearized(monkeypatch):
 )
 def test_continuous_batching_of_another_design_is_not_wrapped(name, monkeypatch):
     monkeypatch.setattr(private, "wrap", wrap := mock.Mock())
-    private.wrap_continuous_batching(None, None)
-    assert wrap.call_count == 2
+    private.wrap_continuous_batching(None, mock.Mock())
+    assert wrap.called
+    wrap.reset_mock()
     remove(monkeypatch, f"{continuous_batching.__name__}.{name}")
-    private.wrap_continuous_batching(None, None)
-    assert wrap.call_count == 2
+    private.wrap_continuous_batching(None, mock.Mock())
+    assert not wrap.called
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", ["accelerate", "by name"])
 @pytest.mark.parametrize("change", ["gone", "laid out differently"])
-def test_pages_that_cannot_be_read_are_gathered(change, way, monkeypatch, kernels):
-    pages = FullAttentionCacheAllocator.get_cache_for_block_table
-    if change == "gone":
-        monkeypatch.setattr(private, "_full_attention_allocator", lambda: None)
-    else:
-        monkeypatch.setattr(FullAttentionCacheAllocator, pages.__name__, lambda *given: pages(*given)[::-1])
+def test_pages_that_cannot_be_read_are_gathered(change, way, monkeypatch):
+    make, read = continuous_batching.PagedAttentionCache.__init__, mock.Mock(wraps=_pages.LayerPages)
+
+    def with_other_pages(cache, *args, **kwargs):
+        make(cache, *args, **kwargs)
+        views = cache.layer_to_allocator[0]._kv_page_views
+        views.update({layer: [x.transpose(1, 3) for x in pair] for layer, pair in views.items()})
+
     stock = build(GENERATORS["llama"], spread=2.0)
-    assert tokens(on_heedful(stock, way)) == tokens(stock)
-    assert "attention_decode" not in kernels
+    expected = tokens(stock)
+    monkeypatch.setattr(_pages, "LayerPages", read)
+    if change == "gone":
+        monkeypatch.setattr(private, "_allocator_classes", tuple)
+    else:
+        monkeypatch.setattr(continuous_batching.PagedAttentionCache, "__init__", with_other_pages)
+    assert tokens(on_heedful(stock, way)) == expected
+    assert not read.called
 
 
 @pytest.mark.filterwarnings("ignore")

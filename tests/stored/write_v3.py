@@ -1,4 +1,4 @@
-"""Write what the format of packed weights adds. A folder, once committed, never changes.
+"""Write what packed weights and the cache in int8 add. A folder, once committed, never changes.
 
 In `tests/`:
 
@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
+import heedful
 from heedful.hf import HeedfulConfig
 
 SIZES = {"vocab_size": 40, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
@@ -33,6 +34,15 @@ def write(folder):
             model.save_pretrained(packed := folder / f"{name}_{quantize}")
             torch.save(model(TOKENS).logits, packed / "logits.pt")
     torch.save(model, packed / "whole.pt")
+    write_cache(folder)
+
+
+@torch.no_grad()
+def write_cache(folder):
+    model = hf.AutoModelForCausalLM.from_pretrained(folder / "llama_floats", dtype=torch.float32)
+    torch.save(
+        heedful.accelerate(model, attention="int8")(TOKENS.repeat(1, 9)).past_key_values, folder / "int8_cache.pt"
+    )
 
 
 if __name__ == "__main__":

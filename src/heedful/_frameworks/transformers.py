@@ -351,6 +351,14 @@ def wrap_sampling(*wrappers: Callable[..., Any]) -> None:
             wrap(_find(module, owner), name, wrapper)
 
 
+def wrap_server(**wrappers: Callable[..., Any]) -> None:
+    """Methods of the server's handle on a model, in a release that has them all."""
+    engine = _find(".cli.serving.model_manager", "EngineClient")
+    if all(hasattr(engine, name) for name in wrappers):
+        for name, wrapper in wrappers.items():
+            wrap(engine, name, wrapper)
+
+
 def is_own_function(function: Any) -> bool:
     return getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.")
 

@@ -69,7 +69,7 @@ class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package = self.packages.get(name.partition(".")[0])
         if package is None:
-            return _transformers.adapting_spec(name, path, self.has_flash_attn) if self.has_flash_attn() else None
+            return None
         if name in package.modules:
             return ModuleSpec(name, self, origin=__file__, is_package=True)
         if _is_importing():
@@ -136,7 +136,7 @@ def install(*names: str, natten_version: str = DEFAULT_NATTEN, force: bool = Fal
     if chosen and _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     if "flash_attn" in chosen:
-        _transformers.adapt_imported(_FINDER.has_flash_attn)
+        _transformers.adapt(_FINDER.has_flash_attn)
     return list(chosen)
 
 

@@ -7,14 +7,14 @@ The wrappers act only while the stand-in is installed.
 import functools
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
+
+from heedful._frameworks.imports import after_import
 
 IsInstalled = Callable[[], bool]
 
 
-@functools.cache
 def _call_it_available(import_utils: ModuleType, is_installed: IsInstalled) -> None:
     usual = import_utils.is_flash_attn_2_available
 
@@ -29,7 +29,6 @@ def _call_it_available(import_utils: ModuleType, is_installed: IsInstalled) -> N
         names.update({name: is_available for name, value in list(names.items()) if value is usual})
 
 
-@functools.cache
 def _allow_weights_on_a_cpu(modeling_utils: ModuleType, is_installed: IsInstalled) -> None:
     usual = getattr(modeling_utils.PreTrainedModel, "get_correct_attn_implementation", None)
     if usual is None:
@@ -43,28 +42,7 @@ def _allow_weights_on_a_cpu(modeling_utils: ModuleType, is_installed: IsInstalle
     modeling_utils.PreTrainedModel.get_correct_attn_implementation = choose
 
 
-_ADAPTERS = {
-    "transformers.utils.import_utils": _call_it_available,
-    "transformers.modeling_utils": _allow_weights_on_a_cpu,
-}
-
-
-def adapt_imported(is_installed: IsInstalled) -> None:
-    for name, adapt in _ADAPTERS.items():
-        if name in sys.modules:
-            adapt(sys.modules[name], is_installed)
-
-
-def adapting_spec(name: str, path: Any, is_installed: IsInstalled) -> ModuleSpec | None:
-    """For one of those modules, a spec that adapts it once it has run."""
-    spec = PathFinder.find_spec(name, path) if name in _ADAPTERS else None
-    if spec is None or spec.origin is None:
-        return None
-
-    class Loader(SourceFileLoader):
-        def exec_module(self, module: ModuleType) -> None:
-            super().exec_module(module)
-            _ADAPTERS[name](module, is_installed)
-
-    spec.loader = Loader(name, spec.origin)
-    return spec
+@functools.cache
+def adapt(is_installed: IsInstalled) -> None:
+    after_import("transformers.utils.import_utils", lambda module: _call_it_available(module, is_installed))
+    after_import("transformers.modeling_utils", lambda module: _allow_weights_on_a_cpu(module, is_installed))

@@ -126,7 +126,7 @@ class Binding:
         inputs = {name: argument.as_operand(given[name]) for name, argument in self.arguments.items()}
         saved = {name: x for name, x in given.items() if name not in inputs}
         if self._heads_last:
-            saved |= {name: saved[name].transpose(-2, -3) for name in (self.out, f"d_{self.out}")}
+            saved |= {name: saved[name].transpose(-2, -3) for name in (self.out, f"d_{self.out}") if name in saved}
         call = self._operation.signature.call_of(inputs, self._scalars)
         found = operators_for("cpu", self._operation).gradients(call, saved, self.needed)
         return {

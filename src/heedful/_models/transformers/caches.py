@@ -31,6 +31,7 @@ from heedful._models.running.slots import Filled, Need, Slot, settle
 from heedful._models.transformers.rooms import LEAST_SPARE_ROWS, CodedRoom, Room, Shape
 from heedful._models.transformers.shared_rooms import SharedRoom
 from heedful._models.transformers.stock import are_stock
+from heedful._ops.attention.cpu.int8.layout import SEGMENT_KEYS
 
 _MISFIT = "its cache holds keys of another shape or kind"
 _attributes_of = vars(CacheLayerMixin)["__dict__"].__get__  # as they are, where `vars` would leave the room
@@ -163,7 +164,7 @@ class GrowingSlidingLayer(_InRoom, DynamicSlidingWindowLayer):  # type: ignore[m
         if room.end >= window and not getattr(self, "record_past", False):
             room = self._room = _contiguous(room, room.is_coded)
             room.start = max(room.start, room.end - window + 1)
-            if room.end > 2 * window + 8 * LEAST_SPARE_ROWS:  # after a long prompt
+            if room.end > 2 * (window + (SEGMENT_KEYS if room.is_coded else LEAST_SPARE_ROWS)):  # after a long prompt
                 self._room = room.moved()
 
     def crop(self, *args: Any, **kwargs: Any) -> None:

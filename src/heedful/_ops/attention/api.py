@@ -11,7 +11,7 @@ from heedful._core.qkv import lse_if
 from heedful._frameworks import Framework, framework_of
 from heedful._frameworks.entry import bound
 from heedful._ops.attention import reference
-from heedful._ops.attention.cpu.int8.plan import why_no_gain
+from heedful._ops.attention.cpu.int8 import plan as int8
 from heedful._ops.attention.operation import EXACT, INT8, with_seeds
 from heedful._ops.attention.options import dense_call, fresh_seeds, packed_call, seeds_for
 from heedful._ops.attention.precision import check_precision, without_gradients
@@ -26,7 +26,7 @@ def _why_full_precision(framework: Framework, call: AttentionCall, backend: Any)
     """For a call that asks for int8."""
     if backend not in (None, "cpu") or choose(framework, INT8, call, (), None) != "cpu":
         return "only heedful's CPU kernels multiply in int8"
-    return why_no_gain(call, framework.dtype_name(call.q))
+    return int8.why_no_gain(call, framework.dtype_name(call.q))
 
 
 def run_attention(framework: Framework, call: AttentionCall, return_lse: Any, backend: Any, precision: Any) -> Any:

@@ -10,6 +10,7 @@ import typer
 from heedful._frameworks.transformers import release_refusal
 from heedful._tools.cli import loading
 from heedful._tools.cli.run import Script
+from heedful._tools.cli.stop_strings import obey_stop_strings
 
 SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 _NEEDED = "transformers", "accelerate", "fastapi", "openai", "uvicorn"
@@ -37,5 +38,6 @@ def serve(
     if reason := release_refusal():
         raise RuntimeError(reason)
     loading.here_and_in_workers(loading.accelerate_what_is_loaded, packs=True, quantize=quantize, attention=attention)
+    loading.here_and_in_workers(obey_stop_strings)
     arguments = ["serve", model, "--continuous-batching", "--host", host, "--port", str(port), *context.args]
     raise Script(functools.partial(_run_transformers, arguments))

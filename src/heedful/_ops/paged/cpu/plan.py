@@ -42,7 +42,10 @@ def _lengths(call: PagedCall, launcher: Launcher) -> Packing:
 
 def _facts(call: PagedCall, launcher: Launcher) -> tuple[Packing, bool]:
     """And whether shared pages are read once."""
-    lengths, is_plain = _lengths(call, launcher), call.q_bounds is not None and call.q.ndim == 4 and call.alibi is None
+    lengths, is_plain = (
+        _lengths(call, launcher),
+        call.q_bounds is not None and len(call.q.shape) == 4 and call.alibi is None,
+    )
     if not (launcher.runs_now and is_plain and call.left is None and lengths.queries == 1 and not lengths.has_gaps):
         return lengths, False
     return lengths, shares_pages(

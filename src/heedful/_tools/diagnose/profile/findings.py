@@ -220,6 +220,17 @@ def _padding_waste(found: Measurements) -> str | None:
     return f"{share:.0%} of the tokens are padding ({found.padded_tokens:,} of {found.tokens:,}). {step}"
 
 
+def _int8_attention(found: Measurements) -> str | None:
+    option = found.int8_attention
+    if option is None or option.speedup < 1.1:
+        return None
+    change = f", and changes its outputs by {option.difference:.1%} of their largest" if option.difference else ""
+    return (
+        f"Attention is {found.candidate.attention_share:.0%} of the candidate's time. {option.code} makes it "
+        f"{option.speedup:.2f}x as fast{change}."
+    )
+
+
 def _layout_copies(side: Side) -> str | None:
     share = side.layout_copy_seconds / side.seconds
     if share < 0.08 and side.layout_copy_bytes < max(0.5 * side.working_bytes, 5e7):
@@ -264,6 +275,7 @@ RULES: dict[str, tuple[Rule, str | None]] = {
     "no-attention": (_no_attention, None),
     "quadratic-fallback": (_on_either_side(_quadratic_fallback), None),
     "padding-waste": (_padding_waste, None),
+    "int8-attention": (_int8_attention, None),
     "layout-copies": (_on_either_side(_layout_copies), None),
     "memory-elsewhere": (_memory_elsewhere, None),
     "within-noise": (_within_noise, None),

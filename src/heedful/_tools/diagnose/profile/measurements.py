@@ -130,6 +130,7 @@ class Measurements:
     has_fast_bfloat16: bool = False
     missed: dict[str, str] = field(default_factory=dict)  # the candidate's modules that heedful left, and why
     skipping_speedup: float | None = None  # with padding="skip", if the candidate computes padding that it could skip
+    int8_attention: Option | None = None  # over the candidate, if its contexts are long
     options: tuple[Option, ...] = ()
     failed_options: dict[str, str] = field(default_factory=dict)
 

@@ -11,12 +11,14 @@ import torch
 from heedful._cpu.products.formats import FORMATS
 from heedful._models import accelerate
 from heedful._models.running import padding
+from heedful._ops.stand_in import PRECISION
 from heedful._tools.diagnose.profile.difference import difference
-from heedful._tools.diagnose.profile.measurements import AS_IT_IS, Option
+from heedful._tools.diagnose.profile.measurements import AS_IT_IS, Option, Side
 from heedful._tools.diagnose.profile.subject import Subject, stand_in
 from heedful._tools.diagnose.timing import interleaved
 
 _ROUNDS = 5
+_LEAST_KEYS, _LEAST_SHARE = 512, 0.1  # below either, attention in int8 is not worth trying
 
 
 def accelerated(model: Any, **options: Any) -> Any:
@@ -38,6 +40,20 @@ def speedup_when_skipping(baseline: Subject, candidate: Subject) -> float | None
     skipping.run()
     runs = {"baseline": baseline.run, "skipping": skipping.run}
     return _speedup(*interleaved(runs, _ROUNDS, advance=lambda: None).values())
+
+
+def with_attention_in_int8(candidate: Subject, side: Side) -> Option | None:
+    """Beside the candidate; None if it could not gain."""
+    is_long = any(calls.keys >= _LEAST_KEYS for calls in side.calls) and side.attention_share >= _LEAST_SHARE
+    has_it = any(vars(module).get(PRECISION) for module in candidate.model.modules())
+    if has_it or not is_long or candidate.train or candidate.device.type != "cpu":
+        return None
+    model = accelerated(stand_in("candidate", candidate.model), attention="int8")
+    rounded = Subject(model, candidate.inputs, False, candidate.generate, candidate.device)
+    apart = difference(candidate.outputs(), rounded.outputs()).relative
+    rounded.run()
+    exact, own = interleaved({"candidate": candidate.run, "int8": rounded.run}, _ROUNDS, advance=lambda: None).values()
+    return Option('accelerate(model, attention="int8")', _speedup(exact, own), apart, median(own))
 
 
 def _makers(baseline: Subject) -> dict[str, Callable[[], Subject]]:

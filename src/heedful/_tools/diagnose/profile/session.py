@@ -18,7 +18,7 @@ from heedful._tools.diagnose.profile.breakdown import side
 from heedful._tools.diagnose.profile.difference import difference
 from heedful._tools.diagnose.profile.measurements import Measurements
 from heedful._tools.diagnose.profile.operators import Trace, trace
-from heedful._tools.diagnose.profile.options import accelerated, explored, speedup_when_skipping
+from heedful._tools.diagnose.profile.options import accelerated, explored, speedup_when_skipping, with_attention_in_int8
 from heedful._tools.diagnose.profile.phases import phases_of
 from heedful._tools.diagnose.profile.report import Report
 from heedful._tools.diagnose.profile.subject import Inputs, Subject, checked_inputs, own_random_state, stand_in
@@ -131,6 +131,7 @@ def _measured(subjects: dict[str, Subject], begin: Callable[[str], None], advanc
         has_fast_bfloat16=device.type != "cpu" or product_for("bfloat16") == "bfloat16",
         missed=missed,
         skipping_speedup=speedup_when_skipping(baseline, subjects["candidate"]),
+        int8_attention=with_attention_in_int8(subjects["candidate"], new),
     )
 
 

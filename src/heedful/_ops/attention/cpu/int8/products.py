@@ -113,12 +113,8 @@ def _close_gaps(job: AttentionJob, work: Workspace, coded: Coded) -> Coded:
 @helper
 def _find_terms(job: AttentionJob, work: Workspace, coded: Coded) -> None:
     """For each key, what the product adds to its sums, and multiplies them by."""
-    terms, scales, excesses, offsets = (
-        work.block.terms,
-        work.pairs,
-        work.pairs + BLOCK_KEYS,
-        splat_word(_QUERY_OFFSET * 0x01010101),
-    )
+    scales, excesses = work.scores, work.scores + BLOCK_KEYS  # free until the product; `pairs` may hold the mask
+    terms, offsets = work.block.terms, splat_word(_QUERY_OFFSET * 0x01010101)
     for place in range(0, coded.size, LANES):
         excess, scale = splat(0.0), without_anchors(load(coded.keys, place))
         for word in range(1, 1 + key_words(job) if _QUERY_OFFSET else 0):
