@@ -262,7 +262,7 @@ def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     result = invoke("check")
     assert result.exit_code == 1
-    assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "22 failed"))
+    assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "23 failed"))
 
 
 def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch(tmp_path):

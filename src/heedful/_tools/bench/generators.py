@@ -100,16 +100,12 @@ def _fill_with_one_token(library: Any, engine: Any, config: Any, count: int) -> 
         engine.eval([1])
         states.append(state := (ctypes.c_uint8 * library.llama_state_seq_get_size(engine.ctx, 0))())
         library.llama_state_seq_get_data(engine.ctx, state, len(state), 0)
-    one, row, stores = (
-        bytes(states[0]),
-        config.num_key_value_heads * config.head_dim // 32 * 34,
-        2 * config.num_hidden_layers,
-    )
-    rows_start, entry = len(one) - stores * (12 + row), len(states[1]) - len(one) - stores * row
-    entry_start = rows_start - 8 - entry
-    parts = [one[: entry_start - 4], struct.pack("I", count)]
-    parts += [struct.pack("i", position) + one[entry_start + 4 : entry_start + entry] for position in range(count)]
-    parts.append(one[rows_start - 8 : rows_start])
+    one, stores = bytes(states[0]), 2 * config.num_hidden_layers
+    row = config.num_key_value_heads * config.head_dim // 32 * 34
+    rows_start, entry_end = len(one) - stores * (12 + row), 16 + len(states[1]) - len(one) - stores * row
+    parts = [one[:12], struct.pack("I", count)]
+    parts += [struct.pack("i", position) + one[20:entry_end] for position in range(count)]
+    parts.append(one[entry_end:rows_start])
     parts += [one[at : at + 12] + one[at + 12 : at + 12 + row] * count for at in range(rows_start, len(one), 12 + row)]
     state = (ctypes.c_uint8 * sum(map(len, parts))).from_buffer_copy(b"".join(parts))
     if not library.llama_state_seq_set_data(engine.ctx, state, len(state), 0):
@@ -139,6 +135,7 @@ def llama_cpp_together(model: Any, prompts: list[list[int]], new_tokens: int, fl
     settings, batch = engine.context_params, library.llama_batch_init(samples * length, 0, 1)
     settings.n_seq_max, settings.n_ctx = samples, samples * (length + new_tokens)
     settings.n_batch = settings.n_ubatch = samples * length
+    settings.kv_unified = True  # a tenth faster
     context = library.llama_init_from_model(engine.model, settings)
 
     def step(rows: list[list[int]], first: int) -> list[list[int]]:
