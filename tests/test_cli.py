@@ -249,6 +249,7 @@ def test_check_passes_with_progress_and_covers_every_attention_kernel(kernels):
         "pack_",
         "unpack_",
         "convolve",
+        "attention_linearized",
         "window_",
         "ffi_",
         "run_program",

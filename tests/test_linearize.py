@@ -30,9 +30,11 @@ def test_near_keys_are_exact_and_far_keys_linear(window, biased, causal):
         (torch.rand(2, 150) < 0.8) | (torch.arange(150) == 0),
         torch.from_numpy(heedful.random_projection(20, 8)),
     )
-    rule = Rule(projection, window, 0.2, 0.0, biases if biased else None)
+    rule = Rule(window, 0.2, 0.0, biases if biased else None)
     found = (
-        attend_causally(rule, q, Keys(k, v, real), None)[0] if causal else attend_both_ways(rule, q, Keys(k, v, real))
+        attend_causally(rule, projection, q, Keys(k, v, real), None)[0]
+        if causal
+        else attend_both_ways(rule, projection, q, Keys(k, v, real))
     )
 
     rows, offsets = [x.transpose(1, 2) for x in (q, k, v)], torch.arange(150) - torch.arange(150)[:, None]
@@ -140,8 +142,8 @@ def test_bad_arguments_leave_the_model_alone():
         with pytest.raises((ValueError, TypeError), match=words):
             heedful.linearize(model, **options)
     assert model.config._attn_implementation == "sdpa"
-    with pytest.raises(ValueError, match="BERT, GPT-2 and T5"):
-        heedful.linearize(build(GENERATORS["llama"]))
+    with pytest.raises(ValueError, match="attention interface"):
+        heedful.linearize(torch.nn.TransformerEncoderLayer(8, 2))
     with pytest.raises(ValueError, match="already"):
         heedful.linearize(heedful.linearize(model))
     decoder, tokens = heedful.linearize(build(MODELS["gpt2"])), torch.ones(1, 4, dtype=torch.long)

@@ -118,9 +118,18 @@ def has_model_for(auto_class: Any, config: Any) -> bool:
     return hasattr(auto_class, "_model_mapping") and type(config) in auto_class._model_mapping
 
 
+def shares_keys(attention: Any) -> bool:
+    """With another layer, as some of Gemma's do."""
+    return any(getattr(attention, name, False) for name in ("is_kv_shared_layer", "store_full_length_kv"))
+
+
+def has_t5_buckets(attention: Any) -> bool:
+    """And takes its bias as T5's does."""
+    is_alike = hasattr(attention, "_relative_position_bucket") and hasattr(attention, "relative_attention_max_distance")
+    return is_alike and type(attention).__name__ in ("T5Attention", "MT5Attention")
+
+
 def t5_buckets(attention: Any, offsets: "Tensor") -> "Tensor":
-    if not hasattr(attention, "_relative_position_bucket"):
-        raise RuntimeError("heedful needs T5's `_relative_position_bucket`, which this release of Transformers lacks")
     sizes = attention.relative_attention_num_buckets, attention.relative_attention_max_distance
     return attention._relative_position_bucket(offsets, not attention.is_decoder, *sizes)
 

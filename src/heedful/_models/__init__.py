@@ -1,6 +1,7 @@
 """Changing whole PyTorch models in place. PyTorch and Transformers are imported only when these are called."""
 
-from typing import TYPE_CHECKING, Literal, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from heedful._frameworks.transformers import release_refusal
 from heedful._models import config_files, pickles
@@ -63,17 +64,31 @@ def acceleration_report(model: object) -> "AccelerationReport":
     return report(whole_model(model))
 
 
-def linearize(model: Model, *, num_features: int = 256, window: int | None = None, seed: int = 0) -> Model:
-    """Give a BERT, GPT-2 or T5 model Performer self-attention, in place, and return it. It needs fine-tuning then.
+def linearize(
+    model: Model,
+    *,
+    data: Iterable[Mapping[str, Any]] | None = None,
+    num_features: int = 256,
+    window: int | None = None,
+    exact_layers: int | Sequence[int] = 0,
+    seed: int = 0,
+) -> Model:
+    """Make a Transformers model's self-attention linear in the length, in place, and return it. Its results change.
+
+    Keys near a query stay exact, and the others pass through a feature map. The model's weights stay as they are. If
+    this fails or is interrupted, so does the model. `acceleration_report` gives each layer's error.
+
+    Where heedful has been imported, `from_pretrained` gives a saved model back linearized. Elsewhere it raises.
 
     Args:
-        num_features: the rows of each layer's random projection, which joins the `state_dict`.
-        window: keys up to this far from a query stay exact; with 0, none do. None is the smallest window that keeps
-            the model's position bias.
-        seed: of the projections.
-
-    The arguments are recorded in the model's config. Where heedful has been imported, `from_pretrained` gives the model
-    back linearized, and `linearize(model)` leaves it so. Elsewhere it raises.
+        data: dicts of the model's inputs, as a tokenizer or a `DataLoader` gives them. Each head's feature map is
+            fitted to its own softmax attention on them, and a decoder also sees its first four real tokens exactly.
+            It uses up to 64,000 tokens. Without `data` the map is FAVOR+, and the model needs fine-tuning.
+        num_features: of each map. The maps join the `state_dict`.
+        window: keys up to this far from a query stay exact. None is the smallest window that keeps the model's
+            position bias, and with `data` at least 64. Without `data` it may be 0, and then no key is exact.
+        exact_layers: how many of the layers that fit worst keep softmax attention; or a list of layers' numbers.
+        seed: of the fit, or of FAVOR+'s projections.
     """
     from heedful._models.patches import checked_model
 
@@ -82,5 +97,5 @@ def linearize(model: Model, *, num_features: int = 256, window: int | None = Non
         raise RuntimeError(f"cannot linearize this model, because {reason}")
     from heedful._models.linearizing import linearized
 
-    linearized.linearize(module, num_features, window, seed)
+    linearized.linearize(module, data, exact_layers, {"num_features": num_features, "window": window, "seed": seed})
     return model

@@ -190,6 +190,13 @@ class Changes:
             patches = tuple(name for name in pickles.PATCHES if name == patch or name in earlier)
             self.set(module, module, "__class__", _subclass(original_class(module), patches))
 
+    def undo(self) -> None:
+        while self.owners:
+            owner = self.owners.pop()
+            vars(owner)[_RECORD].pop().undo(owner)
+            if not vars(owner)[_RECORD]:
+                del vars(owner)[_RECORD]
+
 
 @contextlib.contextmanager
 def all_or_nothing() -> Iterator[Changes]:
@@ -197,8 +204,12 @@ def all_or_nothing() -> Iterator[Changes]:
     try:
         yield changes
     except BaseException:
-        for owner in reversed(changes.owners):
-            vars(owner)[_RECORD].pop().undo(owner)
-            if not vars(owner)[_RECORD]:
-                del vars(owner)[_RECORD]
+        changes.undo()
         raise
+
+
+@contextlib.contextmanager
+def temporarily() -> Iterator[Changes]:
+    with all_or_nothing() as changes:
+        yield changes
+        changes.undo()

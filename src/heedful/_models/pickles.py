@@ -16,7 +16,7 @@ PATCHES = {
     "sdpa": "sdpa_callers:sdpa_caller",
     "processor": "sdpa_callers:processor_caller",
     "recurrent": "transformers.hybrids:recurrent_layer",
-    "linearized": "linearizing.linearized:linear_attention",
+    "linearized": "linearizing.attending:linear_attention",
     "fused": "running.units:fused",
     "list": "running.pending:one_launch",
 }
@@ -24,7 +24,7 @@ PATCHES = {
 _FORMER: dict[str, dict[str, Any]] = {
     "hf_layers": {"fast_layer": ("fused",)},
     "hybrids": {"recurrent_layer": ("recurrent",)},
-    "linearized": {"_linear_attention": ("linearized",), "RecurrentLayer": "linearizing.linearized:RecurrentLayer"},
+    "linearized": {"_linear_attention": ("linearized",), "RecurrentLayer": "linearizing.caches:RecurrentLayer"},
     "linears": {"fast_linear": ("linear",), "fast_conv1d": ("conv1d",)},
     "near_and_far": {"Keys": "linearizing.near_and_far:Keys", "Past": "linearizing.near_and_far:Past"},
     "padding": {"_note_tokens": "pickles:idle_hook"},

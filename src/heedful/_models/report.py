@@ -1,7 +1,7 @@
 """`acceleration_report`: what runs on heedful, as of each module's last call."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from heedful._cpu.products.formats import FORMATS
 from heedful._frameworks.transformers import implementation_of
-from heedful._models import survey
+from heedful._models import pickles, survey
 from heedful._models.patches import checked_model, patches_of
 from heedful._models.recording.record import Recording
 from heedful._models.running import packed, padding
@@ -34,8 +34,11 @@ class AccelerationReport:
     def __str__(self) -> str:
         lines = []
         for title, entries in ("changed", self.changed), ("left", self.left), ("note on", self.notes):
-            groups = Counter((re.sub(r"\b\d+\b", "*", name) or "the model", text) for name, text in entries.items())
-            lines += [f"{title} {name}{f' ({count})' * (count > 1)}: {text}" for (name, text), count in groups.items()]
+            groups = defaultdict(list)
+            for name, text in entries.items():
+                groups[re.sub(r"\b\d+\b", "*", name), text].append(name or "the model")
+            for (pattern, text), names in groups.items():
+                lines.append(f"{title} {f'{pattern} ({len(names)})' if names[1:] else names[0]}: {text}")
         lines += [] if self.fused_share is None else [f"{self.fused_share:.0%} of the layers' weights ran fused"]
         if not self.weight_bytes.keys().isdisjoint(FORMATS):
             lines.append(
@@ -107,6 +110,12 @@ class _Survey:
             self.left[name] = f"its last call ran its own code, because {reason}"
 
 
+def _linearizing_note(module: nn.Module) -> str | None:
+    if "linearized" not in patches_of(module) and "heedful_why_exact" not in vars(module):
+        return None
+    return pickles.resolved("linearizing.linearized:note_on")(module)
+
+
 def report(model: nn.Module) -> AccelerationReport:
     found = _Survey(checked_model(model))
     for unit in survey.units_in(model):
@@ -116,7 +125,7 @@ def report(model: nn.Module) -> AccelerationReport:
     }
     for module, name in found.names.items():
         found.add_module(name, module)
-        notes[name] = "; ".join(filter(None, (notes.get(name), padding.note_on(module))))
+        notes[name] = "; ".join(filter(None, (notes.get(name), padding.note_on(module), _linearizing_note(module))))
     order = list(found.names.values())
     changed, left = ({name: lines[name] for name in order if name in lines} for lines in (found.changed, found.left))
     share = sum(found.fused.values()) / sum(found.called.values()) if found.called else None

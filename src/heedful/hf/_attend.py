@@ -12,7 +12,7 @@ from torch import Tensor
 from heedful._core.checks import with_rank
 from heedful._frameworks.torch.arrays import is_compiling, random_seed
 from heedful._frameworks.torch.private import SDPA
-from heedful._frameworks.transformers import is_continuous_batch
+from heedful._frameworks.transformers import has_t5_buckets, is_continuous_batch
 from heedful._gpu import devices
 from heedful._ops import stand_in
 from heedful._ops.attention import attention, attention_weights, varlen_attention
@@ -82,6 +82,13 @@ def _by_own_code(
     return code_of(module).function(own)(module, *inputs, mask, **keywords)
 
 
+def _for_each_pair(biases: Tensor, queries: int, keys: int) -> Tensor:
+    """A linearized layer of T5 hands on its biases by offset, to exact layers too."""
+    reach, device = biases.shape[1] // 2, biases.device
+    offsets = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None] - (keys - queries)
+    return biases[:, offsets.clamp(-reach, reach) + reach][None]
+
+
 def attend(
     module: Any,
     query: Tensor,
@@ -92,7 +99,24 @@ def attend(
     scaling: float | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    inputs, mask, bias = (query, key, value), attention_mask, keywords.get("position_bias")
+    """A module that is linearized, or being fitted, has a `heedful_attend`."""
+    call = (query, key, value), attention_mask, dropout, scaling, keywords
+    if (own := getattr(module, "heedful_attend", None)) is not None:
+        return own(_exactly, *call)
+    if (bias := keywords.get("position_bias")) is not None and bias.ndim == 2 and has_t5_buckets(module):
+        keywords["position_bias"] = _for_each_pair(bias, query.shape[2], key.shape[2])
+    return _exactly(module, *call)
+
+
+def _exactly(
+    module: Any,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    mask: Any,
+    dropout: float,
+    scaling: float | None,
+    keywords: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    (query, key, value), bias = inputs, keywords.get("position_bias")
     if hasattr(type(query), "attend_for_transformers"):  # its layer is being recorded
         return query.attend_for_transformers(module, inputs, mask, dropout, scaling, keywords)  # type: ignore[attr-defined]
     if on_packed_tokens := stand_in.own_attention():
@@ -102,11 +126,6 @@ def attend(
     if is_continuous_batch(keywords):
         keywords.update(dropout=dropout, scaling=scaling)
         return batching.attend(own, module, inputs, mask, keywords, _by_own_code)
-    if "heedful_attend" in keywords:  # a linearized layer
-        rows = [x.transpose(1, 2) for x in inputs]
-        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        return keywords["heedful_attend"](*rows, mask, scale=scale, dropout=dropout, biases=bias), None
-
     with_weights = wants_weights(module, keywords) or (own is None and code_of(module).always_returns_weights)
     if own == "sdpa" and mask is None and not with_weights and _is_short_step(*inputs, mask, keywords):
         # Its own function runs the kernel that heedful would choose, and this spares each token the checks below.

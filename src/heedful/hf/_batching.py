@@ -164,7 +164,7 @@ def attend(
         key, value = keywords.pop("cache").update(*inputs[1:], module.layer_idx, keywords)
         inputs = inputs[0], key, value
     batch = keywords.pop(_BATCH, None)
-    if own is None and (batch is None or "heedful_attend" in keywords):
+    if own is None and batch is None:
         raise ValueError(
             f"heedful cannot serve {type(module).__name__} in continuous batching, since it does not attend to a cache "
             "of its own keys in a way that heedful knows; load the model without attn_implementation, and call "

@@ -1,39 +1,23 @@
 """Saving and loading linearized models. Importing this wraps the methods of Transformers that do so.
 
-A config's record is the arguments of `linearize`; or, if only some layers are linearized or their arguments differ,
-`{"layers": {name: arguments}}`. A model that is built from such a config is linearized before its weights are loaded,
-so its projections are the checkpoint's. No wrapper changes what happens to any other model.
+A model that is built from a config with a record is linearized before its weights are loaded, so its projections and
+maps are the checkpoint's. No wrapper changes what happens to any other model.
 """
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
 from heedful._frameworks.transformers import wrap
 from heedful._models import config_files
 from heedful._models.config_files import RECORD
-from heedful._models.linearizing import linearized
+from heedful._models.linearizing import attending, linearized
+from heedful._models.linearizing.layers import self_attentions
 from heedful._models.patches import all_or_nothing
 
 Stock = Callable[..., Any]
-
-
-def _layers(model: Any) -> dict[str, nn.Module]:
-    """Its self-attentions, by names that are the same under any head."""
-    prefix = f"{model.base_model_prefix}."
-    return {name.removeprefix(prefix): module for name, module in linearized.self_attentions(model).items()}
-
-
-def _record_of(model: Any) -> dict[str, Any] | None:
-    settings = {name: linearized.settings_of(module) for name, module in _layers(model).items()}
-    given = {name: each for name, each in settings.items() if each}
-    if not given:
-        return None
-    first, *others = settings.values()
-    return first if all(each == first for each in others) else {"layers": given}
 
 
 def _set_record(config: Any, record: dict[str, Any] | None) -> None:
@@ -45,7 +29,7 @@ def _set_record(config: Any, record: dict[str, Any] | None) -> None:
 def _save_pretrained(stock: Stock, model: Any, *arguments: Any, **options: Any) -> Any:
     """The layers say what is recorded, since `linearize` and `restore` may have been given only a part of the model."""
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)][::-1]  # they may share a config
-    before, records = [getattr(part.config, RECORD, None) for part in parts], list(map(_record_of, parts))
+    before, records = [getattr(part.config, RECORD, None) for part in parts], list(map(linearized.record_of, parts))
     try:
         for part, record in zip(parts, records, strict=True):
             _set_record(part.config, record)
@@ -66,7 +50,7 @@ def _post_init(stock: Stock, model: Any) -> None:
     stock(model)
     if not (record := getattr(model.config, RECORD, None)):
         return
-    layers = _layers(model)
+    layers = linearized.named_layers(model)
     wanted = record.get("layers", dict.fromkeys(layers, record))
     with all_or_nothing() as changes:
         linearized.set_record(changes, model, record)
@@ -74,25 +58,29 @@ def _post_init(stock: Stock, model: Any) -> None:
             if name in wanted and not linearized.settings_of(module):
                 linearized.linearize_layer(changes, module, wanted[name])
                 changes.set(module, module, linearized.IS_LOADED, True)
-        linearized.give_masks_as_structure(changes, model)
+        linearized.give_masks_as_structure(changes, model, filter(linearized.settings_of, layers.values()))
 
 
 def _initialize_weights(stock: Stock, model: Any) -> None:
     """After loading, this fills what the checkpoint lacked, such as a decoder's projections. It leaves the rest."""
     stock(model)
-    for module in linearized.self_attentions(model).values():
-        if settings := linearized.settings_of(module):
+    for module in self_attentions(model).values():
+        if attending.fit_of(module):
+            for x in attending.maps_of(module):
+                initialization.zeros_(x)
+        elif settings := linearized.settings_of(module):
             initialization.copy_(module.favor_projection, linearized.projection_for(module, settings))
 
 
 def _load_from_state_dict(stock: Stock, model: Any, state_dict: Any, prefix: str, *rest: Any, **options: Any) -> None:
     """When `Trainer` resumes, it loads with `strict=False`."""
-    for name, module in linearized.self_attentions(model).items():
-        if f"{prefix}{name}.favor_projection" in state_dict and not linearized.settings_of(module):
-            raise RuntimeError(
-                f"these weights are of a linearized model, but {prefix}{name} has softmax attention; call "
-                "heedful.linearize on the model before you load them"
-            )
+    for name, module in self_attentions(model).items():
+        for entry in "favor_projection", attending.MAP_NAMES[0]:
+            if f"{prefix}{name}.{entry}" in state_dict and not hasattr(module, entry):
+                raise RuntimeError(
+                    f"these weights are of a linearized model, but {prefix}{name} has another attention; call "
+                    "heedful.linearize on the model as before, or load them with from_pretrained"
+                )
     stock(model, state_dict, prefix, *rest, **options)
 
 

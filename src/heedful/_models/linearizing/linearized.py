@@ -1,184 +1,30 @@
-"""Performer attention inside BERT, GPT-2 and T5, with its state as `generate`'s cache."""
+"""Changing a model's attention modules, and recording in its config how."""
 
 import copy
-import functools
-import importlib
-import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer, EncoderDecoderCache
 
 from heedful._core.checks import check_sizes
-from heedful._frameworks.torch.private import tree_map
-from heedful._frameworks.transformers import implementation_of, t5_buckets
 from heedful._models.config_files import RECORD
-from heedful._models.linearizing.near_and_far import Keys, Past, Rule, attend_both_ways, attend_causally
-from heedful._models.patches import Changes, all_or_nothing, original_class, patches_of
-from heedful._models.recording.lengths import THREAD, is_recording
-from heedful._models.recording.sides import Scope, Side
-from heedful._models.recording.watch import followed
+from heedful._models.linearizing import attending, fitting
+from heedful._models.linearizing.data import pieces_in, too_short
+from heedful._models.linearizing.layers import has_own_window, head_size, least_window, number_in, self_attentions
+from heedful._models.patches import Changes, all_or_nothing, patches_of, temporarily
 from heedful._models.transformers.models import set_implementation
 from heedful._models.transformers.stock import is_pretrained
 from heedful._ops.linear import random_projection
+from heedful._ops.transformer.spec import FIRST_KEYS, FeatureMaps
 from heedful.hf._implementation import NAME
-from heedful.hf._mask import MaskRule
 
-_HEAD_SIZES = {
-    "BertSelfAttention": "attention_head_size",
-    "GPT2Attention": "head_dim",
-    "T5Attention": "key_value_proj_dim",
-}
 _DEFAULTS = {"num_features": 256, "window": None, "seed": 0}
+_LEAST_FITTED_WINDOW = 64
 IS_LOADED = "favor_is_loaded"  # on a layer that its config made linear, until `linearize` is called on it
-Settings = dict[str, Any]  # the arguments of `linearize`
-
-
-class RecurrentLayer(CacheLayerMixin):  # type: ignore[misc]
-    """A cache layer whose size is fixed. `update` only counts: the attention itself advances `past`."""
-
-    is_sliding = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.past: Past | None = None
-        self.seen = 0
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.is_initialized = True
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.seen += key_states.shape[-2]
-        return key_states, value_states
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return query_length, self.seen
-
-    def get_seq_length(self) -> int:
-        return self.seen
-
-    def get_max_length(self) -> int:
-        return -1
-
-    def reset(self) -> None:
-        self.past, self.seen = None, 0
-
-    def _map(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.past = self.past and tree_map(function, self.past)
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._map(lambda x: x[beam_idx.to(x.device)])
-
-    batch_select_indices = reorder_cache
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._map(lambda x: x.repeat_interleave(repeats, 0))
-
-    def crop(self, max_length: int) -> None:
-        raise ValueError("a linearized model's cache cannot take tokens back; generate without an assistant")
-
-
-def _cache_layer(cache: Any, index: int) -> RecurrentLayer:
-    layers = (cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache).layers
-    layers.extend(DynamicLayer() for _ in range(len(layers), index + 1))
-    if type(layers[index]) is DynamicLayer and layers[index].get_seq_length() == 0:
-        layers[index] = RecurrentLayer()
-    if not isinstance(layers[index], RecurrentLayer):
-        raise ValueError(f"a linearized model needs its own cache or an empty dynamic one, got a {layers[index]}")
-    return layers[index]
-
-
-def _real_keys(mask: Any, k: Tensor) -> Tensor:
-    options = mask.options() if isinstance(mask, MaskRule) else {}
-    if mask is not None and options.get("window") not in ((None, None), (None, 0)):
-        raise ValueError("a linearized model takes only a padding mask of shape (batch, length); pass that")
-    real = options.get("key_mask")
-    return k.new_ones(k.shape[:2], dtype=torch.bool) if real is None else real[:, -k.shape[1] :] != 0
-
-
-def _attend(module: Any, cache: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
-    rule, keys = Rule(module.favor_projection, module.favor_window, **options), Keys(k, v, _real_keys(mask, k))
-    if not (mask.options()["window"] == (None, 0) if mask is not None else getattr(module, "is_causal", False)):
-        return attend_both_ways(rule, q, keys)
-    out, past = attend_causally(rule, q, keys, cache and cache.past)
-    if cache is not None:
-        cache.past = past
-    return out
-
-
-def _t5_buckets(module: Any, reach: int, device: Any) -> Tensor:
-    """For the keys from `reach` before a query to `reach` after it."""
-    return t5_buckets(module, torch.arange(-reach, reach + 1, device=device))
-
-
-def _least_window(module: Any) -> int:
-    """Beyond it, the position bias is constant on each side."""
-    if original_class(module).__name__ != "T5Attention":
-        return 0
-    reach = module.relative_attention_max_distance + module.relative_attention_num_buckets
-    buckets, offsets = _t5_buckets(module, reach, "cpu"), torch.arange(-reach, reach + 1, device="cpu")
-    return int(offsets[buckets != torch.where(offsets < 0, buckets[0], buckets[-1])].abs().max())
-
-
-def _position_bias(module: Any, given: Tensor | None) -> Tensor | None:
-    """T5's stack hands the first layer's bias on to the others, and takes this table just as well."""
-    if given is not None or original_class(module).__name__ != "T5Attention":
-        return given
-    table = module.relative_attention_bias
-    return table(_t5_buckets(module, module.favor_window + 1, table.weight.device)).T
-
-
-def _between_launches(module: Any, cache: Any) -> Side:
-    """For a fused layer, whose launch stops for this function of q, k and v."""
-    part, find = THREAD.recorder.parts.index(module), None if cache is None else cache.find
-
-    def attend(scope: Scope, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        own = scope.parts[part]
-        layer = find and _cache_layer(find(scope.arguments), own.layer_idx)
-        out = _attend(own, layer, q, k, v, **options)
-        if layer is not None:
-            layer.seen += k.shape[1]
-        return out
-
-    return Side(lambda scope: functools.partial(attend, scope))
-
-
-def linear_attention(base: Any) -> dict[str, Any]:
-    importlib.import_module(
-        "heedful._models.linearizing.checkpoints"
-    )  # so that an unpickled model is saved rightly too
-    names = list(inspect.signature(base.forward).parameters)[1:]
-
-    @functools.wraps(base.forward)
-    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if implementation_of(module.config) != "heedful":
-            raise ValueError('a linearized model needs attn_implementation="heedful"; to undo it, call heedful.restore')
-        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-        cache_name = "past_key_values" if arguments.get("cache") is None else "cache"
-        cache = arguments.get(cache_name)
-        if (bias := _position_bias(module, arguments.get("position_bias"))) is not None:
-            arguments["position_bias"] = bias
-        if is_recording():
-            THREAD.recorder.watch.reads.names.add("weight")
-            arguments.pop(cache_name, None)
-            return followed(base.forward, module, **arguments, heedful_attend=_between_launches(module, cache))
-        layer = None if cache is None else _cache_layer(cache, module.layer_idx)
-        return base.forward(module, **arguments, heedful_attend=functools.partial(_attend, module, layer))
-
-    return {"forward": forward}
-
-
-def self_attentions(model: nn.Module) -> dict[str, Any]:
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module).__name__ in _HEAD_SIZES
-        and original_class(module).__module__.startswith("transformers.")
-        and not (name.endswith("EncDecAttention") or getattr(module, "is_cross_attention", False))
-    }
+WHY_EXACT = "heedful_why_exact"  # on a layer that `linearize` has left
+Settings = dict[str, Any]  # the arguments of `linearize`, and under "fit" what the fit has found out
 
 
 def settings_of(module: Any) -> Settings | None:
@@ -191,18 +37,40 @@ def settings_of(module: Any) -> Settings | None:
 def projection_for(module: Any, settings: Settings) -> Tensor:
     """The same for a layer whatever is loaded around it, as when T5's encoder is loaded alone."""
     is_decoder = getattr(module, "is_decoder", False) or getattr(module, "is_causal", False)
-    seed = (settings["seed"] << 16) + 2 * (module.layer_idx or 0) + bool(is_decoder)
-    size = getattr(module, _HEAD_SIZES[type(module).__name__])
-    return torch.from_numpy(random_projection(settings["num_features"], size, seed=seed))
+    seed = (settings["seed"] << 16) + 2 * (getattr(module, "layer_idx", None) or 0) + bool(is_decoder)
+    return torch.from_numpy(random_projection(settings["num_features"], head_size(module), seed=seed))
 
 
-def linearize_layer(changes: Changes, module: Any, settings: Settings) -> None:
-    window = _least_window(module) if settings["window"] is None else settings["window"]
-    projection = projection_for(module, settings).to(next(module.parameters()).device)
-    changes.add_buffer(module, "favor_projection", projection)
-    changes.set(module, module, "favor_window", window)
+def linearize_layer(changes: Changes, module: Any, settings: Settings, maps: Iterable[Tensor] | None = None) -> None:
+    """Without their `maps`, fitted settings get room for a checkpoint's."""
+    weights = list(module.parameters())
+    if fit := settings.get("fit"):
+        shapes = FeatureMaps.shapes(fit["heads"], fit["kv_heads"], fit["dim"], settings["num_features"])
+        trains = all(x.requires_grad for x in weights)
+        for name, x in zip(attending.MAP_NAMES, maps or map(torch.zeros, shapes), strict=True):
+            changes.set(module, module, name, nn.Parameter(x, trains))
+    else:
+        changes.add_buffer(module, "favor_projection", projection_for(module, settings).to(weights[0].device))
+    changes.set(
+        module, module, "favor_window", least_window(module) if settings["window"] is None else settings["window"]
+    )
     changes.set(module, module, "favor_settings", settings)
     changes.patch(module, "linearized")
+
+
+def named_layers(model: Any) -> dict[str, nn.Module]:
+    """Its self-attentions, by names that are the same under any head."""
+    prefix = f"{model.base_model_prefix}."
+    return {name.removeprefix(prefix): module for name, module in self_attentions(model).items()}
+
+
+def record_of(model: Any) -> dict[str, Any] | None:
+    """The settings of all its layers; or, if they differ, `{"layers": {name: settings}}`."""
+    settings = {name: settings_of(module) for name, module in named_layers(model).items()}
+    if not (given := {name: each for name, each in settings.items() if each}):
+        return None
+    first, *others = settings.values()
+    return first if first and "fit" not in first and all(each == first for each in others) else {"layers": given}
 
 
 def set_record(changes: Changes, model: Any, record: dict[str, Any]) -> None:
@@ -215,12 +83,13 @@ def _owners(model: nn.Module) -> list[Any]:
     return [part for part in model.modules() if is_pretrained(part) and self_attentions(part)]
 
 
-def give_masks_as_structure(changes: Changes, model: nn.Module) -> None:
-    """Select heedful for the linearized layers and the models around them, which may hold copies of one config."""
+def give_masks_as_structure(changes: Changes, model: nn.Module, modules: Iterable[nn.Module]) -> None:
+    """Select heedful for these modules and the models around them, which may hold copies of one config."""
+    modules = dict.fromkeys(modules)
     for owner in _owners(model):
-        if any(map(settings_of, self_attentions(owner).values())):
+        if not modules.keys().isdisjoint(owner.modules()):
             set_implementation(changes, owner, NAME)
-    for module in filter(settings_of, self_attentions(model).values()):
+    for module in modules:
         set_implementation(changes, module, NAME)
 
 
@@ -231,45 +100,108 @@ def _unshare_configs(owners: list[Any]) -> None:
         part.config = copy.deepcopy(part.config, copies)
 
 
-def _checked(settings: Settings, modules: list[Any]) -> Settings:
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _checked(settings: Settings, modules: Iterable[Any], has_data: bool) -> Settings:
     num_features, window, seed = (settings[name] for name in _DEFAULTS)
     check_sizes(num_features=num_features)
-    least = max(map(_least_window, modules))
-    if window is not None and (isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < least):
-        reason = "; its position bias varies up to that distance" if least else ""
-        raise ValueError(
-            f"window must be None or an integer of at least {least} for this model, got {window!r}{reason}"
-        )
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+    least = max(has_data, *map(least_window, modules))
+    if window is not None and (not _is_integer(window) or window < least):
+        reason = "; its position bias varies up to that distance" if least > 1 else ""
+        raise ValueError(f"window must be None or an integer of at least {least:d} here, got {window!r}{reason}")
+    if not _is_integer(seed):
         raise TypeError(f"seed must be an integer, got {seed!r}")
     return {name: None if value is None else int(value) for name, value in settings.items()}  # a config is JSON
 
 
-def linearize(model: nn.Module, num_features: int, window: int | None, seed: int) -> None:
-    modules = list(self_attentions(model).values())
-    if not modules:
-        raise ValueError(
-            f"linearize knows BERT, GPT-2 and T5, and found none of their layers in {type(model).__name__}"
-        )
-    loaded = [module for module in modules if getattr(module, IS_LOADED, False)]
-    if any(settings_of(module) and module not in loaded for module in modules):
+def _left_exact(layers: dict[str, Any], exact_layers: Any, has_data: bool) -> tuple[dict[Any, str], int]:
+    """Those that are known before any fit, and why; and how many more the fit is to choose."""
+    left = {x: "it has a window of its own" for x in layers.values() if has_own_window(x)}
+    left, known = left if len(left) < len(layers) else {}, sorted(set(map(number_in, layers)))
+    if _is_integer(exact_layers):
+        if not 0 <= exact_layers <= len(layers):
+            raise ValueError(f"exact_layers must be from 0 to {len(layers)} for this model, got {exact_layers}")
+        if exact_layers and not has_data:
+            raise ValueError(
+                "only a fit tells which layers are worst; pass data, or list their numbers in exact_layers"
+            )
+        return left, int(exact_layers)
+    if isinstance(exact_layers, str) or not isinstance(exact_layers, Iterable):
+        raise TypeError(f"exact_layers must be a count, or a list of layers' numbers, got {exact_layers!r}")
+    listed = list(exact_layers)
+    if not all(_is_integer(number) and number in known for number in listed):
+        raise ValueError(f"exact_layers may list the numbers {known} for this model, got {listed}")
+    return left | {module: "exact_layers lists it" for name, module in layers.items() if number_in(name) in listed}, 0
+
+
+def _fits(model: nn.Module, modules: list[Any], settings: Settings, data: Any, worst: int) -> dict[Any, Any]:
+    """For each module, its settings and maps; or why it stays exact."""
+    own = {x: settings | {"window": settings["window"] or max(least_window(x), _LEAST_FITTED_WINDOW)} for x in modules}
+    least = min(each["window"] + 2 + FIRST_KEYS * bool(getattr(x, "is_causal", False)) for x, each in own.items())
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]), temporarily() as changes:
+        torch.default_generator.manual_seed(settings["seed"] % 2**63)  # for a DataLoader that shuffles
+        give_masks_as_structure(changes, model, modules)
+        found = fitting.fit(model, own, pieces_in(data, model, least, settings["seed"]))
+    fits = {module: fit for module, fit in found.items() if isinstance(fit, fitting.Fit)}
+    if not fits:
+        reason = next(iter(found.values()))
+        raise too_short(least) if reason == fitting.NO_FAR_KEY else ValueError(f"no layer could be fitted: {reason}")
+    outcomes: dict[Any, Any] = dict(found)
+    for rank, (module, (maps, facts)) in enumerate(sorted(fits.items(), key=lambda each: -each[1].facts["error"])):
+        sizes = {"heads": len(maps.query_weight), "kv_heads": len(maps.key_weight), "dim": maps.key_weight.shape[1]}
+        why_exact = f"it fitted worst, with an error of {facts['error']:.1%}"
+        outcomes[module] = why_exact if rank < worst else (own[module] | {"fit": facts | sizes}, maps)
+    return outcomes
+
+
+def linearize(model: nn.Module, data: Any, exact_layers: Any, settings: Settings) -> None:
+    if not (layers := self_attentions(model)):
+        raise ValueError(f"{type(model).__name__} has no self-attention that calls Transformers' attention interface")
+    left, worst = _left_exact(layers, exact_layers, data is not None)
+    is_plain = data is None and not any(why.startswith("exact_layers") for why in left.values())
+    loaded = [module for module in layers.values() if getattr(module, IS_LOADED, False)]
+    keeps_what_was_loaded = bool(loaded) and is_plain and settings == _DEFAULTS
+    may_change = loaded if keeps_what_was_loaded or (is_plain and not any(map(attending.fit_of, loaded))) else []
+    if any(settings_of(module) and module not in may_change for module in layers.values()):
         raise ValueError("this model is already linearized; call heedful.restore first")
-    settings: Settings = {"num_features": num_features, "window": window, "seed": seed}
-    keeps_what_was_loaded = bool(loaded) and settings == _DEFAULTS
-    record = getattr(modules[0].config, RECORD, None)  # of a checkpoint that was loaded before heedful was imported
-    if settings == _DEFAULTS and record and "layers" not in record:
+    record = getattr(next(iter(layers.values())).config, RECORD, None)  # of a checkpoint loaded before heedful's import
+    if is_plain and settings == _DEFAULTS and record and "layers" not in record:
         settings = record
-    settings = _checked(settings, modules)
+    settings, modules = (
+        _checked(settings, layers.values(), data is not None),
+        [x for x in layers.values() if x not in left],
+    )
 
     with all_or_nothing() as changes:
         for module in loaded:
             changes.set(module, module, IS_LOADED, False)
         if keeps_what_was_loaded:
             return
+        outcomes = (
+            _fits(model, modules, settings, data, worst)
+            if data is not None and modules
+            else dict.fromkeys(modules, (settings,))
+        )
         _unshare_configs(owners := _owners(model))
+        for module, outcome in (outcomes | left).items():
+            if isinstance(outcome, str):
+                changes.set(module, module, WHY_EXACT, outcome)
+            elif settings_of(module) != outcome[0]:
+                linearize_layer(changes, module, *outcome)
         for owner in owners:
-            set_record(changes, owner, settings)
-        for module in modules:
-            if settings_of(module) != settings:
-                linearize_layer(changes, module, settings)
-        give_masks_as_structure(changes, model)
+            if record := record_of(owner):
+                set_record(changes, owner, record)
+        give_masks_as_structure(changes, model, filter(settings_of, layers.values()))
+
+
+def note_on(module: Any) -> str | None:
+    """For the report."""
+    if (settings := settings_of(module)) is None:
+        return f"linearize left it exact, because {why}" if (why := vars(module).get(WHY_EXACT)) else None
+    start = f"its attention is approximate beyond a window of {module.favor_window}"
+    if not (fit := settings.get("fit")):
+        return f"{start}: FAVOR+ that was not fitted, whose error is unmeasured"
+    samples = "samples that were not fitted" if fit["is_held_out"] else "its fitted data, as there was no other"
+    return f"{start}; fitted at up to {fit['length']:,} tokens, its error was {fit['error']:.1%} on {samples}"

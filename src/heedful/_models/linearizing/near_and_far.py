@@ -35,18 +35,19 @@ class Past(NamedTuple):
 
 
 class Rule(NamedTuple):
-    projection: Tensor
     window: int
     scale: float
     dropout: float  # of the near weights; the far ones are never formed
     biases: Tensor | None  # (heads, 2 * window + 3), by key minus query; the two ends serve all far keys
+    softcap: float | None = None  # these two apply to the near keys
+    sinks: Tensor | None = None
 
 
-def _near(rule: Rule, q: Tensor, keys: Keys, right: int) -> Part:
+def near_part(rule: Rule, q: Tensor, keys: Keys, right: int) -> Part:
     """The keys start `rule.window` before the first query."""
     left, length = rule.window, q.shape[1]
     options: dict[str, Any] = {"window": (left, right), "q_offset": left, "scale": rule.scale, "dropout": rule.dropout}
-    options |= {"layout": "blhd", "return_lse": True}
+    options |= {"softcap": rule.softcap, "sinks": rule.sinks, "layout": "blhd", "return_lse": True}
     if rule.biases is None:
         return attention(q, keys.k, keys.v, key_mask=keys.real, **options)
     # Blocks of queries become a batch axis, so that one small bias serves them all.
@@ -61,10 +62,10 @@ def _near(rule: Rule, q: Tensor, keys: Keys, right: int) -> Part:
     return out.flatten(1, 2)[:, :length], lse.transpose(1, 2).flatten(2)[..., :length]
 
 
-def _far(rule: Rule, q: Tensor, keys: Keys, **options: Any) -> Any:
+def _far(rule: Rule, projection: Tensor, q: Tensor, keys: Keys, **options: Any) -> Any:
     # FAVOR+ estimates exp(q . k / sqrt(dim)), so q and k each take half of the rest of the model's scale.
     factor = (rule.scale * q.shape[-1] ** 0.5) ** 0.5
-    options |= {"feature_map": "favor", "projection": rule.projection, "key_mask": keys.real, "layout": "blhd"}
+    options |= {"feature_map": "favor", "projection": projection, "key_mask": keys.real, "layout": "blhd"}
     return linear_attention(q * factor, keys.k * factor, keys.v, return_lse=True, **options)
 
 
@@ -77,26 +78,28 @@ def _merged(rule: Rule, near: Part, far: list[Part]) -> Tensor:
     return merge_attention(outputs, lses, layout="blhd")[0]
 
 
-def attend_causally(rule: Rule, q: Tensor, keys: Keys, past: Past | None) -> tuple[Tensor, Past]:
+def attend_causally(rule: Rule, projection: Tensor, q: Tensor, keys: Keys, past: Past | None) -> tuple[Tensor, Past]:
     lag, length = rule.window and rule.window + 1, q.shape[1]
     if past is None:
         keys = keys.padded(lag, 0)
     else:
         keys = Keys(*(torch.cat(pair, 1) for pair in zip(past.keys, keys, strict=True)))
     # Lagging by one more than the window, a causal pass gives each query just its far keys.
-    out, lse, state = _far(rule, q, keys.part(0, length), causal=True, state=past and past.state, return_state=True)
+    out, lse, state = _far(
+        rule, projection, q, keys.part(0, length), causal=True, state=past and past.state, return_state=True
+    )
     if rule.window:
-        out = _merged(rule, _near(rule, q, keys.part(1, None), 0), [(out, lse)])
+        out = _merged(rule, near_part(rule, q, keys.part(1, None), 0), [(out, lse)])
     return out, Past(state, Keys(*(x.clone() for x in keys.part(length, None))))
 
 
-def attend_both_ways(rule: Rule, q: Tensor, keys: Keys) -> Tensor:
+def attend_both_ways(rule: Rule, projection: Tensor, q: Tensor, keys: Keys) -> Tensor:
     if rule.window == 0:
-        return _far(rule, q, keys)[0]
+        return _far(rule, projection, q, keys)[0]
     lag, length, far = rule.window + 1, q.shape[1], []
     if length > lag:
-        far.append(_far(rule, q, keys.padded(lag, 0).part(0, length), causal=True))
+        far.append(_far(rule, projection, q, keys.padded(lag, 0).part(0, length), causal=True))
         mirrored = Keys(*(x.flip(1) for x in keys)).padded(lag, 0).part(0, length)
-        out, lse = _far(rule, q.flip(1), mirrored, causal=True)
+        out, lse = _far(rule, projection, q.flip(1), mirrored, causal=True)
         far.append((out.flip(1), lse.flip(-1)))
-    return _merged(rule, _near(rule, q, keys.padded(rule.window, 0), rule.window), far)
+    return _merged(rule, near_part(rule, q, keys.padded(rule.window, 0), rule.window), far)

@@ -15,7 +15,7 @@ from heedful._models.recording.rows import new_row
 from heedful._models.recording.sides import Side
 from heedful._models.recording.symbols import Symbol, of_row, symbol
 from heedful._ops.stand_in import PRECISION
-from heedful._ops.transformer.spec import ATTENTION, CACHED_KEYS, GIVEN_KEYS, OWN_KEYS, Attention, Cells
+from heedful._ops.transformer.spec import ATTENTION, CACHED_KEYS, GIVEN_KEYS, OWN_KEYS, Attention, Cells, Far
 
 _ABSORBING, _NEGLIGIBLE = -1e30, -1e4  # a score that is added to the first is lost; the second has no weight
 _LOWEST = torch.finfo(torch.float32).min
@@ -119,6 +119,29 @@ def attend(q: Symbol, k: Symbol, v: Symbol, scale: Any, softcap: Any, sight: Sig
     in_int8 = vars(recorder.parts[0]).get(PRECISION) is not None and not fields.get("in_python")
     recorder.attentions.append(Attended(spec, sight, in_int8, shared_as=shared_as, **more, **fields))
     out = new_row(ATTENTION, (1, spec.heads, 1, spec.value_dim), q.row.axes, [queries, *operands], spec)
+    return of_row(out, recorder.autocast or v.dtype)
+
+
+def linearized(inputs: list[Symbol], scale: Any, mask: Side, far: Far, cache: CacheAccess | None) -> Symbol:
+    """Of q, k and v, and perhaps q and k once more, for the maps."""
+    recorder, (q, k, v) = THREAD.recorder, inputs[:3]
+    if (
+        not (scale is None or isinstance(scale, int | float))
+        or mask is None
+        or max(q.shape[3], v.shape[3]) > LARGEST_HEAD
+    ):
+        raise Unrecordable("has a scale, a mask or heads that the kernels do not take")
+    sizes, scale = (
+        (q.shape[1], k.shape[1], q.shape[3], v.shape[3]),
+        q.shape[3] ** -0.5 if scale is None else float(scale),
+    )
+    spec = Attention(
+        f"attention{len(recorder.attentions)}", *sizes, scale, None, CACHED_KEYS if cache else OWN_KEYS, far
+    )
+    sight = Sight((mask,), zeroes_if_blind=True)
+    shared_as = None if mask.argument is None else ((mask.argument,), *sight[1:])
+    recorder.attentions.append(Attended(spec, sight, cache=cache, shared_as=shared_as))
+    out = new_row(ATTENTION, (1, spec.heads, 1, spec.value_dim), q.row.axes, list(map(heads_of, inputs)), spec)
     return of_row(out, recorder.autocast or v.dtype)
 
 

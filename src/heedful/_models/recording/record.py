@@ -31,6 +31,7 @@ from heedful._ops.transformer.cpu.loops import Irregular
 from heedful._ops.transformer.cpu.passes import Manner
 from heedful._ops.transformer.cpu.stack import planned
 from heedful._ops.transformer.spec import (
+    ATTENTION,
     CONVOLUTION,
     DELTA_RULE,
     ENTRIES,
@@ -132,6 +133,7 @@ class _Results:
 def _arrays_in(layer: Layer) -> set[Any]:
     details = [node.detail for node in layer.nodes if node.detail]
     names = {name for detail in details for name in ((detail,) if isinstance(detail, str) else detail)}
+    names.update(name for spec in layer.details(ATTENTION) if spec.far for name in spec.far.maps)
     return names.union(*(_arrays_in(experts.layer) for experts in layer.details(EXPERTS)))
 
 

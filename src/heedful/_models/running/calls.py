@@ -237,6 +237,8 @@ class Call:
         words += [[] for _ in slots]
         for attended in recording.attentions:
             seen = self.seen(recording, attended, module)[0]
+            if attended.spec.far and (seen.rule is None or seen.window[1] != 0):
+                raise Misfit("its linearized attention has another mask than a causal one")
             needs.append(Need(seen, packing.kept is not None, attended.in_int8 and not recording.lends_keys, prefixes))
             if slot := self._slot(recording, attended, needs[-1]):
                 slots.append(slot)

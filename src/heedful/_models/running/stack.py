@@ -147,7 +147,8 @@ class Stack:
 
     def _with_python(self, image: Image, scratch: dict[str, Tensor]) -> Iterator[Launch]:
         """It stops before each attention that Python computes, and does that stage's work in its place."""
-        stages = (index for index, kernel in enumerate(image.stage_kernels, 1) if _is_attention(kernel))
+        runs = itertools.groupby(enumerate(image.stage_kernels, 1), lambda stage: _is_attention(stage[1]))
+        stages = (next(run)[0] for is_attention, run in runs if is_attention)
         for (_, rows, attend), stage in zip(self._attentions(), stages, strict=True):
             if attend:
                 yield Launch(stage)

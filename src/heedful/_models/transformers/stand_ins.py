@@ -16,7 +16,7 @@ from heedful._frameworks.transformers import (
 from heedful._models.recording import attention, sides
 from heedful._models.recording.arguments import Arguments, Untouchable
 from heedful._models.recording.lengths import BATCH, ENCODED, KEYS, PAST, THREAD, TOKENS, Unrecordable, length_for
-from heedful._models.recording.sides import Scope, Side
+from heedful._models.recording.sides import Side
 from heedful._models.recording.symbols import Symbol, symbol
 from heedful._models.recording.watch import followed
 from heedful._models.running.slots import Need
@@ -169,16 +169,6 @@ def maker_for(kind: type) -> tuple[Callable[[type, int], Any], bool]:
     return _SharedKeys if is_key_sharing_dict(kind) else Untouchable, False
 
 
-def _in_python(attend: Side, bias: Symbol | None, mask: Symbol | None, scale: float) -> Side:
-    terms = [None if x is None else x.side for x in (mask, bias)]
-
-    def bound(scope: Scope) -> Callable[..., Any]:
-        mask, bias = (term and scope.value(term) for term in terms)
-        return functools.partial(scope.value(attend), mask=mask, scale=scale, dropout=0.0, biases=bias)
-
-    return Side(bound)
-
-
 def attend(module: Any, inputs: Any, mask: Any, dropout: Any, scaling: Any, keywords: Any) -> Any:
     """In place of heedful's function for Transformers' attention interface."""
     own, recorder, bias = stood_in_for(getattr(module, "config", None)), THREAD.recorder, keywords.get("position_bias")
@@ -188,17 +178,11 @@ def attend(module: Any, inputs: Any, mask: Any, dropout: Any, scaling: Any, keyw
         keywords = {name: value for name, value in keywords.items() if name not in BATCH_KEYWORDS}
     if is_continuous_batch(keywords) or any(keywords.get(name) is not None for name in PACKING_KEYWORDS):
         raise Unrecordable("was given packed sequences, or a paged cache")
-    is_linearized = "heedful_attend" in keywords
-    if not is_linearized and (own == "eager" or (own and replacement_refusal(own, module))):
+    if own == "eager" or (own and replacement_refusal(own, module)):
         function = code_of(module).function(own)
         return followed(function, module, *inputs, mask, dropout=dropout, scaling=scaling, **keywords)
     recorder.draws |= dropout > 0
     with recorder.paused():
-        if is_linearized:
-            scale = inputs[0].shape[-1] ** -0.5 if scaling is None else scaling
-            in_python = _in_python(keywords["heedful_attend"], bias, mask, scale)
-            out = attention.attend(inputs[0], inputs[1], inputs[2], scale, None, attention.Sight(), in_python=in_python)
-            return recorder.call(torch.transpose, (out, 1, 2)), None
         if wants_weights(module, keywords) or (own is None and code_of(module).always_returns_weights):
             raise Unrecordable("was asked for its attention weights")
         if reason := keywords_refusal(own, module, keywords) or stand_in.dropout_refusal(dropout):

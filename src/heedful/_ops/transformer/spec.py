@@ -6,7 +6,7 @@ Each node is a vector of floats. Only a *block*, such as attention, brings token
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,10 @@ PRODUCT = "product"
 REDUCTIONS = "sum", "largest"  # of runs of equal length, one for each element of the result
 BLOCKS = ATTENTION, CONVOLUTION, DELTA_RULE, EXPERTS = "attention", "convolution", "delta rule", "experts"
 OWN_KEYS, CACHED_KEYS, GIVEN_KEYS = "own", "cached", "given"
+FIRST_KEYS = 4  # of a linearized decoder, which stay exact
+QUERY_BOUND, GATE_BOUND, FASTEST_DECAY = 25.0, 10.0, 0.5  # they keep its sums within float32's range
 _KINDS_KEPT = 256
+T = TypeVar("T")
 
 
 class Weights(NamedTuple):
@@ -37,6 +40,34 @@ class Weights(NamedTuple):
     columns: str | None = None  # each one's factor, if that format has them
 
 
+class FeatureMaps(NamedTuple, Generic[T]):
+    """A linearized attention's. `_models/linearizing/fitted.py` has the formula."""
+
+    query_centre: T
+    query_weight: T
+    query_bias: T
+    key_centre: T
+    key_weight: T
+    key_bias: T
+    key_gate: T
+    log_rate: T  # the decay is exp(-exp(log_rate))
+
+    @staticmethod
+    def shapes(heads: int, kv_heads: int, dim: int, features: int) -> "FeatureMaps[tuple[int, int, int]]":
+        of_queries = (heads, 1, dim + 1), (heads, dim + 1, features), (heads, 1, features)
+        of_keys = (kv_heads, 1, dim), (kv_heads, dim, features), (kv_heads, 1, features)
+        return FeatureMaps(*of_queries, *of_keys, (kv_heads, dim, 1), (kv_heads, 1, 1))
+
+
+class Far(NamedTuple):
+    """What a linearized attention does with the keys beyond its window. Its cache is a `Past`."""
+
+    maps: FeatureMaps[str]
+    features: int
+    window: int
+    is_unturned: bool  # the maps get two more operands: q and k without their rotary positions
+
+
 class Attention(NamedTuple):
     """Its operands are q, and unless the keys are given whole, the token's own k and v."""
 
@@ -48,6 +79,7 @@ class Attention(NamedTuple):
     scale: float
     softcap: float | None
     keys: str
+    far: Far | None = None
 
 
 class Convolution(NamedTuple):

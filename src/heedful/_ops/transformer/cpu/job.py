@@ -6,10 +6,12 @@ An operand with a row for each token is (batch, length, features), and `places` 
 from typing import Any
 
 from heedful._cpu.runtime.jobs import NO_EXTENSION, Callee, Extension, Job, Jobs, Numbers, Operand
+from heedful._ops.transformer.spec import FeatureMaps
 
 READ, READ_TRANSPOSED, READ_ENTRIES, ROUTINE, PACK, PROJECT, PROJECT_ROW_BY_ROW, ADD_PRODUCT, WRITE = range(9)
 GROUP_WORDS = 3  # its expert, its first pair, and how many it has
 MEASURED_COLUMNS = 256
+LINEARIZED_CHUNK = 32  # tokens
 _ABSENT: Any = None
 
 
@@ -124,3 +126,23 @@ class ConvolveJob(Job):
     taps: Operand  # (features, width), contiguous
     past: Operand  # (batch, features, width), contiguous
     width: int
+
+
+class LinearizedJob(Job, operands=("q", "k", "v", "far_q", "far_k", "out", "key_mask", *FeatureMaps._fields)):
+    kv_heads: int
+    group: int
+    dim: int
+    value_dim: int
+    features: int
+    window: int
+    scale: float
+    bounds: Operand  # zero, and each sample's length
+    key_bounds: Operand  # with a cache, the first and the end of the keys that the mask spans
+    pieces: int  # of each sample
+    piece_tokens: int
+    past_rows: Operand  # before each item
+    past_sums: Operand
+    next_rows: Operand  # after each sample
+    next_sums: Operand
+    piece_rows: Operand = _ABSENT  # before each piece
+    piece_sums: Operand = _ABSENT

@@ -36,6 +36,7 @@ PACK_WEIGHT, UNPACK_WEIGHT = (
     for verb in ("pack", "unpack")
 )
 CONVOLVE = Kernel("heedful._ops.transformer.cpu.convolve", "convolve")
+LINEARIZED = Kernel("heedful._ops.transformer.cpu.linearized", "attention_linearized")
 FEW_TOKENS = 16  # with more, the tiled product is faster
 _BLOCK_PANELS = ceil_div(192, PANEL)  # each block reads all the weights once, and should itself stay in the cache
 _ROW_UNIT = 24  # a multiple of most register tiles' heights
