@@ -95,7 +95,7 @@ def test_each_case_agrees_with_its_peers_at_a_small_size(name):
 
 @pytest.mark.pretrained
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["smol-8k-prefill", "qwen-16k", *requests.CASES])
+@pytest.mark.parametrize("name", ["smol-8k-prefill", "qwen-16k", "linearized-smol-16k", *requests.CASES])
 def test_the_cases_of_long_contexts_and_many_requests_run(name):
     from heedful._tools.bench.runner import _agreeing
 

@@ -92,7 +92,7 @@ def test_texts_in_any_form(encoding, end, tmp_path, capsys):
     (tmp_path / "texts").write_bytes(end.join(["", SENTENCES[0], " \t", "", SENTENCES[1]]).encode(encoding))
     assert read_texts(tmp_path / "texts") == SENTENCES
     said = capsys.readouterr().err
-    assert said == "" if encoding.startswith("utf-8") else f"not UTF-8, so {encoding} was assumed" in said
+    assert said == "" if encoding.startswith("utf-8") else f"not UTF-8, so {encoding}" in said
 
 
 @pytest.mark.parametrize(

@@ -322,3 +322,14 @@ def test_bad_data_and_interruptions_leave_the_model_as_it_was(monkeypatch, witho
 def test_one_sample_as_a_tokenizer_gives_it_is_fitted_and_said_to_be_unchecked():
     model = heedful.linearize(build(MODELS["llama-ragged"]), data=[{"input_ids": list(range(3, 90))}])
     assert "on its fitted data" in str(heedful.acceleration_report(model))
+
+
+@pytest.mark.parametrize(("name", "words"), [("gpt2-ragged", "loss goes from"), ("bert encoder", "mean cosine")])
+def test_the_profiler_fits_a_copy_and_gives_its_cost(name, words):
+    model = build(MODELS[name])
+    report = heedful.profile(model, inputs_for(model, batch=1), data=iter(data_for(model, length=160)))
+    found = report.to_dict()["linearization"]
+    assert 0.9 < found["cosine"] < 1 - 1e-7
+    assert found["longest"] >= 256
+    assert all(each in report.findings[0].message for each in (words, "accelerate alone"))
+    assert not fits_in(model)

@@ -174,7 +174,7 @@ def test_slow_dtype():
 
 
 def test_every_code_has_a_test():
-    tested_apart = {"within-noise", "slow-dtype", "faster-option", "missed-fast-path", "int8-attention"}
+    tested_apart = {"within-noise", "slow-dtype", "faster-option", "missed-fast-path", "int8-attention", "linearized"}
     assert {code for code, *_ in EXPECTED} | tested_apart == set(RULES)
 
 

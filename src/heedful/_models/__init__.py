@@ -83,7 +83,7 @@ def linearize(
     Args:
         data: dicts of the model's inputs, as a tokenizer or a `DataLoader` gives them. Each head's feature map is
             fitted to its own softmax attention on them, and a decoder also sees its first four real tokens exactly.
-            It uses up to 64,000 tokens. Without `data` the map is FAVOR+, and the model needs fine-tuning.
+            It uses about 32,000 tokens. Without `data` the map is FAVOR+, and the model needs fine-tuning.
         num_features: of each map. The maps join the `state_dict`.
         window: keys up to this far from a query stay exact. None is the smallest window that keeps the model's
             position bias, and with `data` at least 64. Without `data` it may be 0, and then no key is exact.

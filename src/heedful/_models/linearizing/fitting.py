@@ -23,7 +23,7 @@ from heedful._models.recording.lengths import Unrecordable, is_recording
 from heedful._ops.transformer.spec import FIRST_KEYS
 
 _FIRST_PIECES = 6  # from which the maps start
-_STEPS, _LEAST_STEPS, _MOST_EPOCHS = 120, 30, 4
+_STEPS, _LEAST_STEPS, _MOST_EPOCHS = 64, 30, 4
 NO_FAR_KEY = "data gave it no key beyond the window"
 Action = Callable[["_Layer", Example], None]
 

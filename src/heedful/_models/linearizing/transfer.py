@@ -4,6 +4,7 @@ The maps start as a vector quantisation: the keys fall into clusters, and a quer
 at its centre. That already merges with the near keys by their true log-sum-exp. Adam then lowers the output's error.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from heedful._ops.transformer.spec import FeatureMaps
 _MOST_KEYS, _CLUSTERING_ROUNDS, _SHARPNESS = 4096, 4, 10.0
 _FIRST_RATE = 1 / 256  # of the decay
 _WEIGHT_STEP, _BIAS_STEP, _WARMING_STEPS = 0.012, 0.1, 4
+_FACTORS, _SHIFTS = (1.0, 0.5, 0.0), range(-14, 10, 2)
 _TINY = 1e-12
 
 
@@ -110,11 +112,19 @@ class Transfer:
         self._optimizer = torch.optim.Adam(groups, betas=(0.8, 0.98), eps=_TINY, fused=keys.is_cpu or keys.is_cuda)
 
     def _calibrate(self, example: Example) -> None:
-        """A centre scores less than its keys do on average. Find by how much, for each head."""
-        far, shifts = fitted.far_parts(example.rule, self._start, example.split)[0], torch.arange(-12.0, 12)
-        outputs = (fitted.joined(example.split, [(out, lse + shift) for out, lse in far]) for shift in shifts.tolist())
-        best = torch.stack([example.squares(out - example.exact) for out in outputs]).argmin(0)
-        self._start.query_bias.add_(shifts.to(best.device)[best][:, None, None])
+        """A centre scores less than its keys do on average, and in some heads tells little of their scores.
+
+        So each head tries some shifts of its scores, and some factors for them.
+        """
+        weight, bias, errors = self._start.query_weight, self._start.query_bias, []
+        for factor in _FACTORS:
+            maps = self._start._replace(query_weight=factor * weight, query_bias=factor * bias)
+            far = fitted.far_parts(example.rule, maps, example.split)[0]
+            outputs = (fitted.joined(example.split, [(out, lse + shift) for out, lse in far]) for shift in _SHIFTS)
+            errors += [example.squares(out - example.exact) for out in outputs]
+        trials = weight.new_tensor(list(itertools.product(_FACTORS, _SHIFTS)))
+        factors, shifts = trials[torch.stack(errors).argmin(0)].T[..., None, None]
+        self._start = self._start._replace(query_weight=factors * weight, query_bias=factors * bias + shifts)
 
     def _maps(self) -> Maps:
         start, change = self._start, self._changes

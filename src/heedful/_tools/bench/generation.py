@@ -53,7 +53,7 @@ def in_transformers(model: Any, job: Job, cache: Any = None) -> Contender:
         states = {
             index: copy.deepcopy(x)
             for index, x in enumerate(cache.layers)
-            if hasattr(x, "recurrent_states") or x.is_sliding
+            if hasattr(x, "recurrent_states") or hasattr(x, "past") or x.is_sliding
         }
 
     def generate(count: int, **options: Any) -> Any:

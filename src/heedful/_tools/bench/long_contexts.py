@@ -1,4 +1,4 @@
-"""The cases of long contexts: attention over chosen keys, and models with `attention="int8"`."""
+"""The cases of long contexts: attention over chosen keys, and models with `attention="int8"` or linearized."""
 
 import copy
 import functools
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from heedful._models import accelerate
+from heedful._models import accelerate, linearize
 from heedful._models.weights.quantizing import bytes_read
 from heedful._ops.attention import attention
 from heedful._ops.attention.cpu.int8.layout import SEGMENT_KEYS, segment_bytes
@@ -114,10 +114,41 @@ class LongCacheCase:
         return Workload(contenders, 0, 0.2, [torch.ones(read // 4)] * _NEW_TOKENS, "int8")
 
 
+@dataclass(frozen=True)
+class LinearizedCase:
+    """Its fit is brief, since the maps' values do not change the time."""
+
+    length: int
+    is_decoding: bool
+
+    @property
+    def description(self) -> str:
+        job = f"decoding {4 * _NEW_TOKENS} tokens after" if self.is_decoding else "a prompt of"
+        return f"SmolLM2 in int8, linearized, {job} {self.length}"
+
+    def prepare(self, quick: bool) -> Workload:
+        model, ids = pretrained(SMOL), prose_tokens(SMOL, self.length)[None]
+        linear = accelerate(linearize(copy.deepcopy(model), data=[{"input_ids": ids[:, :80]}]), quantize="int8")
+
+        def contender(model: Any, prompt: torch.Tensor) -> Contender:
+            job = Job(prompt, 4 * _NEW_TOKENS if self.is_decoding else 1, self.is_decoding)
+            return Contender(in_transformers(model, job).run, same_function=False)
+
+        contenders = {"heedful": lambda: contender(linear, ids)}
+        if self.is_decoding:
+            contenders["heedful-after-512"] = lambda: contender(linear, ids[:, :512])
+            return Workload(contenders, 0, 0, [torch.ones(bytes_read(linear) // 4)] * 4 * _NEW_TOKENS, "int8")
+        contenders["heedful-exact"] = lambda: contender(accelerate(model, quantize="int8"), ids)
+        flops = 2 * self.length * sum(x.numel() for x in model.model.layers.parameters())
+        return Workload(contenders, flops, 0, product="int8")
+
+
 CASES: dict[str, Case] = {
     "sparse": SparseCase((1, 8, 4096, 64), 128),
     "sparse-train": SparseCase((1, 8, 4096, 64), 128, train=True),
     "smol-8k-prefill": LongPromptCase(8192, "float32"),
     "smol-8k-prefill-bfloat16": LongPromptCase(8192, "bfloat16"),
     "qwen-16k": LongCacheCase(16384),
+    "linearized-smol-8k-prefill": LinearizedCase(8192, False),
+    "linearized-smol-16k": LinearizedCase(16384, True),
 }

@@ -3,14 +3,13 @@
 import codecs
 import enum
 import json
-import math
 import re
 import warnings
 from pathlib import Path
 from typing import Annotated
 
-import charset_normalizer
 import typer
+from bs4 import UnicodeDammit
 from rich.console import Console
 
 from heedful._cpu.runtime.notice import notify
@@ -18,9 +17,7 @@ from heedful._tools.cli.common import Dtype, check_writable, memory_limited, req
 from heedful._tools.cli.progress import stages
 from heedful._tools.diagnose.units import printable
 
-# In order of preference: a few sentences are too little for guessing by how natural each reading looks. UTF-16 and
-# UTF-32 are taken only with a byte-order mark.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf-8", "cp1252"]  # unless a byte-order mark names another
 
 
 class Candidate(enum.StrEnum):
@@ -33,19 +30,15 @@ def _say(note: str) -> None:
 
 
 def _decoded(path: Path, encoding: str | None) -> str:
-    data = path.read_bytes()
     if encoding:
-        return data.decode(encoding)
-    readings = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    found = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
-    if found is None:
+        return path.read_bytes().decode(encoding)
+    found = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
+    name = codecs.lookup(found.original_encoding or "utf-8").name
+    if found.contains_replacement_characters or not name.startswith(("utf", *_ENCODINGS)):
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; name its encoding with --encoding")
-    if found.encoding != "utf_8":
-        name = codecs.lookup(found.encoding).name
+    if name != "utf-8":
         _say(f"{path} is not UTF-8, so {name} was assumed; if that is wrong, pass --encoding")
-    return str(found)
+    return found.unicode_markup or ""
 
 
 def read_texts(path: Path, encoding: str | None = None) -> list[str]:
@@ -79,7 +72,8 @@ def profile(
     ] = None,
     texts: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own sentences, one on each line.")] = None,
     encoding: Annotated[
-        str | None, typer.Option(help="Of --texts. Default: UTF-8, what a byte-order mark says, or else cp1252.")
+        str | None,
+        typer.Option(help="Of --texts and --data. Default: UTF-8, what a byte-order mark says, or else cp1252."),
     ] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the model's own.")] = None,
     device: Annotated[str | None, typer.Option(help="Such as cuda. Default: cpu, or what a function returns.")] = None,
@@ -87,6 +81,7 @@ def profile(
     generate: Annotated[bool, typer.Option("--generate", help="Time greedy generation.")] = False,
     new_tokens: Annotated[int | None, typer.Option(min=1, help="With --generate. Default: 16.")] = None,
     candidate: Annotated[Candidate | None, typer.Option(help="The swap to measure. Default: accelerate.")] = None,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="Measure linearize, fitted on this text.")] = None,
     explore: Annotated[bool, typer.Option("--explore", help="Also time it in bfloat16 and in int8.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
@@ -97,10 +92,12 @@ def profile(
         raise typer.BadParameter("it excludes --train", param_hint="--generate")
     if new_tokens and not generate:
         raise typer.BadParameter("it needs --generate", param_hint="--new-tokens")
-    if encoding and not texts:
-        raise typer.BadParameter("it needs --texts", param_hint="--encoding")
+    if data and candidate is Candidate.accelerate:
+        raise typer.BadParameter("it is for linearize", param_hint="--data")
+    if encoding and not (texts or data):
+        raise typer.BadParameter("it needs --texts or --data", param_hint="--encoding")
     check_writable(html, "--html")
-    sentences = read_texts(texts, encoding) if texts else None
+    sentences, lines = (read_texts(path, encoding) if path else None for path in (texts, data))
     require("torch", "the profiler", "torch")
     from heedful._models import linearize
     from heedful._tools.diagnose.profile import loading, session
@@ -109,17 +106,22 @@ def profile(
 
     warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
     count = (new_tokens or 16) if generate else None
-    request = loading.Request(batch, length, sentences, count, trust_remote_code, _say, sorts=not (train or generate))
+    request = loading.Request(
+        batch, length, sentences, count, trust_remote_code, _say, not (train or generate), bool(data)
+    )
     title = model or f"a built-in {'decoder' if generate else 'encoder'}"
     with memory_limited(device in (None, "cpu")), stages(1 + len(session.STAGES) + explore, 9) as progress:
         progress.begin("loading")
         with session.fitting(f"{title}, with its inputs, does not fit in memory"):
             baseline, inputs, other = loading.load(model, request, dtype, device)
-        if candidate and other is not None:
-            raise ValueError(f"--candidate does not apply, because {model} returns its own")
-        if candidate is Candidate.linearize:
+        if (candidate or data) and other is not None:
+            raise ValueError(f"--{'data' if data else 'candidate'} does not apply, because {model} returns its own")
+        if candidate is Candidate.linearize and not data:
             other = linearize(stand_in("model", baseline))
-        report = session.measure(baseline, inputs, other, train, count, progress.begin, progress.advance, explore)
+        samples = lines and loading.data_from(lines, baseline, request)
+        report = session.measure(
+            baseline, inputs, other, train, count, progress.begin, progress.advance, explore, samples
+        )
     report.title = title
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))

@@ -20,6 +20,7 @@ def profile(
     train: bool = False,
     generate: int | None = None,
     explore: bool = False,
+    data: Any = None,
 ) -> "Report":
     """Time a PyTorch model beside a candidate, and explain the result. Neither is changed, nor is any random state.
 
@@ -30,10 +31,12 @@ def profile(
         train: time the forward and backward pass in training mode. Otherwise, inference in eval mode.
         generate: time the model's `generate` for this many greedy tokens.
         explore: also time the model accelerated, in bfloat16, int8 and int4, and give the line of code for each.
+        data: as for `linearize`. The candidate is then a copy that is linearized on it and accelerated, and the report
+            gives its change in loss, and the length from which it pays.
 
     Returns:
         A report, with `str()`, `.to_dict()`, `.to_html()` and `.findings`. It shows as a page in a notebook.
     """
     from heedful._tools.diagnose.profile.session import measure
 
-    return measure(model, inputs, candidate, train, generate, explore=explore)
+    return measure(model, inputs, candidate, train, generate, explore=explore, data=data)

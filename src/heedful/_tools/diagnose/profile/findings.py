@@ -35,6 +35,8 @@ def _on_either_side(rule: Callable[[Side], str | None]) -> Rule:
 def _outputs_differ(found: Measurements) -> str | None:
     if not found.difference.is_significant:
         return None
+    if found.linearization:
+        return f"The candidate changes the results, as its attention is approximate: {found.difference.detail}."
     if found.difference.is_only_at_padding:
         return (
             f"The candidate changes the results: {found.difference.detail}. That is harmless if your code masks those "
@@ -45,6 +47,18 @@ def _outputs_differ(found: Measurements) -> str | None:
         f"{found.difference.tolerance:.0e}. Check its masks and weights; if it approximates attention, fine-tune it "
         "and compare its quality before its speed."
     )
+
+
+def _linearized(found: Measurements) -> str | None:
+    if (fit := found.linearization) is None:
+        return None
+    cost = f"its outputs have a mean cosine of {fit.cosine:.4f} to the model's"
+    if fit.losses:
+        cost = f"its loss goes from {fit.losses[0]:.3f} to {fit.losses[1]:.3f}"
+    turn = f" It is no faster than accelerate alone at up to {fit.longest:,} tokens." if fit.longest else ""
+    if fit.turning_length:
+        turn = f" From about {fit.turning_length:,} tokens it is faster than accelerate alone."
+    return f"Linearized and accelerated, it is {found.speedup:.2f}x as fast, and on samples not fitted {cost}.{turn}"
 
 
 def _no_change(found: Measurements) -> str | None:
@@ -263,6 +277,7 @@ def _memory_elsewhere(found: Measurements) -> str | None:
 
 # In the order in which they matter, each with the few words that a verdict may give as its reason.
 RULES: dict[str, tuple[Rule, str | None]] = {
+    "linearized": (_linearized, None),
     "outputs-differ": (_outputs_differ, None),
     "faster-option": (_faster_option, None),
     "missed-fast-path": (_missed_fast_path, None),

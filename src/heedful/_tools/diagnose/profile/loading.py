@@ -17,12 +17,11 @@ from torch import Tensor, nn
 from heedful._core.checks import type_name
 from heedful._frameworks.torch.private import tree_map
 from heedful._frameworks.transformers import has_model_for
-from heedful._tools.diagnose.profile.subject import Inputs, checked_inputs
+from heedful._tools.diagnose.profile.subject import Inputs, checked_inputs, position_limit
 
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _BATCH, _LENGTH, _TEXTS_IN_A_BATCH, _MOST_BATCHES, _TARGET_TOKENS = 8, 128, 32, 8, 32
-_POSITION_COUNTS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
-_UNLIMITED = 10**9  # a tokenizer without a limit reports 1e30
+_FITTED_LENGTH = 512
 _DECODER = {
     "vocab_size": 49152,
     "hidden_size": 576,
@@ -45,6 +44,7 @@ class Request:
     trust_remote_code: bool
     say: Callable[[str], None]  # for what the user should know about the inputs
     sorts: bool = False  # the texts into batches by length, as people do for inference
+    wants_loss: bool = False  # so a decoder keeps its head
 
     @property
     def chosen_texts(self) -> list[str]:
@@ -168,17 +168,6 @@ def _generating_class(transformers: Any, config: Any, name: str) -> Any:
     raise ValueError(f"--generate does not apply, because {name} is not a model that generates text")
 
 
-def _position_limit(model: Any) -> int:
-    """The number of tokens that the model has positions for."""
-    config = model.config.get_text_config()
-    limits = [getattr(config, name, None) for name in _POSITION_COUNTS]
-    for name, table in model.named_modules():
-        # RoBERTa and its kin count positions from after the padding's index.
-        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
-            limits.append(len(table.weight) - table.padding_idx - 1)
-    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=_UNLIMITED)
-
-
 def _room(limit: int, model: Any, name: str, request: Request) -> int:
     """For the input, when generated tokens follow it."""
     if not request.generate or model.config.is_encoder_decoder:
@@ -189,7 +178,7 @@ def _room(limit: int, model: Any, name: str, request: Request) -> int:
 
 
 def _tokens(model: Any, name: str, request: Request) -> dict[str, Tensor]:
-    config, limit = model.config.get_text_config(), _position_limit(model)
+    config, limit = model.config.get_text_config(), position_limit(model)
     if not request.texts:
         shape = request.batch or _BATCH, request.length or min(_room(limit, model, name, request), _LENGTH)
         return {
@@ -248,7 +237,9 @@ def _from_transformers(name: str, request: Request, dtype: torch.dtype | None) -
     transformers = _transformers()
     transformers.logging.set_verbosity_error()
     config = _pretrained(transformers.AutoConfig, name, request)
-    kind = _generating_class(transformers, config, name) if request.generate else transformers.AutoModel
+    is_decoder = any(x.endswith(("ForCausalLM", "LMHeadModel")) for x in config.architectures or ())
+    has_head = request.generate or (request.wants_loss and is_decoder)
+    kind = _generating_class(transformers, config, name) if has_head else transformers.AutoModel
     model = _pretrained(kind, name, request, dtype=dtype or "auto")
     return Loaded(model, _inputs_for(model, name, request))
 
@@ -272,6 +263,16 @@ def _from_function(name: str, request: Request) -> Loaded:
     unused = [key for key in ("batch", "length", "texts") if key not in sizes]
     request.refuse(f"{name} has no such parameter", *unused)
     return Loaded(*found)
+
+
+def data_from(lines: list[str], model: Any, request: Request) -> list[Any]:
+    """One text, cut into samples for a fit."""
+    if not getattr(model, "name_or_path", None):
+        raise ValueError("--data needs a model with a tokenizer; name a hub id or a folder")
+    tokenizer = _pretrained(_transformers().AutoTokenizer, model.name_or_path, request)
+    options = {"truncation": True, "return_overflowing_tokens": True}
+    rows = tokenizer("\n".join(lines), max_length=min(position_limit(model), _FITTED_LENGTH), **options)["input_ids"]
+    return [{"input_ids": row} for row in rows]
 
 
 def _checked_device(name: str) -> torch.device:

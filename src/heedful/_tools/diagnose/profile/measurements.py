@@ -107,6 +107,16 @@ class BreakEven:
 
 
 @dataclass(frozen=True)
+class Linearization:
+    """On samples that were held out of its fit."""
+
+    losses: tuple[float, float] | None  # the model's, and the candidate's
+    cosine: float  # between their outputs
+    turning_length: int | None  # from which a prompt is faster than with `accelerate` alone
+    longest: int  # that was tried
+
+
+@dataclass(frozen=True)
 class HalfPrecision:
     dtype: str
     slowdown: float  # of a matrix product against float32
@@ -131,6 +141,7 @@ class Measurements:
     missed: dict[str, str] = field(default_factory=dict)  # the candidate's modules that heedful left, and why
     skipping_speedup: float | None = None  # with padding="skip", if the candidate computes padding that it could skip
     int8_attention: Option | None = None  # over the candidate, if its contexts are long
+    linearization: Linearization | None = None
     options: tuple[Option, ...] = ()
     failed_options: dict[str, str] = field(default_factory=dict)
 

@@ -16,6 +16,7 @@ from heedful._models.weights.quantizing import formats_in
 from heedful._tools.diagnose.profile import probes
 from heedful._tools.diagnose.profile.breakdown import side
 from heedful._tools.diagnose.profile.difference import difference
+from heedful._tools.diagnose.profile.linearizing import fitted_copy
 from heedful._tools.diagnose.profile.measurements import Measurements
 from heedful._tools.diagnose.profile.operators import Trace, trace
 from heedful._tools.diagnose.profile.options import accelerated, explored, speedup_when_skipping, with_attention_in_int8
@@ -144,12 +145,15 @@ def measure(
     begin: Callable[[str], None] = lambda stage: None,
     advance: Callable[[], None] = lambda: None,
     explore: bool = False,
+    data: Any = None,
 ) -> Report:
     """`begin` is called with each of the STAGES and perhaps one more, and `advance` after each round of the timing."""
     check_sizes(generate=generate)
     if check_flag("train", train) and generate:
         raise ValueError("train and generate exclude each other, got both; profile one at a time")
     check_flag("explore", explore)
+    if data is not None and candidate is not None:
+        raise ValueError("data and candidate exclude each other, got both; data makes a candidate of its own")
     if private.is_profiling():
         raise ValueError("profile uses PyTorch's profiler, which is already running; call it outside of that")
     with torch.inference_mode(False):
@@ -160,6 +164,7 @@ def measure(
             )
         device = _device_of(model, given)
         with own_random_state(device):
+            candidate, linearization = (candidate, None) if data is None else fitted_copy(model, data)
             models["candidate"] = (
                 accelerated(stand_in("model", model)) if candidate is None else stand_in("candidate", candidate)
             )
@@ -167,7 +172,7 @@ def measure(
                 if generate and not hasattr(each, "generate"):
                     raise ValueError(f"generate needs a {name} with a generate method, got a {type(each).__name__}")
             subjects = {name: Subject(each, given, train, generate, device) for name, each in models.items()}
-            found = _measured(subjects, begin, advance)
+            found = dataclasses.replace(_measured(subjects, begin, advance), linearization=linearization)
             if explore:
                 begin("exploring")
                 options, failed = explored(subjects["model"], advance)

@@ -16,6 +16,8 @@ from heedful._core.checks import type_name
 from heedful._frameworks.torch.private import keystr, tree_flatten_with_path, tree_leaves, tree_map
 
 _MASKS = {"attention_mask": True, "key_mask": True, "src_key_padding_mask": False, "key_padding_mask": False}
+_POSITION_COUNTS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
+_UNLIMITED = 10**9  # a tokenizer without a limit reports 1e30
 _PLAIN = Tensor, bool, int, float, str, type(None)
 
 
@@ -139,6 +141,17 @@ def own_random_state(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+
+
+def position_limit(model: Any) -> int:
+    """The number of tokens that a Transformers model has positions for."""
+    config = model.config.get_text_config()
+    limits = [getattr(config, name, None) for name in _POSITION_COUNTS]
+    for name, table in model.named_modules():
+        # RoBERTa and its kin count positions from after the padding's index.
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limits.append(len(table.weight) - table.padding_idx - 1)
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=_UNLIMITED)
 
 
 def synchronise(device: torch.device) -> None:
