@@ -16,7 +16,7 @@ from processes import python, run
 from heedful import compat
 from heedful.compat import _packages
 
-PEERS = "flash_attn", "xformers", "natten", "fla"
+PEERS = "flash_attn", "xformers", "natten", "fla", "causal_conv1d"
 
 
 @pytest.fixture(autouse=True)

@@ -380,7 +380,9 @@ def test_checkpointing(reentrant):
         (lambda s, b, h, i, j: s + math.log(i + 1), "Python number.*framework's functions"),
         (lambda s, b, h, i, j: s + [1, 2, 3, 4][h], "Python number"),
         (lambda s, b, h, i, j: torch.lgamma(s), "uses lgamma.*precompute a table"),
-        (lambda s, b, h, i, j: s + TABLE[h].sum(), "uses sum"),
+        (lambda s, b, h, i, j: s + TABLE[h].prod(), "uses prod"),
+        (lambda s, b, h, i, j: s + TABLE[h], r"whole array, of shape \(41,\)"),
+        (lambda s, b, h, i, j: s + TABLE[h] @ TABLE[:, i], "rows of different lengths"),
         (lambda s, b, h, i, j: s.add_(1), "uses add_"),
         (lambda s, b, h, i, j: s + TABLE, r"whole array, of shape \(4, 41\).*index each axis"),
         (lambda s, b, h, i, j: s + TABLE[h, i / 2], "with a float; cast"),
@@ -468,3 +470,30 @@ def test_weights_and_explain_take_functions():
     weights = heedful.attention_weights(q, k, score_mod=lambda s, b, h, i, j: 0 * s + torch.log(j + 1.0))
     torch.testing.assert_close(weights, ((grids((2,), 4, 9, 9)[3] + 1) / 45).expand_as(weights))
     assert "does not take score_mod" in heedful.explain(q, k, v, score_mod=relative(TABLE)).reasons["triton"]
+
+
+ROW_FUNCTIONS = {
+    "dot": lambda q, k, h, i, j: torch.dot(q[h, i], k[h // 2, j]),
+    "matmul": lambda q, k, h, i, j: q[h][i] @ k[0, j] + k[1, j] @ q[0, 0],
+    "distance": lambda q, k, h, i, j: -((q[h, i] - k[0, j]) ** 2).mean(-1) + (2 * k[1, j]).sum(),
+    "choices": lambda q, k, h, i, j: torch.where(
+        (q[h, i] > k[0, j, 0].unsqueeze(-1) + 1).any(dim=-1), k[0, j].amax(), 0
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROW_FUNCTIONS)
+def test_a_function_may_reduce_captured_rows(name):
+    q, k, v = inputs(40, 50)
+    rows = [torch.randn(heads, length, 6, requires_grad=True) for heads, length in ((4, 40), (2, 50))]
+
+    def term(h, i, j):
+        return ROW_FUNCTIONS[name](*rows, h, i, j)
+
+    dense = torch.vmap(term)(*torch.cartesian_prod(*map(torch.arange, (4, 40, 50))).T).view(1, 4, 40, 50)
+    outputs = (
+        heedful.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + term(h, i, j)),
+        heedful.attention(q, k, v, bias=dense),
+    )
+    results = [(out, *torch.autograd.grad(out.sin().sum(), rows, materialize_grads=True)) for out in outputs]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

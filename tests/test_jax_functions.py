@@ -169,7 +169,7 @@ straight_through.defjvps(lambda tangent, out, x: tangent)
         (lambda s, b, h, i, j: s + float(i), "Python number"),
         (lambda s, b, h, i, j: jax.lax.lgamma(s), "uses lgamma"),
         (lambda s, b, h, i, j: jax.lax.cond(i > j, lambda: s, lambda: -s), "uses cond.*where"),
-        (lambda s, b, h, i, j: s + IN_JAX["table"][h].sum(), "uses reduce_sum"),
+        (lambda s, b, h, i, j: s + IN_JAX["table"][h].prod(), "uses reduce_prod"),
         (lambda s, b, h, i, j: s + IN_JAX["table"][h], r"returns an array of shape \(41,\)"),
         (lambda s, b, h, i, j: straight_through(s), "straight_through, a custom_jvp"),
         (lambda s, b, h, i, j: i > j, "returns a bool"),
@@ -243,3 +243,15 @@ def test_what_a_function_hides_itself_reaches_no_gradient():
     found = gradient(q, table.at[9:].set(jnp.nan))
     assert jnp.isfinite(found[0]).all()
     assert_close(found, gradient(q, table))
+
+
+def test_a_function_may_reduce_captured_rows():
+    q, k, v, rows = (jax.random.normal(jax.random.key(seed), (1, 2, 40, 24)) for seed in range(4))
+
+    def score_mod(s, b, h, i, j):
+        return s + jnp.dot(rows[b, h, i], rows[b, 0, j]) / 8 + (rows[b, h, j] ** 2).sum() / 8
+
+    bias = (rows @ rows[:, :1].mT + (rows**2).sum(-1)[:, :, None]) / 8
+    assert jnp.allclose(
+        heedful.attention(q, k, v, score_mod=score_mod), heedful.attention(q, k, v, bias=bias), atol=1e-4
+    )

@@ -111,7 +111,7 @@ def install(*names: str, natten_version: str = DEFAULT_NATTEN, force: bool = Fal
     """Make imports of these packages find heedful's compat modules, in this process. It returns those that now do.
 
     Args:
-        names: of "flash_attn", "xformers", "natten" and "fla". None means all.
+        names: of "flash_attn", "xformers", "natten", "fla" and "causal_conv1d". None means all.
         natten_version: "0.14", "0.17" or "0.21", whose positional arguments and defaults apply. If you choose none, a
             positional stride warns, since older code means a dilation by it.
         force: also stand in for a package that is really installed.

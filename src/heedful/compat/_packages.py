@@ -3,15 +3,17 @@
 A source is a module of `heedful.compat`, whose `__all__` is taken; or after a colon, an object in it with attributes.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
 class Package(NamedTuple):
     version: str
     distributions: tuple[str, ...]
-    modules: dict[str, tuple[str, ...]]
+    modules: Mapping[str, tuple[str, ...]]
 
 
+_FLASH_ATTN_OPS = "activations", "fused_dense", "layer_norm", "rms_norm"
 _FLASH_ATTN = {
     "flash_attn": ("flash_attn",),
     "flash_attn.bert_padding": ("flash_attn.bert_padding",),
@@ -19,6 +21,7 @@ _FLASH_ATTN = {
     "flash_attn.layers": (),
     "flash_attn.layers.rotary": ("flash_attn.layers.rotary",),
     "flash_attn.ops": (),
+    **{f"flash_attn.ops.{name}": (f"flash_attn.ops.{name}",) for name in _FLASH_ATTN_OPS},
     "flash_attn.ops.triton": (),
     "flash_attn.ops.triton.rotary": ("flash_attn.layers.rotary",),
 }
@@ -35,15 +38,19 @@ _XFORMERS = {
 _FLA_OPS = "delta_rule", "gated_delta_rule", "gla", "kda", "linear_attn", "simple_gla"
 _FLA = {
     "fla": (),
+    **{f"fla.modules{part}": ("fla.modules",) for part in ("", ".convolution", ".fused_norm_gate", ".layernorm")},
     "fla.ops": ("fla",),
+    "fla.ops.gla.fused_chunk": ("fla",),
     **{f"fla.ops.{op}{form}": ("fla",) for op in _FLA_OPS for form in ("", ".chunk", ".fused_recurrent")},
 }
+_CAUSAL_CONV1D = {f"causal_conv1d{part}": ("causal_conv1d",) for part in ("", ".causal_conv1d_interface")}
 NATTEN_RELEASES = {"0.14": "0.14.6", "0.17": "0.17.5", "0.21": "0.21.0"}
 
 
 def _natten(release: str | None) -> Package:
     own = () if release is None else (f"natten._v{release.replace('.', '_')}",)
     modules = {"natten": ("natten", *own), "natten.functional": ("natten.functional", *own)}
+    modules["natten.flops"] = ("natten.flops",)
     if release != "0.14":  # programs tell the releases apart by it
         modules["natten.context"] = ("natten.context",)
     return Package(NATTEN_RELEASES[release or "0.21"], ("natten",), modules)
@@ -56,4 +63,5 @@ def packages(natten_release: str | None) -> dict[str, Package]:
         "xformers": Package("0.0.32", ("xformers",), _XFORMERS),
         "natten": _natten(natten_release),
         "fla": Package("0.6.2", ("flash-linear-attention", "fla-core", "fla"), _FLA),
+        "causal_conv1d": Package("1.5.2", ("causal-conv1d",), _CAUSAL_CONV1D),
     }

@@ -171,6 +171,7 @@ class Symbol:
     __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
     __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _operator("bitwise_left_shift", True)
     __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _operator("bitwise_right_shift", True)
+    __matmul__ = __rmatmul__ = _operator("matmul")
     __neg__, __pos__, __abs__ = _operator("neg"), _operator("positive"), _operator("abs")
     __invert__ = _operator("bitwise_not")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")

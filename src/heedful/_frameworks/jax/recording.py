@@ -9,13 +9,14 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from heedful._core.checks import Shape, type_name
+from heedful._core.functions import rows
 from heedful._core.functions.dtypes import LIMITS
 from heedful._core.functions.operations import OPERATIONS, Arithmetic
 from heedful._core.functions.recorder import ConcreteUse, Recorder, Slice, Value
 from heedful._core.functions.symbols import Symbol
 from heedful._frameworks.jax import arrays
 
-_MOST_ENTRIES = 16  # in an array that is computed entry by entry: indexing makes a vector of its indices
+_FOLDS = {"reduce_sum": "sum", "reduce_max": "amax", "reduce_min": "amin", "reduce_or": "any", "reduce_and": "all"}
 _CALLS = "jit", "pjit", "closed_call", "checkpoint", "remat", "remat2", "custom_jvp_call"
 _RESHAPES = "broadcast_in_dim", "reshape", "squeeze"
 _RENAMED = {"logistic": "sigmoid", "is_finite": "isfinite", "stop_gradient": "detach", "rem": "fmod", "not": "invert"}
@@ -54,7 +55,7 @@ class _Equations(Arithmetic):
         """Broadcast to this many, if there is only one."""
         if isinstance(variable, _Constant):
             return [self.cast(variable.value.item(), self.recorder.supported(variable.value.dtype.name))] * count
-        if math.prod(variable.shape) > _MOST_ENTRIES:
+        if math.prod(variable.shape) > min(max(variable.shape, default=1), rows.LONGEST_ROW):
             raise self.recorder.refusal_of_array(variable.shape)
         if not isinstance(variable, _Scalars):
             whole, places = self.symbol(self._slice(variable)), np.ndindex(variable.shape)
@@ -140,6 +141,10 @@ class _Equations(Arithmetic):
             for index, entry in enumerate(others, 1):
                 most, place = most.maximum(entry), self.where(entry > most, index, place)
             return _Scalars([place], ())
+        if name in _FOLDS and not result.shape:
+            return _Scalars([self.cast(rows.folded(self, _FOLDS[name], self.entries(given[0])), result.dtype.name)], ())
+        if name == "dot_general" and not result.shape:
+            return _Scalars([self.cast(rows.dot(self, *map(self.entries, given)), result.dtype.name)], ())
         if name == "dynamic_slice":
             starts = {axis: self.entries(start)[0] for axis, start in enumerate(given[1:])}
             return self._window(given[0], starts, result.shape, result.shape)

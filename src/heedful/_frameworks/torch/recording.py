@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from heedful._core.functions.dtypes import HALVES
 from heedful._core.functions.operations import Arithmetic, Rule
 from heedful._core.functions.recorder import Recorder, Slice, Value
+from heedful._core.functions.rows import call_on_rows, is_row
 from heedful._core.functions.symbols import Symbol, first_symbol
 from heedful._frameworks import numpy as numpy_front
 from heedful._frameworks.torch import arrays
@@ -77,6 +78,10 @@ class _Tensors(Arithmetic):
         return self.call(name.split(".")[0], arguments, keywords)  # an ATen operator's ends with its overload
 
     def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        if name not in ("index", "getitem", "__getitem__") and any([is_row(x) for x in arguments]):  # noqa: C419
+            return call_on_rows(self, name, arguments, keywords)
+        if name == "unsqueeze":  # a scalar broadcasts as it is
+            return arguments[0]
         if name in _CASTS:
             return self.cast(arguments[0], _CASTS[name])
         if name in ("to", "type", "type_as"):

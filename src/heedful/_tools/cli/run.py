@@ -15,6 +15,7 @@ import typer
 
 from heedful._tools.cli import loading
 from heedful.compat import install
+from heedful.compat._redirect import redirect_flex_attention
 
 SETTINGS = {"allow_interspersed_args": False}  # whatever follows the script is its own
 
@@ -75,7 +76,7 @@ def run(
     attention: loading.Attention = None,
     padding: loading.Padding = None,
 ) -> None:
-    """Run a script with heedful standing in for flash_attn, xformers, natten and fla, or its models accelerated."""
+    """Run a script with heedful standing in for flash_attn, FlexAttention and others, or its models accelerated."""
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"there is no file {script}")
     options = {"quantize": quantize, "attention": attention, "padding": padding}
@@ -84,4 +85,5 @@ def run(
     elif given := [name for name, value in options.items() if value]:
         raise typer.BadParameter(f"--{given[0]} needs --accelerate")
     loading.here_and_in_workers(install, force=force, **{"natten_version": natten_version} if natten_version else {})
+    loading.here_and_in_workers(redirect_flex_attention)
     raise Script(functools.partial(_run_as_main, script, arguments or [], is_module))

@@ -140,7 +140,9 @@ def _by_gathering(windows: Windows, queries: Any, keys: Any, pairs: Any) -> Tens
     x, y, z = (neighbors(window, keys.device) for window in windows)
     places = x[:, None, None, :, None, None], y[:, None, None, :, None], z[:, None, None, :]
     near = keys.to(torch.promote_types(keys.dtype, torch.float32))[:, :, *places].flatten(-4, -2)
-    found = (near * queries[..., None, :]).sum(-1) if pairs is None else (near * pairs[..., None]).sum(-2)
+    with arrays.exact_arithmetic(keys):  # as products, which FLOP counters know
+        left, right = (queries, near.mT) if pairs is None else (pairs, near)
+        found = (left[..., None, :].to(near.dtype) @ right)[..., 0, :]
     return found.to(keys.dtype if pairs is not None else queries.dtype)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 from heedful.compat._autocast import without_autocast
-from heedful.compat._fla_recurrence import Results, run
+from heedful.compat.fla._recurrence import Results, run
 
 __all__ = [
     "chunk_delta_rule",
@@ -20,6 +20,7 @@ __all__ = [
     "chunk_kda",
     "chunk_linear_attn",
     "chunk_simple_gla",
+    "fused_chunk_gla",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gdn",
@@ -28,6 +29,7 @@ __all__ = [
     "fused_recurrent_linear_attn",
     "fused_recurrent_simple_gla",
 ]
+_MANY_HEADS = 32
 
 
 def _known(keywords: dict[str, Any], *names: str) -> dict[str, Any]:
@@ -150,6 +152,22 @@ def chunk_gla(
     gates, states = (None, None, g, None), (initial_state, output_final_state)
     kwargs |= {"state_v_first": state_v_first, "return_intermediate_states": return_intermediate_states}
     return run(q, k, v, gates, scale, *states, cu_seqlens, erases=False, dtype=v.dtype, **kwargs)
+
+
+def fused_chunk_gla(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scale: float | None = -1, initial_state: Tensor | None = None,
+    output_final_state: bool = False, head_first: bool | None = None,
+) -> Results:  # fmt: skip
+    """fla has withdrawn it, and its releases differ in the default layout. So the longer axis counts as the length."""
+    if head_first is None:
+        head_first = q.shape[2] >= q.shape[1]
+        if head_first and (q.shape[2] <= _MANY_HEADS or q.shape[1] == q.shape[2]):
+            raise ValueError(f"either axis of {tuple(q.shape)} may be the heads; pass head_first=True or False")
+    rows = [x.transpose(1, 2) if head_first else x for x in (q, k, v, g)]
+    out, state = chunk_gla(
+        rows[0], rows[1], rows[2], rows[3], None if scale == -1 else scale, initial_state, output_final_state
+    )
+    return out.transpose(1, 2) if head_first else out, state
 
 
 def fused_recurrent_simple_gla(

@@ -1,0 +1,1 @@
+"""flash-attn's fused layers, in PyTorch's own operations."""
