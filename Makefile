@@ -19,7 +19,7 @@ test: $(VENV)/dev.installed $(VENV)/natten.built $(VENV)/timm
 	OMP_WAIT_POLICY=passive TORCHINDUCTOR_VEC_ISA_OK=0 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-processors: $(VENV)/dev.installed
-	OMP_WAIT_POLICY=passive $(BIN)/python tests/other_processors.py $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python tests/helpers/other_processors.py $(ARGS)
 
 # It installs other releases of Transformers in .versions.
 test-versions: $(VENV)/dev.installed
@@ -27,12 +27,12 @@ test-versions: $(VENV)/dev.installed
 
 # Each of these two installs its own Python, in .emulated. The second Arm core runs even if the first fails.
 test-arm:
-	.ci/emulate/arm n1 tests/bare_kernels.py --instructions fma,portable,sdot $(ARGS); first=$$?; \
-	.ci/emulate/arm v2 tests/bare_kernels.py --instructions fma,bfdot,smmla $(ARGS) && exit $$first
+	.ci/emulate/arm n1 tests/helpers/bare_kernels.py --instructions fma,portable,sdot $(ARGS); first=$$?; \
+	.ci/emulate/arm v2 tests/helpers/bare_kernels.py --instructions fma,bfdot,smmla $(ARGS) && exit $$first
 
 test-windows:
-	.ci/emulate/windows tests/bare_kernels.py $(ARGS)
-	.ci/emulate/windows tests/pytorchs_pool.py
+	.ci/emulate/windows tests/helpers/bare_kernels.py $(ARGS)
+	.ci/emulate/windows tests/helpers/pytorchs_pool.py
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

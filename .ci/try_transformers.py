@@ -1,4 +1,4 @@
-"""Run tests/any_transformers.py under other releases of Transformers, each installed in a folder of .versions."""
+"""Run tests/helpers/any_transformers.py under other releases of Transformers, each in a folder of .versions."""
 
 import argparse
 import json
@@ -33,7 +33,7 @@ def installed(requirement: str) -> Path:
 def passes(requirement: str, pytest_arguments: list[str]) -> bool:
     print(f"Testing with {requirement}", flush=True)
     path = os.pathsep.join(filter(None, (str(installed(requirement)), os.environ.get("PYTHONPATH"))))
-    command = sys.executable, "-m", "pytest", "--noconftest", "tests/any_transformers.py", *pytest_arguments
+    command = sys.executable, "-m", "pytest", "--noconftest", "tests/helpers/any_transformers.py", *pytest_arguments
     environment = os.environ | {"PYTHONPATH": path, "EXPECTED_TRANSFORMERS": requirement.partition("==")[2]}
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # a package that the folder hides may have declared one
     return subprocess.run(command, cwd=ROOT, env=environment).returncode == 0

@@ -42,7 +42,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install ".[jax]"
-      - run: python tests/bare_kernels.py
+      - run: python tests/helpers/bare_kernels.py
 
   wheel:
     strategy:

@@ -26,7 +26,7 @@ from heedful._ops.sparse import sparse_attention
 from heedful._ops.threads import get_num_threads, set_num_threads
 from heedful._tools.diagnose.profile import profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BlockMask",
     "Explanation",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from heedful._core.checks import check_sizes
 from heedful._frameworks.torch import arrays, private
-from heedful._frameworks.torch.draws import random_integer
+from heedful._frameworks.torch.arrays import random_integer
 from heedful._frameworks.torch.operators import LIBRARY
 from heedful._ops.linear import random_projection
 from heedful.nn._repeats import Calls, may_be_repeated, stamp_of

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heedful._frameworks.torch import private
+from heedful._frameworks.torch import draws, private  # noqa: F401  # the first defines an operator
 from heedful._frameworks.torch.device_copies import copied, copied_once
-from heedful._frameworks.torch.draws import random_integer
 from heedful._frameworks.torch.storage import check_has_values
 from heedful._frameworks.torch.storage import holds_its_values as holds_its_values
 from heedful._frameworks.torch.values import checked_when_run as checked_when_run
@@ -171,6 +170,17 @@ def refuse_gradient(array: Tensor, message: str) -> Tensor:
 
 def stop_gradient(array: Tensor) -> Tensor:
     return array.detach()
+
+
+def random_integer(like: Tensor, end: int) -> Tensor:
+    """An int64 scalar below `end`, from PyTorch's generator for the device of `like`."""
+    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return torch.randint(end, (), dtype=torch.int64, device=like.device)
+    if private.are_transforms_active():
+        from heedful._frameworks.torch.traced_draws import draw_in_transform
+
+        return draw_in_transform(like, end)
+    return torch.ops.heedful.random_integer(like, end)
 
 
 def random_seed(like: Tensor) -> Tensor:

@@ -37,14 +37,3 @@ def draw(like: Tensor, end: int) -> Tensor:
 # Dynamo keeps it whole, and it runs as Python when the forward and backward graphs are traced together.
 _LIBRARY.define("random_integer(Tensor like, int end) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _LIBRARY.impl("random_integer", draw, "CompositeImplicitAutograd")
-
-
-def random_integer(like: Tensor, end: int) -> Tensor:
-    """An int64 scalar below `end`, from PyTorch's generator for the device of `like`."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
-        return torch.randint(end, (), dtype=torch.int64, device=like.device)
-    if private.are_transforms_active():
-        from heedful._frameworks.torch.traced import draw_in_transform
-
-        return draw_in_transform(like, end)
-    return torch.ops.heedful.random_integer(like, end)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from heedful._frameworks.torch.draws import draw
 from heedful._frameworks.torch.registry import OPERATORS
 
 
@@ -12,9 +11,3 @@ from heedful._frameworks.torch.registry import OPERATORS
 def apply_function(backend: str, name: str, *arguments: Any) -> Any:
     """Dynamo's own tracing of a Function cannot be transformed, so hide this one from it."""
     return OPERATORS[backend][name].transformed(*arguments)
-
-
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def draw_in_transform(like: torch.Tensor, end: int) -> torch.Tensor:
-    """An operator would hide the draw from vmap, whose `randomness` must apply to it."""
-    return draw(like, end)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._core.values import RULES
+from heedful._frameworks import numpy as numpy_front
 
 _LIBRARY = torch.library.Library("heedful", "FRAGMENT")
 
@@ -18,11 +19,10 @@ def _nothing(rule: str, name: str, values: Sequence[Tensor], mapped_axes: int) -
 
 
 def _check(rule: str, name: str, values: Sequence[Tensor], mapped_axes: int) -> Tensor:
-    from heedful._frameworks.torch import arrays
-
     if values[0].is_cpu:  # an exported program may have been moved to a GPU
+        found: list[Any] = [(x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True) for x in values[:-1]]
         for sample in itertools.product(*map(range, values[0].shape[:mapped_axes])):
-            RULES[rule](arrays, name, *[x[sample] for x in values[:-1]], *values[-1].shape[mapped_axes:-1])
+            RULES[rule](numpy_front, name, *[x[*sample, ...] for x in found], *values[-1].shape[mapped_axes:-1])
     return _nothing(rule, name, values, mapped_axes)
 
 

@@ -12,8 +12,9 @@ from heedful._frameworks import Framework, framework_of
 from heedful._frameworks.entry import bound
 from heedful._ops.attention import reference
 from heedful._ops.attention.cpu.int8 import plan as int8
-from heedful._ops.attention.operation import EXACT, INT8, with_seeds
+from heedful._ops.attention.operation import EXACT, INT8
 from heedful._ops.attention.options import dense_call, fresh_seeds, packed_call, seeds_for
+from heedful._ops.attention.paths import with_seeds
 from heedful._ops.attention.precision import check_precision, without_gradients
 from heedful._ops.attention.spec import AttentionCall
 from heedful._ops.attention.triton.shortcut import decode_on_gpu

@@ -5,7 +5,7 @@ from typing import Any
 from heedful._core.operation import Operation, Path
 from heedful._core.qkv import triton_size_refusal
 from heedful._core.signature import Takes
-from heedful._ops.attention.operation import with_seeds
+from heedful._ops.attention.paths import with_seeds
 from heedful._ops.neighborhood import reference
 from heedful._ops.neighborhood.cpu import plan
 from heedful._ops.neighborhood.spec import SIGNATURE, NeighborhoodCall

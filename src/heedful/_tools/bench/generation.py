@@ -48,7 +48,7 @@ def in_transformers(model: Any, job: Job, cache: Any = None) -> Contender:
         given["decoder_input_ids"] = torch.tensor([job.start])
     if job.is_prefilled:
         with torch.no_grad():
-            given["past_key_values"] = cache = cache or model.base_model(prompt[:, :-1]).past_key_values
+            given["cache"] = cache = cache or model.base_model(prompt[:, :-1]).cache
         # A recurrent or sliding layer cannot be cropped, so its states are put back.
         states = {
             index: copy.deepcopy(x)

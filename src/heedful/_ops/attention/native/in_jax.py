@@ -11,7 +11,7 @@ from heedful._core.operation import Native, Wanted
 from heedful._core.signature import Takes
 from heedful._frameworks.jax import arrays
 from heedful._frameworks.jax.derivatives import run_kernels
-from heedful._ops.attention.operation import EXACT
+from heedful._ops.attention.paths import OWN_PATHS
 from heedful._ops.attention.spec import SIGNATURE, AttentionCall
 
 _LARGEST_HEAD = 128
@@ -71,7 +71,7 @@ def attend_with(implementation: Literal["cudnn", "xla"], call: AttentionCall) ->
 def attend_natively(call: AttentionCall, warn: bool) -> Array:
     # A traced call may yet be compiled for another device than the default one.
     return jax.lax.platform_dependent(
-        cuda=lambda: attend_with("cudnn", call), default=lambda: run_kernels("xla", EXACT, call, ()).out
+        cuda=lambda: attend_with("cudnn", call), default=lambda: run_kernels("xla", OWN_PATHS, call, ()).out
     )
 
 

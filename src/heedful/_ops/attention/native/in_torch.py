@@ -13,7 +13,7 @@ from heedful._frameworks.torch import arrays
 from heedful._frameworks.torch.fused import run_kernels
 from heedful._frameworks.torch.private import SDPA
 from heedful._ops.attention import reference
-from heedful._ops.attention.operation import EXACT
+from heedful._ops.attention.paths import OWN_PATHS
 from heedful._ops.attention.spec import SIGNATURE, AttentionCall
 from heedful._ops.attention.visibility import in_reach, intersect, places, without_unreachable
 
@@ -77,7 +77,7 @@ class _SecondDerivatives(torch.autograd.Function):
         inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
         call = ctx.call._replace(**dict(zip(SIGNATURE.differentiable, inputs, strict=True)))
         if d_out.is_cpu:
-            out = run_kernels("cpu", EXACT, call, ()).out
+            out = run_kernels("cpu", OWN_PATHS, call, ()).out
         else:
             warn_once("the reference", "the fused kernels have no second derivative here")
             out = reference.attend(arrays, call).out

@@ -15,7 +15,7 @@ from heedful._frameworks.torch.fused import run_kernels
 from heedful._ops.attention.native.flex import attend_by_flex, flex_refusal
 from heedful._ops.attention.native.in_torch import attend_natively, native_refusal, needs_no_mask
 from heedful._ops.attention.native.packed import MOST_IN_A_GRID_AXIS, WIDEST_HEAD, is_aligned
-from heedful._ops.attention.operation import EXACT
+from heedful._ops.attention.paths import OWN_PATHS
 from heedful._ops.attention.spec import AttentionCall
 
 # Our CPU kernels multiply in float32. These features multiply half precision several times as fast.
@@ -40,7 +40,7 @@ def _sdpa_wins(dtype: torch.dtype, trains: bool) -> bool:
     ):
         rows = torch.full((1, 8, 512, 64), 0.1, dtype=dtype, device="cpu", requires_grad=trains)
         call = AttentionCall(rows, rows, rows)
-        runs = step(lambda: run_kernels("cpu", EXACT, call, ()).out), step(lambda: attend_natively(call, False))
+        runs = step(lambda: run_kernels("cpu", OWN_PATHS, call, ()).out), step(lambda: attend_natively(call, False))
         task = "training" if trains else "inference"
         return not ours_is_faster(f"attention-{arrays.dtype_name(rows)}-{task}-{torch.__version__}", runs)
 
