@@ -7,12 +7,14 @@ TORCH := torch==2.13.0
 # pip compiles no bytecode, since most modules are never imported. Those that are must keep theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-processors test-versions test-arm test-windows lint
+.PHONY: demo site test test-processors test-versions test-arm test-windows lint
 
-demo: $(VENV)/bench.installed
-	$(BIN)/heedful bench --quick
-	$(BIN)/heedful profile
-	$(BIN)/heedful profile --generate
+demo: $(VENV)/hf.installed
+	$(BIN)/heedful profile HuggingFaceTB/SmolLM2-135M-Instruct --generate --batch 1 --length 64 --new-tokens 8 --dtype float32
+	$(BIN)/heedful bench --quick vision-train padded decode
+
+site: $(VENV)/dev.installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 test: $(VENV)/dev.installed $(VENV)/natten.built $(VENV)/timm
 	@# Two processes share the cores, so neither's idle threads may spin. Inductor compiles scalar code much sooner.

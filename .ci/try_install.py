@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import subprocess
 import tempfile
 import venv
@@ -21,6 +22,7 @@ layer = torch.nn.TransformerEncoderLayer(32, 4, batch_first=True)
 report = heedful.profile(layer, torch.randn(2, 99, 32))
 assert "same outputs" in report.to_html(), report
 """,
+    "hf": "".join(re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.S | re.M)),
     "jax": """
 import heedful.flax, jax
 from flax import nnx
@@ -33,9 +35,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("extra", choices=JOBS)
     parser.add_argument("pins", nargs="*", help="More requirements, such as torch==2.11.0.")
-    parser.add_argument("--git", action="store_true", help="Install the last commit by its URL, not a wheel.")
+    parser.add_argument("--source", help="A wheel, a source archive, or git for the last commit. Default: a new wheel.")
     arguments = parser.parse_args()
-    frameworks = [] if arguments.extra == "bare" else [arguments.extra]
+    frameworks = {"bare": [], "hf": ["torch"]}.get(arguments.extra, [arguments.extra])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         venv.create(Path(folder, "env"), with_pip=True)
         interpreter = Path(folder, "env", "Scripts" if os.name == "nt" else "bin", "python")
@@ -44,9 +46,11 @@ def main() -> None:
         def python(*words: str | Path) -> None:
             subprocess.run([interpreter, *words], cwd=folder, env=environment, check=True)
 
-        source = f"git+{ROOT.as_uri()}"
-        if arguments.git:
+        if arguments.source == "git":
+            source = f"git+{ROOT.as_uri()}"
             python("-m", "pip", "install", "--quiet", "pip>=24.1")  # older ones refuse a URL without a host
+        elif arguments.source:
+            source = Path(arguments.source).resolve().as_uri()
         else:
             python("-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
             (wheel,) = Path(folder).glob("heedful-*-py3-none-any.whl")

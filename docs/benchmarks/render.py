@@ -31,15 +31,12 @@ class Headline(NamedTuple):
 
 
 HEADLINES = (
-    Headline('MiniLM in int8, batches of 32, padding="skip"', "int8-minilm-32"),
-    Headline('bert-base, 32 x 128, padding="skip"', "bert-padded"),
     Headline("generation in int8, SmolLM2-135M", "smol-int8"),
     Headline("generation in int8, Qwen3-0.6B's size", "qwen-int8"),
-    Headline("(32,12,128,64)", "encoder"),
+    Headline('MiniLM in int8, batches of 32, padding="skip"', "int8-minilm-32"),
     Headline("(1,8,4096,64)", "long"),
     Headline("(1,8,4096,64) in bfloat16", "long-bfloat16"),
     Headline("(1,8,4096,64), training with dropout", "dropout-train"),
-    Headline("(1,8,4096,64), causal window of 256", "window"),
     Headline("one new token, 32 heads on 8, 8,192 keys", "decode"),
     Headline("causal FAVOR+, 256 features, 16,384 tokens", "linear-16k"),
     Headline("the gated delta rule, 2,048 tokens", "delta", stock="transformers"),

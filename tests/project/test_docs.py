@@ -48,7 +48,7 @@ def test_the_commands_in_shell_samples_parse():
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             file = page.parent / target if target else page
             assert file.exists(), (page.name, target)
@@ -78,19 +78,7 @@ def test_each_benchmark_case_stands_once():
     assert [name for name in CASES if f"`{name}`" not in page] == []
 
 
-def public_signatures():
-    def plain(name, member):
-        signature = inspect.signature(member.__init__ if inspect.isclass(member) else member)
-        parameters = [x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"]
-        return name + re.sub(r"<class '([\w.]+)'>", r"\1", str(inspect.Signature(parameters)))
-
-    modules = map(
-        importlib.import_module, ("heedful", "heedful.compat", "heedful.nn", "heedful.flax", "heedful.distributed")
-    )
-    results = "BlockMask", "Explanation", "FallbackWarning"
-    return {m.__name__: [plain(name, getattr(m, name)) for name in m.__all__ if name not in results] for m in modules}
-
-
-def test_the_reference_has_every_public_signature():
-    listed = re.findall(r"^- `(.*)`$", (ROOT / "docs/api.md").read_text(), re.M)
-    assert listed == [signature for signatures in public_signatures().values() for signature in signatures]
+def test_the_reference_has_every_public_signature_and_the_sites_has_their_docstrings():
+    script = runpy.run_path(ROOT / "docs/reference.py")
+    assert script["reference"]() == script["PAGE"].read_text(), "run docs/reference.py"
+    assert "- `exact_layers`: how many of the layers" in script["reference"](is_whole=True)
