@@ -44,7 +44,10 @@ def _entries(is_whole: bool) -> Iterator[str]:
 
 
 def reference(is_whole: bool = False) -> str:
-    return "\n".join([PAGE.read_text().partition("\n\n## ")[0] + "\n", *_entries(is_whole)]).replace("\n\n\n", "\n\n") + "\n"
+    return (
+        "\n".join([PAGE.read_text().partition("\n\n## ")[0] + "\n", *_entries(is_whole)]).replace("\n\n\n", "\n\n")
+        + "\n"
+    )
 
 
 def on_files(files: Any, config: Any) -> None:

@@ -19,7 +19,9 @@ def test_a_processor_without_fma_or_float16_conversion():
         """
         from heedful._cpu import target
         target.TARGET = target.TARGET._replace(cpu="x86-64", features=frozenset({"sse2"}))
-        import torch, oracle, test_guarantees
+        import torch
+        from oracles import attention as oracle
+        from ops import test_guarantees
         oracle.check(*oracle.qkv(dtype=torch.float16), causal=True, softcap=3.0, dropout=0.1, seed=1)
         test_guarantees.test_every_half_precision_value_passes_through_and_means_round_to_even(torch.float16)
         """,
@@ -32,7 +34,8 @@ def test_interpreted_kernels_do_not_depend_on_how_blas_rounds():
     pytest.importorskip("triton")
     python(
         """
-        import gpu_bridge, oracle
+        import gpu_bridge
+        from oracles import attention as oracle
         gpu_bridge.prepare_interpreter()
         q, k, v = oracle.qkv((1,), heads=1, keys=200, dim=64)
         oracle.check(q * 1e4, k * 1e4, v, "triton")

@@ -43,17 +43,10 @@ def assert_fast(target, *calls):
             assert {"wgmma", "cp.async"} <= set(kernel["uses"]), kernel
 
 
+@pytest.mark.one_in(8)
+@pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(
-    ("target", "dim"),
-    [
-        *((target, dim) for target in ("sm_90", "gfx942") for dim in (64, 128)),
-        ("sm_80", 64),  # the two Ampere targets have the same tilings, so by default each takes one head size
-        ("sm_86", 128),
-        *(
-            pytest.param(*pair, marks=pytest.mark.exhaustive)
-            for pair in (("sm_80", 128), ("sm_86", 64), ("sm_100", 64), ("sm_100", 128))
-        ),
-    ],
+    "target", ["sm_80", "sm_86", "sm_90", "gfx942", pytest.param("sm_100", marks=pytest.mark.exhaustive)]
 )
 def test_the_shipped_tilings(target, dim):
     from heedful._ops.attention.triton.tilings import _HALF_PRECISION

@@ -1,7 +1,5 @@
 """Every Python sample in the README and the docs runs. A page's samples share their variables."""
 
-import importlib
-import inspect
 import re
 import runpy
 import shlex

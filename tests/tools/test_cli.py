@@ -2,7 +2,6 @@ import dataclasses
 import json
 import math
 import shutil
-import sys
 
 import pytest
 import torch
@@ -29,6 +28,7 @@ from heedful._tools.bench import (
 )
 from heedful._tools.cli import app
 from heedful._tools.cli.bench_table import print_startup
+from heedful._tools.diagnose import checks
 from heedful._tools.kernels import all_kernels
 
 WHOLE_MODELS = models.CASES | embeddings.CASES | other_models.CASES | generation.CASES | requests.CASES
@@ -260,10 +260,10 @@ def test_check_passes_with_progress_and_covers_every_attention_kernel(kernels):
 def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
     monkeypatch.setattr(linear_plan, "decay_gradient", lambda arrays, call, q_shares, *others: q_shares)
     monkeypatch.setattr(neighborhood_plan, "job_for", lambda *arguments, **schedule: 1 / 0)
-    monkeypatch.setitem(sys.modules, "jax", None)
+    monkeypatch.setattr(checks, "_platforms", lambda: [(checks.Platform("torch", "cpu", "cpu"), ["float32"])])
     result = invoke("check")
     assert result.exit_code == 1
-    assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "23 failed"))
+    assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "6 failed"))
 
 
 def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch(tmp_path):

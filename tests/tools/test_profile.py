@@ -360,7 +360,7 @@ def test_generation_has_its_phases_and_the_layers_that_missed_the_fast_path():
     model.transformer.h[0].mlp.register_forward_hook(lambda *given: None)
     report = heedful.profile(model, torch.ones(1, 5, dtype=torch.long), generate=40)
     assert (
-        "transformer.h.*: it ran its own code, because it has a module with hooks"
+        "transformer.h.0: it ran its own code, because it has a module with hooks"
         in messages(report)["missed-fast-path"]
     )
     assert "missed-fast-path" not in messages(report_of("cache"))

@@ -49,6 +49,9 @@ def _buckets(module: Any, reach: int, device: Any) -> Tensor:
 def least_window(module: Any) -> int:
     """Beyond it, the position bias is constant on each side."""
     if not has_t5_buckets(module):
+        if hasattr(module, "relative_attention_num_buckets"):
+            name = original_class(module).__name__
+            raise RuntimeError(f"linearize takes no position bias but T5's _relative_position_bucket; {name} lacks it")
         return 0
     reach = module.relative_attention_max_distance + module.relative_attention_num_buckets
     buckets, offsets = _buckets(module, reach, "cpu"), torch.arange(-reach, reach + 1, device="cpu")
