@@ -125,7 +125,7 @@ def _cases(*names: str) -> Iterator[str]:
             case["description"],
             case["on"],
             duration(ours["seconds"]),
-            f"{ours['share_of_peak']:.0%}{of_what}",
+            f"{ours['share_of_peak']:.0%}{of_what}" if ours["share_of_peak"] else "",
             _megabytes(ours["extra_memory_bytes"]),
             ", ".join(f"{name} {_times(entry['ratio'])}" for name, entry in _peers(case)),
         ]

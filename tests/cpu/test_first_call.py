@@ -89,9 +89,8 @@ def test_in_a_daemon_that_has_closed_its_streams_and_ignores_its_children():
     """)
 
 
-def test_it_needs_neither_numba_nor_another_process():
+def test_it_needs_no_other_process():
     finished = program("""
-        sys.modules["numba"] = None
         sys.addaudithook(lambda event, _: event.startswith(("subprocess", "os.fork")) and print(event))
         attend()
     """)

@@ -23,7 +23,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's pr
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, heedful; print({'torch', 'jax', 'triton', 'transformers', 'numba'} & set(sys.modules))"
+    code = "import sys, heedful; print({'torch', 'jax', 'triton', 'transformers'} & set(sys.modules))"
     assert python(code).stdout.strip() == "set()"
 
 

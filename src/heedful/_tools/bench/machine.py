@@ -13,7 +13,6 @@ from heedful._tools.diagnose import proc
 _PACKAGES = [
     "heedful",
     "numpy",
-    "numba",
     "llvmlite",
     "torch",
     "triton",

@@ -101,7 +101,7 @@ def run_case(
         return median(a / b for a, b in zip(seconds[above], seconds[below], strict=True))
 
     for label, contender in contenders.items():
-        typical, counted = median(seconds[label]), label == OURS or contender.same_function
+        typical, counted = median(seconds[label]), work and (label == OURS or contender.same_function)
         entries[label] |= {
             "seconds": typical,
             "samples": seconds[label],
