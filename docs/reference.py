@@ -1,4 +1,4 @@
-"""Write api.md from the docstrings. It is also MkDocs' hook, which gives the site their whole text and the root's pages.
+"""Write api.md from the docstrings. As a hook of MkDocs, it gives the site their whole text and the root's pages.
 
 python docs/reference.py
 """

@@ -13,6 +13,7 @@ import heedful
 from heedful._tools.diagnose.samples import samples
 
 SAMPLES = {name: sample for name, sample in samples().items() if not sample.with_tangents}
+del SAMPLES["attention, int8 cache"]  # it has only kernels
 
 
 def highest_rank(function, *arguments, platform="cpu"):

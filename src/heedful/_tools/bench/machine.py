@@ -13,6 +13,7 @@ from heedful._tools.diagnose import proc
 _PACKAGES = [
     "heedful",
     "numpy",
+    "numba",  # unused, but a report never loses a key
     "llvmlite",
     "torch",
     "triton",
