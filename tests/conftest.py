@@ -102,6 +102,10 @@ def frozen_heap():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def clean_state():
     torch.manual_seed(0)

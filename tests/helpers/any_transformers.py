@@ -182,7 +182,7 @@ def test_generate_batch(family, way, kernels):
             batch_tokens(model, prompts)
     else:
         assert batch_tokens(model, prompts) == expected
-        assert ("attention_decode" in kernels) == (RELEASE >= (5, 19) and family == "llama" and "eager" not in way)
+        assert ("attention_decode" in kernels) == (RELEASE >= (5, 19) and "eager" not in way)
     assert model.config._attn_implementation is name
     inputs = prompt_for(stock)
     assert_close(generated(model, inputs), generated(stock, inputs))
