@@ -33,6 +33,13 @@ def test_where_no_verdict_can_be_kept_no_timing_decides(monkeypatch, tmp_path):
     assert ask(monkeypatch, "one", [1.0, 0.1])
 
 
+def test_no_timing_keeps_an_output_head_from_the_kernels(monkeypatch):
+    """On a busy machine, PyTorch's one thread beats a team that must wait for a core."""
+    monkeypatch.setattr(products, "is_faster", lambda *sizes: False)
+    assert products.products_are_faster(torch.float32, 1, torch.empty(32_000, 512), False)
+    assert not products.products_are_faster(torch.float32, 1, torch.empty(512, 512), False)
+
+
 @pytest.fixture
 def pytorch_wins_from_32_tokens(request, monkeypatch):
     for module, timing in (stack, "kernels_are_faster"), (products, "is_faster"):

@@ -21,6 +21,7 @@ from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, linear_image
 from heedful._ops.transformer.spec import Weights
 
 _TIMED_TOKENS = 1, 16, 512
+_BEYOND_CACHES = 1 << 22  # weights. Memory then sets a few tokens' time, and PyTorch may read them with one thread
 _CLEAR_GAIN = 0.9  # alone, a linear layer gains nothing from fusing, so the product itself must be ahead
 
 
@@ -136,6 +137,6 @@ def products_are_faster(dtype: torch.dtype, tokens: int, weight: Tensor, trains:
     one, some, many = _TIMED_TOKENS
     if tokens < some:
         streams = not trains and weight.dtype == dtype and 1 in weight.stride() and weight.shape[1] % (2 * LANES) == 0
-        return streams and is_faster(dtype, TENSORS.threads(), one)
+        return streams and (weight.numel() >= _BEYOND_CACHES or is_faster(dtype, TENSORS.threads(), one))
     fewer = size_class(tokens) if TARGET.is_apple_silicon else some
     return is_faster(dtype, TENSORS.threads(), fewer if tokens < many // 4 else many)
