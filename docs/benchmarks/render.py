@@ -1,6 +1,6 @@
 """Write the tables in docs/benchmarks.md and the README, and the two charts, from the reports in this folder.
 
-    python docs/benchmarks/render.py [REPORT.json ...]
+    python docs/benchmarks/render.py [--avx2] [REPORT.json ...]
 
 Each report, from `heedful bench --json` of named cases or of `--sweep`, first replaces the stored figures for what it
 measured. In a page, a table follows a comment that says what it holds, such as `<!-- cases: vision encoder -->`.
@@ -62,38 +62,25 @@ def _stored(kind: str) -> Report:
     return json.loads((FOLDER / f"{kind}.json").read_text())
 
 
-def _machines() -> dict[str, Report]:
-    """The stored cases, by the processor that they ran on."""
-    return {path.stem.removeprefix("cases-"): _stored(path.stem) for path in sorted(FOLDER.glob("cases-*.json"))}
-
-
 def _write(kind: str, report: Report) -> None:
     """With a line for each case, so that a change to it can be read."""
     (FOLDER / f"{kind}.json").write_text(re.sub(r' ?(\{"(?:name|length)":)', r"\n\1", json.dumps(report)) + "\n")
 
 
-def store(path: Path) -> None:
-    """Keep a report, to four digits. A case has one figure, from whichever processor measured it last."""
+def store(path: Path, kind: str) -> None:
+    """Keep a report, to four digits."""
     report = json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.4g}"))
     if "points" in report:
         return _write("sweep", report)
-    own, names = report["cpu"]["architecture"], {case["name"] for case in report["cases"]}
-    machines = _machines()
-    if differing := [key for key in ("cpu", "gpu", "threads") if machines.get(own, report)[key] != report[key]]:
-        sys.exit(f"{path} has another {differing[0]} than cases-{own}.json; delete that to start on a new machine")
-    for name, earlier in machines.items():
-        earlier["cases"] = [case for case in earlier["cases"] if case["name"] not in names]
-        _write(f"cases-{name}", earlier)
-        if not earlier["cases"]:
-            (FOLDER / f"cases-{name}.json").unlink()
-    return _write(f"cases-{own}", report | {"cases": machines.get(own, {}).get("cases", []) + report["cases"]})
+    earlier = _stored(kind) if (FOLDER / f"{kind}.json").exists() else report
+    if differing := [key for key in ("cpu", "gpu", "threads") if earlier[key] != report[key]]:
+        sys.exit(f"{path} has another {differing[0]} than {kind}.json; delete that to start on a new machine")
+    cases = {case["name"]: case for case in earlier["cases"] + report["cases"]}
+    return _write(kind, report | {"cases": list(cases.values())})
 
 
-def _case(name: str) -> Report:
-    found = (
-        case | {"on": on} for on, report in _machines().items() for case in report["cases"] if case["name"] == name
-    )
-    return next(found)
+def _case(name: str, kind: str = "cases") -> Report:
+    return {case["name"]: case for case in _stored(kind)["cases"]}[name]
 
 
 def _times(ratio: float) -> str:
@@ -123,15 +110,14 @@ def _cases(*names: str) -> Iterator[str]:
         return [
             f"`{case['name']}`",
             case["description"],
-            case["on"],
             duration(ours["seconds"]),
             f"{ours['share_of_peak']:.0%}{of_what}" if ours["share_of_peak"] else "",
             _megabytes(ours["extra_memory_bytes"]),
             ", ".join(f"{name} {_times(entry['ratio'])}" for name, entry in _peers(case)),
         ]
 
-    headings = "case | job | on | heedful | of peak | memory | the peers' time over heedful's"
-    return _table(headings, "<<<>>><", map(row, map(_case, names)))
+    headings = "case | job | heedful | of peak | memory | the peers' time over heedful's"
+    return _table(headings, "<<>>><", map(row, map(_case, names)))
 
 
 def _cosines(*names: str) -> Iterator[str]:
@@ -140,7 +126,8 @@ def _cosines(*names: str) -> Iterator[str]:
     return _table(" | ".join(["contender", *(f"`{name}`" for name in names)]), "<" + ">" * len(names), rows)
 
 
-def _facts(report: Report) -> dict[str, str]:
+def _machine() -> Iterator[str]:
+    report = _stored("cases")
     cpu, peaks = report["cpu"], [case["peak"] for case in report["cases"]]
     rates = {
         product: median(values)
@@ -148,18 +135,13 @@ def _facts(report: Report) -> dict[str, str]:
         if (values := [peak["value"] for peak in peaks if peak["product"] == product])
     }
     bandwidths = [peak["value"] for peak in peaks if peak["unit"] == "GB/s"]
-    return {
+    facts = {
         "processor": f"{cpu['name']} ({cpu['architecture']}, {cpu['tile_shape']}), {report['threads']} threads",
         "peak, GFLOP/s": ", ".join(f"{rate:,.0f} in {product}" for product, rate in rates.items()),
         "bandwidth, GB/s": f"{min(bandwidths):.0f} to {max(bandwidths):.0f}",
         "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),
     }
-
-
-def _machine() -> Iterator[str]:
-    facts = {name: _facts(report) for name, report in _machines().items()}
-    rows = ([name, *each.values()] for name, each in facts.items())
-    return _table(" | ".join(["machine", *next(iter(facts.values()))]), "<<<<<", rows)
+    return _table(" | ".join(facts), "<<<<", [facts.values()])
 
 
 def _sweep() -> Iterator[str]:
@@ -191,8 +173,9 @@ def _headlines() -> Iterator[str]:
     rows = []
     for headline in HEADLINES:
         over_best, peer, over_stock = _gains(headline)
-        rows.append([headline.job, _times(over_best), peer, _times(over_stock)])
-    return _table("job | over the best peer | which is | over stock", "<><>", rows)
+        in_avx2 = _case(headline.case, "avx2")["contenders"][headline.stock]["ratio"]
+        rows.append([headline.job, _times(over_best), peer, _times(over_stock), _times(in_avx2)])
+    return _table("job | over the best peer | which is | over stock | the same in AVX2", "<><>>", rows)
 
 
 _TABLES: dict[str, Callable[..., Iterator[str]]] = {
@@ -226,7 +209,7 @@ def plot_headlines(path: Path) -> None:
         axes.barh([y + shift for y in places], [gain - 1 for gain in gains], 0.4, left=1, color=colour, label=label)
         for y, gain, note in zip(places, gains, notes, strict=True):
             axes.text(max(gain, 1) * 1.03, y + shift, _times(gain) + note, va="center", fontsize=8)
-    axes.set(xscale="log", xlim=(0.8, 4.5 * max(over_stock)), xlabel="how many times as fast heedful is")
+    axes.set(xscale="log", xlim=(0.8, 6 * max(over_stock)), xlabel="how many times as fast heedful is")
     axes.set_xticks(ticks := [1, 2, 4, 8, 16, 32], [f"{tick}x" for tick in ticks])
     axes.set_yticks(places, [headline.job for headline in HEADLINES], fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
@@ -239,8 +222,10 @@ def plot_headlines(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reports", nargs="*", type=Path)
-    for path in parser.parse_args().reports:
-        store(path)
+    parser.add_argument("--avx2", action="store_true", help="they are of the headline cases, held to AVX2")
+    arguments = parser.parse_args()
+    for path in arguments.reports:
+        store(path, "avx2" if arguments.avx2 else "cases")
     for page in PAGES:
         page.write_text(with_tables(page.read_text()))
     plot_sweep(_stored("sweep"), FOLDER / "sweep.png")
