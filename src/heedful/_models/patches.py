@@ -115,7 +115,7 @@ def _subclass(base: type, patches: tuple[str, ...]) -> type:
         "_heedful_patches": patches,
     }
     parent = _subclass(base, patches[:-1]) if patches[1:] else base
-    metaclass = _LikeItsBase if base is nn.Linear or base.__name__ == "Conv1D" else type(base)
+    metaclass = _LikeItsBase if base in (nn.Linear, nn.LayerNorm) or base.__name__ == "Conv1D" else type(base)
     return metaclass(base.__name__, (parent,), {**pickles.resolved(pickles.PATCHES[patches[-1]])(parent), **own})
 
 
@@ -137,6 +137,13 @@ def has_hooks(module: nn.Module) -> bool:
     if before and not all(str(getattr(hook, "__module__", "")).startswith("heedful.") for hook in before.values()):
         return True
     return private.has_backward_hooks(module) or (bool(after) and not all(map(is_collecting_hook, after.values())))
+
+
+def is_unobserved(module: nn.Module) -> bool:
+    """No code of the user's comes between a call and its class's `forward`."""
+    if private.is_called_plainly(module):
+        return True
+    return not (has_hooks(module) or "forward" in vars(module) or private.is_compiled_in_place(module))
 
 
 def changed_names(module: nn.Module) -> list[str]:

@@ -17,6 +17,7 @@ PATCHES = {
     "processor": "sdpa_callers:processor_caller",
     "recurrent": "transformers.hybrids:recurrent_layer",
     "linearized": "linearizing.attending:linear_attention",
+    "tail": "running.tails:tail",
     "fused": "running.units:fused",
     "list": "running.pending:one_launch",
 }

@@ -26,6 +26,7 @@ from heedful._models.patches import (
 from heedful._models.recording.watch import is_heedfuls
 from heedful._models.running import padding
 from heedful._models.transformers import hybrids
+from heedful._models.transformers.steps import tail_of
 from heedful._models.transformers.stock import is_pretrained
 from heedful._models.weights import quantizing
 from heedful._models.weights.copies import chosen_format
@@ -201,6 +202,9 @@ def accelerate(model: nn.Module, quantize: str | None, attention: str | None, pa
         for module in model.modules():
             if original_class(module) in _LISTS and not set(layers).isdisjoint(module.children()):
                 changes.patch(module, "list")
+        for module in tail_of(model) if layers and not release_refusal() else ():
+            if change := _patched(module, "tail", "").change:
+                change(changes)
         quantizing.choose(changes, model, quantize)
         for module in model.modules() if attention else ():
             if (

@@ -1,7 +1,8 @@
 """Launching a program, and what that needs from a front end."""
 
+import array
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
 from typing import Any
 
 from heedful._core.arrays import Array
@@ -9,7 +10,7 @@ from heedful._core.operands import ArrayType
 from heedful._cpu.runtime.jobs import QUEUE_WORDS, Header, Queue, word_of
 from heedful._cpu.runtime.kernel import Kernel, load_together
 from heedful._cpu.runtime.layouts import Result
-from heedful._cpu.runtime.programs import Image, Program, source_of
+from heedful._cpu.runtime.programs import ALIGNMENT, Image, Program, source_of
 from heedful._cpu.runtime.threads import run_on_threads
 
 PROGRAMS_KEPT = 256
@@ -27,7 +28,10 @@ def run(image: Image, frame: Sequence[int], openmp_parallel: Any) -> None:
     if not image.launches:
         return
     words = image.fresh_words()
-    image.frame.pack_into(words, 8 * image.frame_start, *frame)
+    if type(frame) is array.array and 8 * len(frame) == image.frame.size:
+        words[image.frame_start : image.frame_start + len(frame)] = frame
+    else:
+        image.frame.pack_into(words, 8 * image.frame_start, *frame)
     if not words[_KERNELS]:
         image.words[_KERNELS] = words[_KERNELS] = load_together((*image.kernels, RUNNER), image.upcoming)
     address = words.buffer_info()[0]
@@ -104,7 +108,9 @@ class Memory(Launcher):
             frame += self.place_of(given)
         return self.run_frame(image, frame)
 
-    def run_frame(self, image: Image, frame: list[int], results: dict[str, Array] | None = None) -> dict[str, Array]:
+    def run_frame(
+        self, image: Image, frame: MutableSequence[int], results: dict[str, Array] | None = None
+    ) -> dict[str, Array]:
         """`frame` lacks only the results. A caller that needs them between two launches gives the dict to fill."""
         results = {} if results is None else results
         for name, result in image.results.items():
@@ -112,3 +118,11 @@ class Memory(Launcher):
             frame.append(address)
         run(image, frame, self.openmp_parallel() if image.threads > 1 else None)
         return results
+
+    def run_in_one_block(self, image: Image, frame: MutableSequence[int]) -> None:
+        """For a program whose results are all scratch, which starts as zeros or as anything."""
+        block = array.array("q", (0,)) * image.scratch_words
+        start = block.buffer_info()[0]
+        start += -start % ALIGNMENT
+        frame.extend([start + offset for offset in image.scratch_offsets])
+        run(image, frame, self.openmp_parallel() if image.threads > 1 else None)

@@ -5,6 +5,7 @@ An image holds no address, no stride of an input, and not the run-time length. E
 """
 
 import array
+import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from heedful._cpu.runtime.kernel import Kernel
 from heedful._cpu.runtime.layouts import ELEMENT_BYTES, Result
 
 FLOPS_PER_LAUNCH = 1e10  # per thread, about 0.2 s: then the launch ends, so that Python can act on Ctrl-C
+ALIGNMENT = 64  # bytes: no two arrays share a cache line
 _FLOPS_WORTH_A_THREAD = 5e5
 _ADDRESS, _LAST_STRIDE = word_of(Operand, "address"), word_of(Operand, "column_stride")
 
@@ -95,6 +97,9 @@ class Image:
         is_shared = any(stage.items > 1 and stage.items * stage.item_flops > _FLOPS_WORTH_A_THREAD for stage in stages)
         self.threads, self.results = program.threads if is_shared else 1, program.results
         self.kernels = tuple(dict.fromkeys(stage.kernel for stage in stages))
+        sizes = [ceil_div(x.nbytes, ALIGNMENT) * ALIGNMENT for x in program.results.values()]
+        *self.scratch_offsets, end = itertools.accumulate(sizes, initial=0)  # if the results share one block
+        self.scratch_words = (end + ALIGNMENT) // 8
         self.launches, self.upcoming = tuple(_launches(stages, self.threads)), program.upcoming
 
         self.words = array.array("q", bytes(8 * QUEUE_WORDS * (2 + len(stages))))

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from heedful._cpu.products.choice import product_for
 from heedful._frameworks.torch import arrays, private
-from heedful._models.patches import has_hooks
+from heedful._models.patches import has_hooks, patches_of
 from heedful._models.recording import sides
 from heedful._models.recording.arguments import Arguments, Typed, Untouchable, token_for
 from heedful._models.recording.attention import Attended
@@ -69,7 +69,7 @@ class Recording:
     refusal: str | None = None  # then it has nothing below
     layer: Any = None
     dtype: Any = None  # of its products
-    product: str = ""
+    product: str | None = None  # None if it has none, as a final norm
     asks_for_sizes: bool = False  # it has a branch on one
     lends_keys: bool = False  # to a later layer, which reads them as floats
     draws: bool = False  # it has dropout, so it only shows that tokens stay apart
@@ -83,7 +83,12 @@ class Recording:
     effects: list[Side] = field(default_factory=list)
     deciding: Attended | None = None  # the attention whose mask tells the padding, if that may be skipped
     kind: Any = None  # layers with the same one, and the same arguments, bind alike
+    is_length_first: bool = False
     binding: Any = None
+
+    def with_outputs(self, results: Any, outputs: list[Tensor]) -> Any:
+        tensors = dict(zip(map(id, self.outputs), outputs, strict=True))
+        return sides.mapped(lambda x: tensors[id(x)] if type(x) is Output else x, results)
 
 
 def _stand_ins(recorder: Recorder, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
@@ -144,7 +149,7 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
     if recorder.updates:
         raise Unrecordable("puts keys into its cache that no attention reads")
     layer = finished(recorder.graph, results.cells) if results.cells else Layer([], [])
-    if not layer.details(PRODUCT):
+    if not (layer.details(PRODUCT) or (layer.outputs and "tail" in patches_of(recorder.parts[0]))):
         raise Unrecordable("has no product that its result depends on")
     if any(layer.nodes[index].op in (ROWS, ENTRIES) for index in layer.outputs):
         raise Unrecordable("returns its input")
@@ -181,7 +186,8 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
         "layer": layer,
         "deciding": own[0] if len(own) == 1 and not is_recurrent else None,
         "dtype": dtype,
-        "product": product,
+        "product": product if counts else None,
+        "is_length_first": recorder.arguments.is_length_first,
         "arrays": {name: array for array, name in recorder.arrays.items() if name in used},
         "rows": rows,
         **{

@@ -18,7 +18,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -191,6 +191,8 @@ class Walk:
             self._members(gc.get_referents(value))
         elif isinstance(value, _CACHED_FUNCTION):  # its results, in an order that using them does not change
             self._members(sorted(gc.get_referents(value), key=id))
+        elif isinstance(value, TypeVar):  # a decorator's closure may have one
+            self.description.append(value)
         elif isinstance(value, weakref.ref):
             self._visit(value())
         elif isinstance(value, _OPAQUE) or hasattr(type(value), "__next__") or _is_of_numpys_random(value):

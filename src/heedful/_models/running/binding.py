@@ -1,5 +1,6 @@
 """A recording's weights, as the kernels find them. It holds for as long as the guard watches the same objects."""
 
+import array
 import ctypes
 import operator
 import weakref
@@ -26,16 +27,18 @@ class Binding:
             if type(x) is not PackedWeight
         ):
             raise Misfit("another thread was changing its weights")
-        self.words: list[int] = []  # of the frame
+        self.words = array.array("q")  # of the frame
         packed: dict[int, Packed] = {}
         self._copies: dict[int, tuple[Edits, int]] = {}  # by the weight's number, its edits before it was copied
-        for number in {array.weight for array in recording.arrays.values() if array.part}:
+        for number in {x.weight for x in recording.arrays.values() if x.part}:
             packed[number] = self._packed(recording, number)
         for number, offset, strides, _, part in recording.arrays.values():
             if part:
-                self.words += packed[number].place_of(part, offset, is_stacked=len(packed[number].shape) > 2)
+                self.words.extend(packed[number].place_of(part, offset, is_stacked=len(packed[number].shape) > 2))
             else:
-                self.words += private.address_to_read(weights[number]) + offset * weights[number].itemsize, *strides
+                self.words.extend(
+                    (private.address_to_read(weights[number]) + offset * weights[number].itemsize, *strides)
+                )
         self._memories: list[Any] = [*self._watched.storages, *map(weakref.ref, packed.values())]
         self._marks: Any = None  # the words that show an edit to an original
         if self._copies and (layouts := words.layouts()):
@@ -49,7 +52,7 @@ class Binding:
         self._arrays = (
             ("x", x_dtype, 3),
             *((f"out{index}", arrays.DTYPE_NAMES[out.dtype], 3) for index, out in enumerate(recording.outputs)),
-            *((name, array.dtype, len(array.strides)) for name, array in recording.arrays.items()),
+            *((name, x.dtype, len(x.strides)) for name, x in recording.arrays.items()),
             *((name, arrays.DTYPE_NAMES[rows.dtype], 3) for name, rows in recording.rows.items()),
             *((name, dtype, rank) for name, (dtype, rank, _) in recording.states.items()),
         )

@@ -13,7 +13,7 @@ from heedful._models.recording.arguments import Arguments
 from heedful._models.recording.attention import Attended
 from heedful._models.recording.record import Recording
 from heedful._models.recording.recorder import SideRows, Sizes
-from heedful._models.recording.sides import Misfit, Scope, Side
+from heedful._models.recording.sides import Misfit, Scope, Side, mapped
 from heedful._models.recording.symbols import FLOATS
 from heedful._models.running.masks import Seen, seen_in_batch, seen_under
 from heedful._models.running.packing import Packing
@@ -30,7 +30,7 @@ class Bound(NamedTuple):
 
     packing: Packing
     layer: LayerCall
-    words: list[list[int]]  # before each slot's, and after the last one's
+    words: list["array.array[int]"]  # before each slot's, and after the last one's
     rows: list[Any]  # each slot's
     in_python: list[Any]  # for each attention: None, or the function that takes its kernel's place
     is_encoder: bool
@@ -79,6 +79,10 @@ class Call:
         if side.argument is None:
             return self.scope(recording).value(side)
         return self.arguments.leaves[side.argument]
+
+    def with_sides(self, recording: Recording) -> Any:
+        """Its results, but for those that the kernels write."""
+        return mapped(lambda x: self.value(recording, x) if type(x) is Side else x, recording.results)
 
     def _readable(self, *tensors: Tensor | None) -> None:
         for x in tensors:
@@ -212,9 +216,13 @@ class Call:
         """For a layer of the same kind as an earlier one; None if its cache has other rows."""
         if like.prefixes and not recording.attentions[0].cache.may_share(self.arguments):  # type: ignore[union-attr]
             return None
-        found = [self._slot(recording, *each) for each in zip(recording.attentions, like.needs, strict=True)]
-        slots = [slot for slot in found if slot]
-        return slots if [slot.rows for slot in slots] == like.rows else None
+        slots: list[Slot] = []
+        for index, attended in enumerate(recording.attentions):
+            if slot := self._slot(recording, attended, like.needs[index]):
+                if slot.rows != like.rows[len(slots)]:
+                    return None
+                slots.append(slot)
+        return slots
 
     def bound(self, recording: Recording, module: nn.Module, prefixes: Prefixes | None) -> tuple[Bound, list[Slot]]:
         """With the prefixes, if it shares them. It raises Misfit, and then leaves what each cache holds as it was."""
@@ -259,5 +267,5 @@ class Call:
         for effect in recording.effects:
             self.value(recording, effect)
         layer, is_encoder = recording.binding.call_for(tuple(attending)), attending and attending[0].window[1] != 0
-        rows = [slot.rows for slot in slots]
-        return Bound(packing, layer, words, rows, in_python, bool(is_encoder and not slots), needs, prefixes), slots
+        rows, frames = [slot.rows for slot in slots], [array.array("q", each) for each in words]
+        return Bound(packing, layer, frames, rows, in_python, bool(is_encoder and not slots), needs, prefixes), slots

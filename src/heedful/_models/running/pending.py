@@ -2,26 +2,44 @@
 
 A launch is *pending* only while a list of layers is being iterated. It happens at the loop's end, however that comes,
 and before anything else could notice: any PyTorch operator in this thread, and any use of an output in any thread.
+Only a step of `generate` waits longer, for the modules in `tails.py`.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from heedful._frameworks.torch import private
-from heedful._models.patches import has_hooks, may_run_fused
+from heedful._models.patches import is_unobserved, may_run_fused
 from heedful._models.recording.lengths import is_recording
 from heedful._models.recording.sides import leaves
 from heedful._models.running.calls import Call
 from heedful._models.running.slots import AWAITED, Slot
 from heedful._models.running.stack import Stack
+from heedful._models.transformers.steps import is_under_generate
 
 _FACTS = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_nested")]
 _FACTS += Tensor.size, Tensor.dim
 _OWNER = "_heedful_launch"
+
+
+def _keeps_all(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the result is just its first argument, as between a step's final norm and its head."""
+    if function is functional.dropout:
+        return not kwargs["training"]
+    if function not in (Tensor.__getitem__, Tensor.view) or kwargs or len(args) != 2 or type(args[1]) is not tuple:
+        return False
+    with private.without_subclasses():
+        shape = args[0].shape
+    if function is Tensor.view:
+        return args[1] in (shape, (-1, *shape[1:]))
+    is_whole = [type(x) is slice and x.indices(size) == (0, size, 1) for x, size in zip(args[1], shape, strict=False)]
+    return len(args[1]) <= len(shape) and all(is_whole)
 
 
 class Uncomputed(Tensor):
@@ -30,6 +48,8 @@ class Uncomputed(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _FACTS:
+            if (pending := LOOP.pending) and pending.has_left_loop and _keeps_all(function, args, kwargs):
+                return args[0]
             for x in leaves((args, kwargs)):
                 if type(x) is Uncomputed:
                     compute(x)
@@ -49,6 +69,7 @@ class Pending(private.DispatchMode):
         self.stack: Any = stack
         self.calls: dict[tuple[Any, ...], tuple[Call, Any]] = {}  # by their arguments' ids, which the second keeps
         self.is_allocating = False  # heedful is, for the next layer. That needs nothing to be computed
+        self.has_left_loop = False
         self._lock = threading.RLock()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,21 +115,24 @@ def launch_pending() -> None:
         pending.launch()
 
 
-def _has_only_collectors(member: nn.Module) -> bool:
-    return not (has_hooks(member) or "forward" in vars(member) or private.is_compiled_in_place(member))
-
-
 def _members(members: Iterator[nn.Module]) -> Iterator[nn.Module]:
+    waits = False
+    if LOOP.pending is not None and LOOP.pending.has_left_loop:
+        launch_pending()
     try:
         for member in members:
-            if may_run_fused(member) and (private.is_called_plainly(member) or _has_only_collectors(member)):
+            if may_run_fused(member) and is_unobserved(member):
                 LOOP.member = member
             else:
                 launch_pending()
             yield member
+        if (pending := LOOP.pending) and pending.stack and pending.stack.is_step:
+            pending.step_aside()
+            waits = pending.has_left_loop = is_under_generate(sys._getframe(1))
     finally:
         LOOP.member = None
-        launch_pending()
+        if not waits:
+            launch_pending()
 
 
 def _may_wait() -> bool:

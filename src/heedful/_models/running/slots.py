@@ -1,6 +1,6 @@
 """What a layer asks of a cache for one launch, and what it gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from heedful._models.running.masks import Seen
@@ -28,7 +28,7 @@ class Filled(NamedTuple):
 class Slot(NamedTuple):
     """Keys and values, or a state, for one launch."""
 
-    words: tuple[int, ...]  # their addresses and strides
+    words: Iterable[int]  # their addresses and strides
     memory: Any  # keeps those addresses alive
     rows: Filled = Filled()
     advance: Callable[[int], Any] | None = None  # to be told how many tokens the launch has added

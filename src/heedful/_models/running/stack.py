@@ -1,5 +1,6 @@
 """Layers that run in one launch, each on the output of the one before."""
 
+import array
 import copy
 import functools
 import itertools
@@ -29,6 +30,7 @@ from heedful._ops.transformer.cpu.stack import Batch, stack_image
 from heedful._ops.transformer.spec import ATTENTION, BLOCKS
 
 _FEWEST_TOKENS = 16
+_SMALL_SCRATCH = 1 << 14  # words, which are quicker to clear than a few tensors are to make
 _GAIN_OF_FUSING = 1.35  # how much slower our products may be than PyTorch's, with the layer still faster
 
 
@@ -61,7 +63,7 @@ def _is_attention(kernel: Kernel) -> bool:
 class Stack:
     def __init__(self, call: Call, x: Tensor, recording: Recording, bound: Bound) -> None:
         arguments = call.arguments
-        self.packing, self.product, self._dtype = bound.packing, recording.product, arrays.dtype_name(x)
+        self.packing, self.product, self._dtype = bound.packing, str(recording.product), arrays.dtype_name(x)
         self._is_encoder, self._has_cache, self.prefixes = bound.is_encoder, bool(bound.rows), bound.prefixes
         is_float = self.product != "int8"
         if is_float and not prefers_kernels(recording.dtype, self.packing.tokens, arguments.length, self._is_encoder):
@@ -69,16 +71,16 @@ class Stack:
         x = as_rows(x, (1, 0) if arguments.is_length_first else (0, 1))
         self.held: list[Any] = [x.untyped_storage()]  # all that the frame points into
         self.outputs: list[Tensor] = []
-        self._places: list[tuple[Output, list[int]]] = []  # of each of those
+        self._places: list[tuple[Output, array.array[int]]] = []  # of each of those
         self._slots: list[Slot] = []
         self._bounds: list[Bound] = []
-        self._frame: list[int] = []
-        self._input = broadcasting(x)  # the next layer's
-        self.last_type: Any = None  # of the last output
+        self._frame = array.array("q")
+        self._input = array.array("q", broadcasting(x))  # the next layer's
+        self.last_output: Tensor | None = None
+        self.last_type: Any = None
+        self._is_few = not self._is_encoder and self.packing.batch * self.packing.length <= FEW_TOKENS
+        self.is_step = self._is_few and self._has_cache and self.packing.length == 1 and self.packing.kept is None
         self._last = self._before_last = -1  # among the outputs
-
-    def is_continued_by(self, x: Tensor) -> bool:
-        return x is self.outputs[self._last]
 
     def takes(self, call: Call, recording: Recording, bound: Bound) -> bool:
         """For a layer whose input is the last output."""
@@ -105,13 +107,13 @@ class Stack:
             0
         ]
         self.outputs.append(out)
-        self._places.append((output, broadcasting(as_rows(out, output.dims))))
+        self._places.append((output, array.array("q", broadcasting(as_rows(out, output.dims)))))
         return len(self.outputs) - 1
 
     def add(self, call: Call, recording: Recording, bound: Bound, slots: list[Slot], storages: Any) -> list[Tensor]:
         """The layer's outputs, which are still to be computed."""
         binding, frame, places, number = recording.binding, self._frame, self._places, self._before_last
-        first, *others = recording.outputs
+        first = recording.outputs[0]
         # The input of the layer before serves again, unless the model has kept it.
         if (
             number < 0
@@ -122,14 +124,15 @@ class Stack:
         self._before_last, self._last, self.last_type = self._last, number, first.type
         frame += self._input
         self._input, outputs = places[number][1], [self.outputs[number]]
+        self.last_output = outputs[0]
         frame += self._input
-        for other in map(self._new_output, others):
-            outputs.append(self.outputs[other])
-            frame += places[other][1]
+        for output in recording.outputs[1:]:
+            outputs.append(self.outputs[self._new_output(output)])
+            frame += places[-1][1]
         frame += binding.words
         frame += bound.words[0]
         for index, slot in enumerate(slots, 1):
-            frame += slot.words
+            frame.extend(slot.words)
             frame += bound.words[index]
         self.held += storages, binding, call.held
         self._slots += slots
@@ -173,22 +176,23 @@ class Stack:
         tokens, bounds, _ = packing.places
         if self._has_cache:  # attention then has the cache's mask
             bounds = all_places(packing.batch, packing.length).bounds
-        is_few = not self._is_encoder and packing.batch * packing.length <= FEW_TOKENS
-        rounded = int if is_few else rounded_up
+        rounded = int if self._is_few else rounded_up
         batch = Batch(self._dtype, packing.batch, rows_per_sample(packing.batch, packing.length, self._is_encoder))
         image = stack_image(
             tuple([bound.layer for bound in self._bounds]),
             batch,
-            Division(rounded(packing.tokens), TENSORS.threads(), self.product, is_few),
+            Division(rounded(packing.tokens), TENSORS.threads(), self.product, self._is_few),
         )
         stops = any(map(any, [bound.in_python for bound in self._bounds]))
         if stops or private.is_profiling():
             image = copy.copy(image)
             image.launches = self._with_python(image, scratch) if stops else self._stage_by_stage(image)  # type: ignore[assignment]
+        frame = array.array("q", (packing.tokens, *TENSORS.place_of(tokens), *TENSORS.place_of(bounds))) + self._frame
         with arrays.labelled("layer" if packing.kept is None else "packed_layer"):
-            TENSORS.run_frame(
-                image, [packing.tokens, *TENSORS.place_of(tokens), *TENSORS.place_of(bounds), *self._frame], scratch
-            )
+            if stops or image.scratch_words > _SMALL_SCRATCH:
+                TENSORS.run_frame(image, frame, scratch)
+            else:
+                TENSORS.run_in_one_block(image, frame)
         for out, (output, _) in zip(self.outputs, self._places, strict=True) if self.prefixes else ():
             with private.without_subclasses(), torch.inference_mode():  # as the thread that made it may be
                 self.prefixes.fill(as_rows(out, output.dims))  # type: ignore[union-attr]

@@ -13,13 +13,14 @@ from heedful._gpu import devices
 from heedful._models.patches import memory_of, original_class
 from heedful._models.recording.arguments import Arguments, parameters_of, token_for
 from heedful._models.recording.lengths import THREAD, is_recording
-from heedful._models.recording.record import Output, Recording, record
-from heedful._models.recording.sides import Misfit, Side, leaves, mapped
+from heedful._models.recording.record import Recording, record
+from heedful._models.recording.sides import Misfit, leaves
 from heedful._models.recording.walk import VALUES
 from heedful._models.recording.watch import followed
 from heedful._models.running import packed
 from heedful._models.running.binding import Binding
 from heedful._models.running.calls import Call
+from heedful._models.running.following import ambient, follow, key_of
 from heedful._models.running.pending import LOOP, Pending, Uncomputed, compute, launch_pending
 from heedful._models.running.stack import Stack
 from heedful._models.weights.copies import may_use_copies
@@ -45,6 +46,11 @@ class Unit:
         self.has_fused = False
         self.refusals: dict[Any, Recording] = {}  # until it has, by their calls' outlines
         self.debt, self.rest = 0.0, 0  # recordings made lately, and calls to pass up because they were too many
+        self.step: tuple[Any, Call] | None = None  # a tail's last call, after what it depends on
+
+    def is_resting(self) -> bool:
+        self.rest, was_resting = max(self.rest - 1, 0), self.rest > 0
+        return was_resting
 
     def known(self, module: nn.Module, call: Call) -> Recording | None:
         recordings = self.recordings.get(call.arguments.signature, ())
@@ -74,21 +80,7 @@ class Unit:
 
 def unit_of(module: nn.Module) -> Unit:
     memory = memory_of(module)
-    return memory["unit"] if "unit" in memory else memory.setdefault("unit", Unit())
-
-
-def _ambient(module: nn.Module) -> tuple[Any, ...]:
-    """What code can ask PyTorch and Transformers about the call that it runs in."""
-    is_autocasting = private.is_any_autocast_enabled() and [
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
-    ]
-    return (
-        torch.is_grad_enabled(),
-        is_autocasting and tuple(is_autocasting),
-        module.training and private.is_inside_function(),
-        torch.get_default_dtype(),
-        *collected_outputs(),
-    )
+    return memory.get("unit") or memory.setdefault("unit", Unit())
 
 
 def _outline(args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -108,7 +100,7 @@ def _is_still_refused(unit: Unit, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def _new_call(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool | None) -> Call:
+def new_call(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool | None) -> Call:
     x: Any = args[0] if args else next(iter(kwargs.values()), None)
     if type(x) is not Uncomputed:
         if reason := stand_in.tensor_refusal(x):
@@ -125,64 +117,31 @@ def _new_call(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool
         if type(other) is Uncomputed:
             compute(other)
     names = parameters_of(original_class(module).forward)  # type: ignore[attr-defined]
-    arguments = Arguments(names, args, kwargs, unit.is_length_first, _ambient(module))
+    arguments = Arguments(names, args, kwargs, unit.is_length_first, ambient(module))
     return Call(arguments, arguments.has_cache or not _CACHES.isdisjoint(names), keeps)
-
-
-def _key_of(module: nn.Module, unit: Unit, x_type: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
-    """While a launch is pending, no tensor can have changed, so the same objects make the same call."""
-    ids = *map(id, args[1:]), *kwargs, *map(id, kwargs.values())
-    return type(module), unit.is_length_first, x_type, ids, _ambient(module)
 
 
 def _call_for(unit: Unit, module: nn.Module, args: Any, kwargs: Any, keeps: bool | None) -> Call:
     pending, known = LOOP.pending, None
     is_watched = private.dispatch_mode_count() or private.function_mode_count()
-    if pending is not None and args and pending.stack.is_continued_by(args[0]) and not is_watched:
-        known = pending.calls.get(_key_of(module, unit, pending.stack.last_type, args, kwargs))
+    if pending is not None and args and args[0] is pending.stack.last_output and not is_watched:
+        known = pending.calls.get(key_of(module, unit.is_length_first, pending.stack.last_type, args, kwargs))
     if known is None:
-        return _new_call(unit, module, args, kwargs, keeps)
+        return new_call(unit, module, args, kwargs, keeps)
     known[0].last_scope = None
     return known[0]
 
 
-def _like_an_earlier_layer(pending: Pending, unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Tensor | None:
-    """The short way through `_run`, which most layers of a stack take. None, if this one needs the long way."""
-    stack, recording = pending.stack, unit.outcome
-    if not (stack and args and stack.is_continued_by(args[0]) and type(recording) is Recording):
-        return None
-    call, _ = pending.calls.get(_key_of(module, unit, stack.last_type, args, kwargs)) or (None, None)
-    if call is None or recording.conditions or type(recording.results) is not Output or torch.is_grad_enabled():
-        return None
-    bound, watched = call.precedents.get(recording.kind), recording.guard.watched
-    if (
-        bound is None
-        or private.dispatch_mode_count() != 1
-        or private.function_mode_count()
-        or not watched.is_untouched()
-    ):
-        return None
-    if (storages := recording.binding.storages(watched)) is None or not stack.takes(call, recording, bound):
-        return None
-    pending.is_allocating, call.last_scope = True, None
-    slots = call.slots_like(bound, recording)
-    if slots is None or pending.stack is None:
-        return None
-    (out,), pending.is_allocating = stack.add(call, recording, bound, slots, storages), False
-    return pending.expect(slots, out)
-
-
 def _on_kernels(call: Call, recording: Recording, module: nn.Module, x: Tensor, storages: Any, may_wait: bool) -> Any:
-    pending, results = LOOP.pending, recording.results
-    is_continued = pending is not None and pending.stack and pending.stack.is_continued_by(x)
+    pending = LOOP.pending
+    is_continued = pending is not None and pending.stack and x is pending.stack.last_output
     if not is_continued:
         launch_pending()
         if type(x) is Uncomputed:
             compute(x)
     prefixes = pending.stack.prefixes if pending and is_continued else call.prefixes_in(x, recording, module)
     bound, slots = call.bound(recording, module, prefixes)
-    if type(results) is not Output:
-        results = mapped(lambda x: call.value(recording, x) if type(x) is Side else x, results)
+    results = call.with_sides(recording)
     if pending is None or not (is_continued and pending.stack and pending.stack.takes(call, recording, bound)):
         launch_pending()
         if type(x) is Uncomputed:
@@ -194,10 +153,16 @@ def _on_kernels(call: Call, recording: Recording, module: nn.Module, x: Tensor, 
         pending.expect(slots, outputs[0])
     else:
         launch_pending()
-    if type(results) is Output:
-        return outputs[0]
-    tensors = dict(zip(map(id, recording.outputs), outputs, strict=True))
-    return mapped(lambda x: tensors[id(x)] if type(x) is Output else x, results)
+    return recording.with_outputs(results, outputs)
+
+
+def storages_of(recording: Recording, call: Call) -> list[Any]:
+    """Those of its weights, which are bound anew if any has moved."""
+    if (storages := recording.binding and recording.binding.storages(recording.guard.watched)) is None:
+        recording.binding = Binding(recording, arrays.DTYPE_NAMES[call.arguments.types[0].dtype])
+        if (storages := recording.binding.storages(recording.guard.watched)) is None:
+            raise OwnCode("another thread was changing its weights")
+    return storages
 
 
 def _run(
@@ -205,8 +170,7 @@ def _run(
 ) -> Any:
     if private.is_jit_tracing():  # it would record even the questions that are asked of a tensor
         raise OwnCode("it was being traced")
-    if unit.rest:
-        unit.rest -= 1
+    if unit.is_resting():
         raise OwnCode("it changes too often to be worth recording")
     x: Any = args[0] if args else next(iter(kwargs.values()), None)
     is_for_kernels = type(x) is Uncomputed or (type(x) is Tensor and x.is_cpu)
@@ -217,7 +181,7 @@ def _run(
     call = _call_for(unit, module, args, kwargs, keeps)
     if (recording := unit.known(module, call) or unit.new(module, function, call)) is None:
         unit.is_length_first ^= True
-        call = _new_call(unit, module, args, kwargs, keeps)
+        call = new_call(unit, module, args, kwargs, keeps)
         if (recording := unit.known(module, call) or unit.new(module, function, call)) is None:
             raise OwnCode("it attends along both of its input's first axes")
     if recording.refusal:
@@ -233,25 +197,27 @@ def _run(
         launch_pending()
         found, unit.outcome = packed.run(call, x, recording, module, function), packed.SKIPS
         return found
-    if (storages := recording.binding and recording.binding.storages(recording.guard.watched)) is None:
-        recording.binding = Binding(recording, arrays.DTYPE_NAMES[call.arguments.types[0].dtype])
-        if (storages := recording.binding.storages(recording.guard.watched)) is None:
-            raise OwnCode("another thread was changing its weights")
-    found, unit.outcome = _on_kernels(call, recording, module, x, storages, may_wait), recording
+    found, unit.outcome = _on_kernels(call, recording, module, x, storages_of(recording, call), may_wait), recording
     if LOOP.pending is not None and args and not call.arguments.has_mutable_parts:
         x_type = token_for(*call.arguments.types[0])
-        LOOP.pending.calls[_key_of(module, unit, x_type, args, kwargs)] = call, (args[1:], kwargs)
+        LOOP.pending.calls[key_of(module, unit.is_length_first, x_type, args, kwargs)] = call, (args[1:], kwargs)
     return found
 
 
 def run_fused(
-    module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, keeps: bool | None = None
+    module: nn.Module,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    keeps: bool | None = None,
+    unit: Unit | None = None,
 ) -> Any:
     """`function(module, *args, **kwargs)`, or else it raises OwnCode."""
-    unit, may_wait, LOOP.member = unit_of(module), LOOP.member is module, None
+    unit, may_wait, LOOP.member = unit or unit_of(module), LOOP.member is module, None
     try:
         if (pending := LOOP.pending) is not None:
-            if may_wait and (found := _like_an_earlier_layer(pending, unit, module, args, kwargs)) is not None:
+            last = unit.outcome if may_wait else None
+            if type(last) is Recording and (found := follow(pending, last, module, args, kwargs)) is not None:
                 return found
             pending.step_aside()
             LOOP.pending = pending.stack and pending
@@ -287,7 +253,7 @@ def fused(base: Any) -> dict[str, Any]:
                 launch_pending()
                 return base.forward(module, *args, **kwargs)
             try:
-                return run_fused(module, own_forward, args, kwargs)
+                return run_fused(module, own_forward, args, kwargs, None, unit)
             except OwnCode:
                 pass
         return own_forward(module, *args, **kwargs)

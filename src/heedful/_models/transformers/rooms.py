@@ -1,5 +1,6 @@
 """A *room* holds one layer's keys and values, with spare rows for the kernels to extend them in place."""
 
+import array
 import weakref
 from typing import Any, Self
 
@@ -35,7 +36,7 @@ class Room:
         self.capacity = rows + max(rows // 2, LEAST_SPARE_ROWS)
         self.buffers = self._new_buffers()
         self.dtype = CODED if self.is_coded else arrays.DTYPE_NAMES[shape[4]]
-        self.words = *TENSORS.place_of(self.buffers[0]), *TENSORS.place_of(self.buffers[1])
+        self.words = array.array("q", TENSORS.place_of(self.buffers[0]) + TENSORS.place_of(self.buffers[1]))
 
     def _new_buffers(self) -> list[Tensor]:
         return new_buffers((*self.shape[:2], self.capacity), self.shape[2:4], self.shape[4])
