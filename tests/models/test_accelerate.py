@@ -161,14 +161,17 @@ def replace_forwards(model):
 @pytest.mark.parametrize("change", [quantise, add_adapter, add_hooks, replace_forwards])
 @pytest.mark.filterwarnings("ignore")
 @torch.no_grad()
-def test_a_changed_layer_takes_the_ordinary_path_and_says_why(change, fused_layers):
+def test_a_changed_layer_runs_the_change_and_says_where(change, fused_layers):
     original, fast = pair(ENCODERS["bert"])
     change(original)
     change(fast)
     inputs = inputs_for(original)
     assert_close(fast(**inputs)[0], original(**inputs)[0], 0.05 if change is quantise else 1e-4)
-    assert not fused_layers
-    assert "left encoder.layer.* (2): it ran its own code, because" in str(heedful.acceleration_report(fast))
+    pauses = change in (add_adapter, replace_forwards)
+    assert len(fused_layers) == 2 * pauses
+    assert f"left encoder.layer.* (2): {'a part of ' * pauses}it ran its own code" in str(
+        heedful.acceleration_report(fast)
+    )
 
 
 @pytest.mark.parametrize("origin", ["a user", "a new release"])

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import math
+import pickle
 import random
 import threading
 import types
@@ -52,6 +53,13 @@ def with_activation(function):
 def test_a_users_own_blocks_are_one_launch(attention, launches):
     report = compare(*pair(lambda: Stack(attention=attention)))
     assert (report.fused_share, report.left, len(launches)) == (1, {}, len(SHAPES))
+
+
+def test_a_module_with_two_patches_can_be_pickled():
+    stock, fast = pair(Stack)
+    opened = pickle.loads(pickle.dumps(fast))
+    assert compare(stock, opened, SHAPES[:1]).fused_share == 1
+    assert [type(x) for x in heedful.restore(opened).modules()] == [type(x) for x in stock.modules()]
 
 
 def by_heads(function):
@@ -122,16 +130,13 @@ def through_a_view(x):
 
 
 UNRECORDABLE = {
-    "a mean over tokens": (lambda x: x - x.mean(1, keepdim=True), "`mean`, which works across tokens"),
-    "a mean over the batch": (lambda x: x - x.mean(0), "`mean`, which works across tokens"),
-    "a shift of tokens": (lambda x: x.roll(1, 1), "`roll`"),
-    "a running sum": (lambda x: x.cumsum(1), "`cumsum`"),
-    "the first tokens apart": (lambda x: torch.cat([x[:, :4096], -x[:, 4096:]], 1), "works across tokens"),
-    "tokens regrouped": (lambda x: x.transpose(0, 1).reshape(x.shape), "which works across tokens"),
     "a squeeze that a short call changes": (lambda x: x.squeeze().softmax(0).view(x.shape), "`squeeze`"),
-    "a branch on a value": (lambda x: x if x.sum(-1).max() > 0 else -x, "`max`"),
-    "the length as a number": (lambda x: x / x.shape[1], "the size of its input as a number"),
-    "its logarithm": (lambda x: x * math.log(1 + x.shape[1]), "the size of its input as a number"),
+    "a branch on a value": (lambda x: x if x.sum(-1).max() > 0 else -x, "`bool`, which reads a value"),
+    "a tensor for each token": (lambda x: torch.stack(x.unbind(1), 1), "makes more tensors of a larger input"),
+    "a size that a pause has made": (lambda x: x * x[:, 1:].shape[1], "asks for a size that is no multiple"),
+    "a size that only seems the length": (lambda x: x + x[:, :8].shape[1], "`getitem`, which works across tokens"),
+    "a size that depends on values": (lambda x: x + x[x > 0].sum(), "`getitem`"),
+    "the length's logarithm": (lambda x: x * math.log(1 + x.shape[1]), "the size of its input as a number"),
     "its strides": (lambda x: x * x.stride(-1), "`stride`, which reads a value"),
     "a change through a view": (through_a_view, "what it has changed through a view"),
     "a list that grows": (lambda x: calls.append(1) or x, "`append`, which may have a side effect"),

@@ -56,7 +56,9 @@ class _Change(NamedTuple):
     before: Any
 
     def __reduce__(self) -> Any:
-        return _unpickled_change, tuple(self)
+        """A patched class cannot be pickled. The change before this one leads back to its base in any case."""
+        before = vars(self.before).get("_heedful_base", self.before) if self.name == "__class__" else self.before
+        return _unpickled_change, (*self[:3], before)
 
     def undo(self, owner: nn.Module) -> None:
         target = owner if self.target is None else self.target

@@ -95,6 +95,8 @@ class _Survey:
         elif is_fused and outcome.deciding and not is_part:
             summary += f", and {_PADDING[padding.keeps_padding(module)]}"
         self._enter(name, module, finding._replace(summary=summary or finding.summary) if finding.change else finding)
+        if is_fused and outcome.left_to_pytorch:
+            self.left[name] = f"a part of it ran its own code between two launches, because {outcome.left_to_pytorch}"
         self.fused |= sizes if is_fused else {}
         self.covered += [f"{name}." if name else ""] * (finding.is_made and outcome != packed.SKIPS)
 

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 BATCH, TOKENS, KEYS, ENCODED, PAST = PRIMES = 4099, 100003, 100019, 100043, 100049
+UNKNOWN = 100057  # a size that follows those in some other way than as a multiple
 Sizes = Mapping[int, int]  # each prime's true value
 _AS_PRIMES = {prime: prime for prime in PRIMES}
 

@@ -1,7 +1,6 @@
 """Making a recording, on a thread of its own: the watch then disturbs no debugger and no profiler."""
 
 import contextvars
-import os
 import threading
 import traceback
 from collections.abc import Callable
@@ -19,12 +18,13 @@ from heedful._models.recording.arguments import Arguments, Typed, Untouchable, t
 from heedful._models.recording.attention import Attended
 from heedful._models.recording.guard import Guard
 from heedful._models.recording.lengths import BATCH, THREAD, TOKENS, Unrecordable
+from heedful._models.recording.pauses import MOST_PAUSES, Paused
 from heedful._models.recording.recorder import Array, Recorder, SideRows
 from heedful._models.recording.rows import new_row
 from heedful._models.recording.sides import Misfit, Scope, Side
 from heedful._models.recording.symbols import FLOATS, Symbol, symbol
 from heedful._models.recording.walk import VALUES, Walk
-from heedful._models.recording.watch import followed
+from heedful._models.recording.watch import PLUMBING, followed, place_in
 from heedful._models.running.padding import keeps_padding
 from heedful._models.transformers.stock import other_attention_of
 from heedful._ops.transformer.cpu.loops import Irregular
@@ -37,13 +37,13 @@ from heedful._ops.transformer.spec import (
     ENTRIES,
     EXPERTS,
     GIVEN_KEYS,
+    PAUSE,
     PRODUCT,
     ROWS,
     Layer,
     finished,
 )
 
-_PLUMBING = "heedful.", "torch.", "contextlib"
 _MINOR_SHARE = 0.1  # of the weights, which may be rounded to the others' dtype, as float32 adapters are
 
 
@@ -81,6 +81,8 @@ class Recording:
     outputs: list[Output] = field(default_factory=list)
     results: Any = None  # what the module returns, with an `Output` or a `Side` for each tensor
     effects: list[Side] = field(default_factory=list)
+    pauses: list[Paused] = field(default_factory=list)
+    left_to_pytorch: str | None = None  # the first operation in a pause, if it has any
     deciding: Attended | None = None  # the attention whose mask tells the padding, if that may be skipped
     kind: Any = None  # layers with the same one, and the same arguments, bind alike
     is_length_first: bool = False
@@ -142,6 +144,17 @@ def _arrays_in(layer: Layer) -> set[Any]:
     return names.union(*(_arrays_in(experts.layer) for experts in layer.details(EXPERTS)))
 
 
+def _check_pauses(recorder: Recorder, layer: Layer) -> None:
+    """Each call checks every operation's shape, and can go back to the layer's own code if one has another."""
+    pauses = [recorder.pauses[each.number] for each in layer.details(PAUSE)]
+    checked = frozenset[int]().union(*(pause.value.operations for pause in pauses))
+    is_lasting = recorder.states or any(attended.in_python for attended in recorder.attentions)
+    if recorder.left_to_pytorch and (
+        len(checked) < len(recorder.left_to_pytorch) or len(pauses) > MOST_PAUSES or is_lasting
+    ):
+        raise Misfit(recorder.left_to_pytorch[0])
+
+
 def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
     """A recording's fields."""
     results = _Results()
@@ -164,7 +177,8 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
     if any(spec.state and spec.state not in recorder.states for spec in layer.details(DELTA_RULE)):
         raise Unrecordable("asks for a state that it does not keep")
     own = [each for each in recorder.attentions if each.spec.keys != GIVEN_KEYS]
-    is_recurrent = layer.details(CONVOLUTION) or layer.details(DELTA_RULE)
+    mixes_tokens = layer.details(CONVOLUTION) or layer.details(DELTA_RULE) or layer.details(PAUSE)
+    _check_pauses(recorder, layer)
     try:
         for each in layer, *(experts.layer for experts in layer.details(EXPERTS)):
             planned(each, Manner(product, is_few=False, is_shared=False))
@@ -181,10 +195,11 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
     is_shareable = all(place for place, _ in places) and all(map(all, shared))
     return fields | {
         "kind": token_for(layer, product, *places, *shared, *own_arrays, keeps, recorder.arguments.signature)
-        if is_shareable and not (is_recurrent or recorder.effects)
+        if is_shareable and not (mixes_tokens or recorder.effects)
         else None,
         "layer": layer,
-        "deciding": own[0] if len(own) == 1 and not is_recurrent else None,
+        "deciding": own[0] if len(own) == 1 and not mixes_tokens else None,
+        "left_to_pytorch": next(iter(recorder.left_to_pytorch), None),
         "dtype": dtype,
         "product": product if counts else None,
         "is_length_first": recorder.arguments.is_length_first,
@@ -192,7 +207,7 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
         "rows": rows,
         **{
             name: getattr(recorder, name)
-            for name in ("asks_for_sizes", "draws", "lends_keys", "attentions", "states", "effects")
+            for name in ("asks_for_sizes", "draws", "lends_keys", "attentions", "states", "effects", "pauses")
         },
     }
 
@@ -200,8 +215,8 @@ def _finished(recorder: Recorder, returned: Any) -> dict[str, Any]:
 def _place_of(error: BaseException) -> str:
     """In the model's own code."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-            return f"{frame.f_code.co_qualname} ({os.path.basename(frame.f_code.co_filename)}:{line})"
+        if not frame.f_globals.get("__name__", "").startswith(PLUMBING):
+            return place_in(frame, line)
     return "it"
 
 

@@ -1,6 +1,7 @@
 """The recorder, which gets every call of PyTorch that a layer's code makes."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -13,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 from heedful._cpu.products.formats import Format
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.transformers import is_idle_hook
-from heedful._models.recording import attention, experts, sides
+from heedful._models.recording import attention, experts, pauses, sides
 from heedful._models.recording.arguments import Arguments, Untouchable
-from heedful._models.recording.lengths import BATCH, TOKENS, Length, Unrecordable, length_for, shape_for
+from heedful._models.recording.lengths import BATCH, TOKENS, UNKNOWN, Length, Unrecordable, length_for, shape_for
 from heedful._models.recording.rows import Axes, NotRows, Row, new_row
-from heedful._models.recording.sides import EXAMPLES, Repeatable, Scope, Side, leaves, mapped
+from heedful._models.recording.sides import EXAMPLES, Misfit, Repeatable, Scope, Side, leaves, mapped
 from heedful._models.recording.symbols import FLOATS, Symbol, View, of_row, symbol
-from heedful._models.recording.watch import Watch
+from heedful._models.recording.watch import Watch, place_in
 from heedful._models.weights import linears
 from heedful._models.weights.copies import copy_of
 from heedful._models.weights.kinds import is_transposed
@@ -29,6 +30,7 @@ from heedful._ops.transformer.spec import Graph, Weights, cells_of
 
 _FACTS = "dtype device ndim dim layout is_cpu is_cuda is_meta is_nested is_sparse is_quantized is_floating_point"
 _FACTS += " is_complex element_size itemsize requires_grad"
+_READS = "__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"
 _MATRIX_PRODUCTS = "matmul", "__matmul__", "bmm"
 
 
@@ -51,6 +53,10 @@ class SideRows(NamedTuple):
 def name_of(function: Any) -> str:
     name = getattr(function, "__name__", str(function))
     return function.__self__.__name__ if name == "__get__" else name
+
+
+def _side_of(x: Any) -> Side:
+    return x.side or x.late.side
 
 
 def _is_all_of(weight: Tensor, view: Tensor) -> bool:
@@ -88,12 +94,15 @@ class Recorder(TorchFunctionMode):
         self.states: dict[str, tuple[str, int, Callable[..., Any]]] = {}  # each one's dtype and rank, and its `reserve`
         self.conditions: list[tuple[Callable[[Scope], Any], Any]] = []
         self.effects: list[Side] = []
+        self.pauses: list[pauses.Paused] = []
+        self.left_to_pytorch: list[str] = []  # for each operation in a pause: where it is, and why
         self.finders: dict[int, Callable[[Arguments], int]] = {}
         self.asks_for_sizes = self.draws = self.lends_keys = self.has_lengths = self.attends_along_batch = False
         held = SimpleNamespace(weights=self.weights, parts=self.parts)
         self.scope = Scope(Sizes(arguments, self.finders), arguments.leaves, held)
         self._examples = [Scope(sizes, None, held) for sizes in EXAMPLES]
         self._symbols: dict[int, Symbol] = {}
+        self._layers_graph = self.graph
         self.owners = {
             id(weight): (index, name)
             for index, part in enumerate(self.parts)
@@ -240,8 +249,12 @@ class Recorder(TorchFunctionMode):
         if name in _FACTS.split():
             return function(*args, **kwargs)
         if name in ("shape", "size", "numel", "__len__"):
+            if UNKNOWN in args[0].shape:
+                raise Unrecordable("asks for a size that is no multiple of its input's")
             found = args[0].shape[0] if name == "__len__" else function(*args, **kwargs)
             return length_for(found) if isinstance(found, int) else shape_for(found)
+        if name in _READS:
+            raise Unrecordable("reads a value")
         if function is private.SDPA:
             return attention.sdpa(*args, **kwargs)
         if name in _MATRIX_PRODUCTS and not kwargs and (found := attention.multiply(*args)) is not None:
@@ -279,17 +292,40 @@ class Recorder(TorchFunctionMode):
         with Repeatable():
             examples = [scope.value(side) for scope in self._examples]
         if isinstance(examples[0], tuple | list):
-            return tuple(self._by_example(sides.part_of(side, index), inputs) for index in range(len(examples[0])))
+            if (count := len(examples[0])) != len(examples[1]):
+                raise Unrecordable("makes more tensors of a larger input")
+            parts = [self._by_example(sides.part_of(side, index, count), inputs) for index in range(count)]
+            return type(examples[0])(parts)
         if not isinstance(examples[0], Tensor):
             raise Unrecordable("reads a value")
         side.shape = tuple(sides.shape_from(examples))
         found = symbol(side.shape, examples[0].dtype, side=side)
         for x in (x for x in inputs if type(x) is Symbol):
-            assert x.side is not None
-            if (example := self._examples[0].value(x.side)).untyped_storage() is examples[0].untyped_storage():
-                is_same = example.is_set_to(examples[0]) and (x.shape, x.dtype) == (found.shape, found.dtype)
+            if (example := self._examples[0].value(_side_of(x))).untyped_storage() is examples[0].untyped_storage():
+                is_same = x.side and example.is_set_to(examples[0]) and (x.shape, x.dtype) == (found.shape, found.dtype)
                 found.side = x.side if is_same else side  # so that a mask stays the argument that it was
                 return found.shares(x.memory)
+        return found
+
+    def _in_a_pause(self, function: Any, name: str, args: Any, kwargs: Any, is_in_place: bool, why: NotRows) -> Any:
+        """The result, as PyTorch will compute it; or else it raises `why`."""
+        inputs = [x for x in leaves((args, kwargs)) if type(x) is Symbol]
+        if self.graph is not self._layers_graph or not pauses.may_take(name, inputs, kwargs, len(self.left_to_pytorch)):
+            raise why
+        if function is Tensor.view and not isinstance(args[-1], torch.dtype):
+            function = Tensor.reshape
+        try:
+            for x in inputs:
+                x.late = None if x.side else x.late or pauses.spilled(x.row, x.dtype, self.device)
+            args, kwargs = mapped(lambda x: _side_of(x) if type(x) is Symbol else x, (args, kwargs))
+            found = self._by_example(sides.repeating(function, args, kwargs, is_in_place), inputs)
+        except (Misfit, NotRows):
+            raise why from None
+        for x in leaves(found):
+            x.side, x.late = None, pauses.after(x.side, [y.late for y in inputs if y.late], len(self.left_to_pytorch))
+            if name in pauses.MAY_SHARE:
+                x.shares(inputs[0].memory)
+        self.left_to_pytorch.append(f"{place_in(sys._getframe())} calls `{name.strip('_')}`, which {why}")
         return found
 
     def _assigned(self, x: Symbol, index: Any, value: Any) -> None:
@@ -311,14 +347,19 @@ class Recorder(TorchFunctionMode):
         try:
             if side is not None and (is_in_place or not any(type(x) is Symbol for x in inputs)):
                 raise NotRows
+            if any(type(x) is Symbol and UNKNOWN in x.shape for x in inputs):
+                raise NotRows("works across tokens")
             encoded = mapped(lambda x: x.encoded if type(x) is Length else x, (args, kwargs))
             if name == "__setitem__":
                 return self._assigned(*encoded[0])
             found = function(*encoded[0], **encoded[1])
-        except (NotRows, RuntimeError):
-            if side is None:
+        except (NotRows, RuntimeError) as error:
+            if side is not None:
+                found = self._by_example(side, inputs)
+            elif isinstance(error, NotRows):
+                found = self._in_a_pause(function, name, args, kwargs, is_in_place, error)
+            else:
                 raise
-            found = self._by_example(side, inputs)
             return (args[0].become(found), args[0])[1] if is_in_place else found
         finally:
             self.has_lengths = outer
@@ -327,5 +368,5 @@ class Recorder(TorchFunctionMode):
             raise Unrecordable("reads a value")
         for index, x in enumerate(results):
             if side is not None and not any(x is each for each in inputs):
-                x.side = side if x is found else sides.part_of(side, index)
+                x.side = side if x is found else sides.part_of(side, index, len(results))
         return found

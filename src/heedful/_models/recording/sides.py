@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from heedful._frameworks.torch import private
-from heedful._models.recording.lengths import PRIMES, Length, Sizes, Unrecordable, true_size
+from heedful._models.recording.lengths import PRIMES, UNKNOWN, Length, Sizes, Unrecordable, true_size
 
 # Two examples show which of a result's sizes follow the call's.
 EXAMPLES = [dict(zip(PRIMES, sizes, strict=True)) for sizes in ((2, 3, 7, 5, 4), (3, 5, 11, 13, 6))]
@@ -46,9 +46,18 @@ class Scope:
                 found = self._values[side] = compute(self)
             except (RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
                 raise Misfit(f"its work on a mask or another side input raised {error!r}") from None
-            if side.shape is not None and found.shape != self.true_shape(side.shape):
+            if side.shape is not None and not self._has_shape(found, side.shape):
                 raise Misfit("a tensor in it had another shape than its recording assumes")
         return self._values[side]
+
+    def _has_shape(self, x: Tensor, shape: Sequence[int]) -> bool:
+        expected = self.true_shape(shape)
+        return x.shape == expected or (
+            x.ndim == len(shape) and all(size in (real, UNKNOWN) for size, real in zip(expected, x.shape, strict=True))
+        )
+
+    def give(self, side: "Side", value: Any) -> None:
+        self._values[side] = value
 
     def true_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple([true_size(size, self.sizes) for size in shape])
@@ -117,11 +126,18 @@ def repeating(function: Callable[..., Any], args: Any, kwargs: Any, is_in_place:
     return Side(compute)
 
 
-def part_of(whole: Side, index: int) -> Side:
-    return Side(lambda scope: scope.value(whole)[index])
+def part_of(whole: Side, index: int, count: int) -> Side:
+    def compute(scope: Scope) -> Any:
+        if len(parts := scope.value(whole)) != count:
+            raise Misfit("a tensor in it fell into another number of parts than its recording assumes")
+        return parts[index]
+
+    return Side(compute)
 
 
 def shape_from(examples: Sequence[Tensor]) -> Iterator[int]:
+    if examples[0].ndim != examples[1].ndim:
+        raise Unrecordable("makes a tensor whose number of axes depends on its input's size")
     for sizes in zip(*(example.shape for example in examples), strict=True):
         for primes in _PRODUCTS_OF_PRIMES:
             (factor, rest), *others = (divmod(x, true_size(primes, y)) for x, y in zip(sizes, EXAMPLES, strict=True))
@@ -129,7 +145,7 @@ def shape_from(examples: Sequence[Tensor]) -> Iterator[int]:
                 yield factor * primes
                 break
         else:
-            raise Unrecordable("makes a tensor whose size is no multiple of its input's")
+            yield UNKNOWN
 
 
 class Repeatable(private.DispatchMode):

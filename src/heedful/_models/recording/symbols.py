@@ -10,7 +10,8 @@ from torch import Tensor
 
 from heedful._frameworks.torch import arrays, private
 from heedful._models.recording import operators
-from heedful._models.recording.lengths import BATCH, THREAD, TOKENS, Unrecordable, primes_in
+from heedful._models.recording.lengths import BATCH, THREAD, TOKENS, UNKNOWN, Unrecordable, primes_in
+from heedful._models.recording.pauses import Late, taken_back
 from heedful._models.recording.rows import NotRows, Row, apply, new_row
 from heedful._models.recording.sides import Side, leaves, mapped
 from heedful._ops.transformer.spec import ENTRIES, PRODUCT, ROWS
@@ -40,6 +41,7 @@ class Symbol(Tensor):
 
     known_row: Row | None = None
     side: Side | None = None
+    late: Late | None = None
     view_of_weight: View | None = None
     scores: Any = None  # of an attention that is written out
     continues_cache: Any = None  # for a convolution's input
@@ -80,8 +82,9 @@ class Symbol(Tensor):
             if holder is not None and holder is not self:
                 rows = holder.known_row, self.known_row
                 is_apart = rows[0] and rows[1] and not np.isin(rows[0].cells, rows[1].cells).any()
-                holder.known_row, holder.side, holder.scores = holder.known_row if is_apart else None, None, None
-        self.known_row, self.side, self.scores = other.known_row, other.side, other.scores
+                holder.known_row = holder.known_row if is_apart else None
+                holder.side = holder.late = holder.scores = None
+        self.known_row, self.side, self.late, self.scores = other.known_row, other.side, other.late, other.scores
 
 
 def symbol(shape: Sequence[int], dtype: torch.dtype, is_given: bool = False, **known: Any) -> Symbol:
@@ -99,18 +102,24 @@ def is_readable(view: View) -> bool:
 
 
 def _row_of_input(x: Symbol) -> Row:
-    """For a weight or a side, which the kernels read from memory."""
+    """For a weight, a side or a late value, which the kernels read from memory."""
     recorder, shape = THREAD.recorder, list(x.shape)
-    if x.side is None:
+    if x.side is None and x.late is None:
         raise NotRows("reads what it has changed through a view" if x.scores is None else "uses attention's weights")
     axes = {size: (dim, 1) for dim, size in enumerate(shape) if size in (BATCH, TOKENS)}
     own = [1 if size in axes else size for size in shape]
-    if len(axes) != sum(bool(primes_in(size)) for size in shape) or not 0 < np.prod(own) <= _MOST_FEATURES:
+    if (
+        len(axes) != sum(bool(primes_in(size)) for size in shape)
+        or UNKNOWN in shape
+        or not 0 < np.prod(own) <= _MOST_FEATURES
+    ):
         raise NotRows("works across tokens")
     if (view := x.view_of_weight) and is_readable(view) and view.tensor.is_contiguous():
         return new_row(ENTRIES, own, {}, detail=recorder.array_for(View(view.number, view.tensor.view(-1))))
-    if x.dtype.is_complex or x.dtype == torch.float64:
+    if x.dtype.is_complex or x.dtype == torch.float64 or (x.late and x.dtype not in (*FLOATS, torch.bool)):
         raise NotRows(f"computes in {arrays.dtype_name(x)}")
+    if x.late is not None:
+        return taken_back(x.late, own, axes, recorder.pauses)
     return new_row(ROWS, own, axes, detail=recorder.rows_for(x, axes))
 
 
@@ -193,7 +202,7 @@ def _filled(name: str, x: Symbol, shape: Sequence[int] | None = None, dtype: Any
 def _result(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name == "_to_copy":
         return _cast(*args, **kwargs)
-    if name in _FILLS:
+    if name in _FILLS and (args[0].late is None or args[0].known_row is not None):
         return _filled(name, *args, **kwargs)
     if any(type(x) is Symbol and x.scores for x in leaves(args)):
         return THREAD.recorder.on_scores(name, *args, **kwargs)

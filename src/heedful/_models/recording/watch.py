@@ -5,6 +5,7 @@ import contextvars
 import dis
 import functools
 import inspect
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +33,7 @@ _TRUSTED = (
 )
 # Their code only passes a call on. The guard knows the little that it reads.
 _PASSING_ON = "torch.nn.modules.module", "torch.utils._contextlib", "contextlib", __name__
+PLUMBING = "heedful.", "torch.", "contextlib", "threading"
 _PURE_MODULES = "builtins", "math", "_operator", "_abc", "_functools", "itertools", "torch"
 _IMPURE_BUILTINS = "print input open exec eval setattr delattr breakpoint globals vars setitem delitem iadd ior"
 # Questions to PyTorch whose answers are part of a call's signature, or are the same whenever a layer runs fused.
@@ -89,6 +91,15 @@ def is_heedfuls(module_name: str) -> bool:
 
 def _home(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
+
+
+def place_in(frame: FrameType | None, line: int | None = None) -> str:
+    """Of the innermost code of the model's own, from this frame outwards."""
+    while frame is not None and _home(frame).startswith(PLUMBING):
+        frame = frame.f_back
+    if frame is None:
+        return "it"
+    return f"{frame.f_code.co_qualname} ({os.path.basename(frame.f_code.co_filename)}:{line or frame.f_lineno})"
 
 
 def followed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

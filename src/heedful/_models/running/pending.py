@@ -32,7 +32,7 @@ def _keeps_all(function: Any, args: Any, kwargs: Any) -> bool:
     """Whether the result is just its first argument, as between a step's final norm and its head."""
     if function is functional.dropout:
         return not kwargs["training"]
-    if function not in (Tensor.__getitem__, Tensor.view) or kwargs or len(args) != 2 or type(args[1]) is not tuple:
+    if function not in (Tensor.__getitem__, Tensor.view) or kwargs or len(args) != 2 or not isinstance(args[1], tuple):
         return False
     with private.without_subclasses():
         shape = args[0].shape

@@ -18,10 +18,12 @@ from heedful._cpu.runtime.verdicts import size_class
 from heedful._cpu.target import PANEL, TARGET
 from heedful._frameworks.torch import arrays, private
 from heedful._frameworks.torch.memory import TENSORS
+from heedful._models.recording.pauses import Paused
 from heedful._models.recording.record import Output, Recording
 from heedful._models.recording.sides import Misfit
 from heedful._models.running.calls import Bound, Call, as_rows, broadcasting
 from heedful._models.running.packing import all_places
+from heedful._models.running.pausing import with_pauses
 from heedful._models.running.slots import AWAITED, Slot
 from heedful._models.weights import products
 from heedful._ops.transformer.cpu.blocks import arrays_of
@@ -171,7 +173,8 @@ class Stack:
             with arrays.labelled("attention", functools.partial(list, facts)) if spec else arrays.labelled("linear"):
                 yield Launch(end)
 
-    def launch(self) -> None:
+    def launch(self, pauses: list[Paused] | None = None, scope: Any = None) -> None:
+        """Only a lone layer may have pauses."""
         packing, scratch = self.packing, dict[str, Tensor]()
         tokens, bounds, _ = packing.places
         if self._has_cache:  # attention then has the cache's mask
@@ -184,9 +187,16 @@ class Stack:
             Division(rounded(packing.tokens), TENSORS.threads(), self.product, self._is_few),
         )
         stops = any(map(any, [bound.in_python for bound in self._bounds]))
+        if stops := stops or bool(pauses):
+            launches = (
+                with_pauses(image, pauses, scope, scratch, packing.length)
+                if pauses
+                else self._with_python(image, scratch)
+            )
         if stops or private.is_profiling():
+            launches = launches if stops else self._stage_by_stage(image)
             image = copy.copy(image)
-            image.launches = self._with_python(image, scratch) if stops else self._stage_by_stage(image)  # type: ignore[assignment]
+            image.launches = launches  # type: ignore[assignment]
         frame = array.array("q", (packing.tokens, *TENSORS.place_of(tokens), *TENSORS.place_of(bounds))) + self._frame
         with arrays.labelled("layer" if packing.kept is None else "packed_layer"):
             if stops or image.scratch_words > _SMALL_SCRATCH:

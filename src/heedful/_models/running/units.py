@@ -156,6 +156,22 @@ def _on_kernels(call: Call, recording: Recording, module: nn.Module, x: Tensor, 
     return recording.with_outputs(results, outputs)
 
 
+def _with_pauses(call: Call, recording: Recording, module: nn.Module, x: Tensor, storages: Any) -> Any:
+    """It runs alone and at once, so that its own code can still take over. Until then, no cache has advanced."""
+    launch_pending()
+    if type(x) is Uncomputed:
+        compute(x)
+    (bound, slots), results = call.bound(recording, module, None), call.with_sides(recording)
+    stack = Stack(call, x, recording, bound)
+    outputs = stack.add(call, recording, bound, slots, storages)
+    try:
+        stack.launch(recording.pauses, call.scope(recording))
+    except Misfit:
+        recording.refusal = recording.left_to_pytorch
+        raise OwnCode(recording.refusal) from None
+    return recording.with_outputs(results, outputs)
+
+
 def storages_of(recording: Recording, call: Call) -> list[Any]:
     """Those of its weights, which are bound anew if any has moved."""
     if (storages := recording.binding and recording.binding.storages(recording.guard.watched)) is None:
@@ -196,6 +212,9 @@ def _run(
     if recording.draws or not is_for_kernels:
         launch_pending()
         found, unit.outcome = packed.run(call, x, recording, module, function), packed.SKIPS
+        return found
+    if recording.left_to_pytorch:
+        found, unit.outcome = _with_pauses(call, recording, module, x, storages_of(recording, call)), recording
         return found
     found, unit.outcome = _on_kernels(call, recording, module, x, storages_of(recording, call), may_wait), recording
     if LOOP.pending is not None and args and not call.arguments.has_mutable_parts:

@@ -140,7 +140,7 @@ class _Cache(_StandIn, states.RecordedStates):
         recorder.finders[KEYS] = lambda given: find(given.leaves).get_mask_sizes(given.length, layer_idx)[0]
         seen = Side(lambda scope: caches.seen_rows(find(scope.arguments), layer_idx, scope.sizes[TOKENS]))
         for part, x in enumerate(held):
-            x.in_cache = sides.part_of(seen, part)
+            x.in_cache = sides.part_of(seen, part, 2)
         return tuple(held)
 
 

@@ -16,7 +16,8 @@ Operand: TypeAlias = Any  # an int, for a whole node; a float, for a number; or 
 ROWS, ENTRIES = "rows", "entries"  # inputs: an array with a row for each token, and a vector that all tokens share
 PRODUCT = "product"
 REDUCTIONS = "sum", "largest"  # of runs of equal length, one for each element of the result
-BLOCKS = ATTENTION, CONVOLUTION, DELTA_RULE, EXPERTS = "attention", "convolution", "delta rule", "experts"
+BLOCKS = "attention", "convolution", "delta rule", "experts", "pause"
+ATTENTION, CONVOLUTION, DELTA_RULE, EXPERTS, PAUSE = BLOCKS
 OWN_KEYS, CACHED_KEYS, GIVEN_KEYS = "own", "cached", "given"
 FIRST_KEYS = 4  # of a linearized decoder, which stay exact
 QUERY_BOUND, GATE_BOUND, FASTEST_DECAY = 25.0, 10.0, 0.5  # they keep its sums within float32's range
@@ -109,6 +110,13 @@ class Experts(NamedTuple):
     layer: "Layer"  # what one expert computes
 
 
+class Pause(NamedTuple):
+    """The caller computes it from its operands, between two launches."""
+
+    number: int
+    sizes: tuple[int, ...]  # of its operands
+
+
 class Node(NamedTuple):
     """Any other `op` than those above works element by element. `cpu/routines.py` lists them."""
 
@@ -192,10 +200,10 @@ _shared = functools.lru_cache(_KINDS_KEPT)(lambda layer: layer)
 
 
 def _needed(nodes: Sequence[Node], results: Sequence[Cells]) -> set[int]:
-    """A block may write to a cache, so it is needed even if its result is not."""
+    """A block other than a pause may write to a cache, so it is needed even if its result is not."""
     needed = {node for cells in results for node in nodes_in(cells)}
     for index in reversed(range(len(nodes))):
-        if index in needed or nodes[index].op in BLOCKS:
+        if index in needed or (nodes[index].op in BLOCKS and nodes[index].op != PAUSE):
             needed.update(nodes[index].sources(), [index])
     return needed
 

@@ -24,6 +24,7 @@ from heedful._ops.transformer.spec import (
     Experts,
     Far,
     Node,
+    Pause,
 )
 
 _PART_FEATURES, _LEAST_PIECE_TOKENS = 256, 256
@@ -35,6 +36,9 @@ def arrays_of(index: int, node: Node, has_coded_cache: bool = False) -> tuple[li
     spec = node.detail
     if isinstance(spec, Convolution):
         return [x := Rows(f"{index}.x", 1, node.size)], x
+    if isinstance(spec, Pause):
+        spills: list[Rows | Sink] = [Rows(f"{index}.spill {x}", 1, size) for x, size in enumerate(spec.sizes)]
+        return spills, Rows(f"{index}.out", 1, node.size)
     if isinstance(spec, Experts):
         sizes = {"x": spec.layer.nodes[0].size, "choices": spec.slots, "weights": spec.slots, "out": node.size}
         *given, out = (Rows(f"{index}.{name}", 1, size, is_padded=True) for name, size in sizes.items())

@@ -17,7 +17,7 @@ from heedful._ops.transformer.cpu.passes import Manner, Plan, Sink, plan_stage
 from heedful._ops.transformer.cpu.plan import FEW_TOKENS, Division, any_strides, rounded_up
 from heedful._ops.transformer.cpu.schedule import schedule
 from heedful._ops.transformer.cpu.scratch import Rows, Scratch
-from heedful._ops.transformer.spec import ATTENTION, OWN_KEYS, ROWS, Experts, Layer, Node
+from heedful._ops.transformer.spec import ATTENTION, OWN_KEYS, ROWS, Experts, Layer, Node, Pause
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,17 @@ class Batch(NamedTuple):
     dtype: str
     samples: int
     length: int  # at least the true one
+
+
+class PauseAt(NamedTuple):
+    end_stage: int  # of the launch before it
+    number: int
+    given: list[str]  # scratch arrays
+    out: str
+
+
+class StackImage(Image):
+    pauses: list[PauseAt]
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
@@ -76,11 +87,13 @@ def planned(
     ], scratch
 
 
-def _program(calls: Iterable[LayerCall], batch: Batch, division: Division) -> tuple[Program, dict[str, Source]]:
+def _program(
+    calls: Iterable[LayerCall], batch: Batch, division: Division
+) -> tuple[Program, dict[str, Source], list[PauseAt]]:
     # Beside int8, attention keeps the model's precision: a head with huge scores suffers more from bfloat16.
     heads_dtype = product_for(batch.dtype) if division.product == "int8" else division.product
     scratch, stages = Scratch(batch.samples, batch.length, heads_dtype, division.threads), []
-    sources: dict[str, Source] = {}
+    sources, pauses = dict[str, Source](), list[PauseAt]()
     for number, call in enumerate(calls):
         own = dict(call.sources())
         names = {name: f"{number}.{name}" for name in own}
@@ -97,9 +110,12 @@ def _program(calls: Iterable[LayerCall], batch: Batch, division: Division) -> tu
                 stages += experts.stages_of(
                     spec, arrays_of(*plan), planned(spec.layer, pairs.manner), scratch, pairs, names
                 )
+            elif isinstance(spec, Pause):
+                (given, out), before = arrays_of(*plan), sum(stage.items > 0 for stage in stages)
+                pauses.append(PauseAt(1 + before, spec.number, list(map(str, given)), str(out)))
             else:
                 stages += stages_of(scratch, *plan, told, names.get)
-    return Program(stages, scratch.results, division.threads, scratch.aliases), sources
+    return Program(stages, scratch.results, division.threads, scratch.aliases), sources, pauses
 
 
 def _step_kernels(calls: tuple[LayerCall, ...], batch: Batch, division: Division) -> Iterable[Kernel]:
@@ -108,14 +124,16 @@ def _step_kernels(calls: tuple[LayerCall, ...], batch: Batch, division: Division
         return ()
     is_few = batch.samples <= FEW_TOKENS
     step = division._replace(tokens=batch.samples if is_few else rounded_up(batch.samples), is_few=is_few)
-    program, sources = _program(dict.fromkeys(calls), batch._replace(length=1), step)
+    program, sources, _ = _program(dict.fromkeys(calls), batch._replace(length=1), step)
     return Image(program, sources, may_be_unused=sources).kernels
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def stack_image(calls: tuple[LayerCall, ...], batch: Batch, division: Division) -> Image:
+def stack_image(calls: tuple[LayerCall, ...], batch: Batch, division: Division) -> StackImage:
     """Its inputs are `places`, `bounds`, and then each layer's sources."""
-    program, sources = _program(calls, batch, division)
+    program, sources, pauses = _program(calls, batch, division)
     shared = {"places": any_strides("int64", 2), "bounds": any_strides("int64", 4)}
     upcoming = functools.partial(_step_kernels, calls, batch, division)
-    return Image(program._replace(upcoming=upcoming), shared | sources, may_be_unused=shared | sources)
+    image = StackImage(program._replace(upcoming=upcoming), shared | sources, may_be_unused=shared | sources)
+    image.pauses = pauses
+    return image
