@@ -27,10 +27,12 @@ _NOT_FUSED = "it was training, or gradients were enabled"
 
 def may_skip(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """Quickly, whether the call could have any padding to skip."""
-    if keeps_padding(module) or not (args and hasattr(args[0], "device")) or devices.is_capturing(args[0].device):
+    if keeps_padding(module) or not (args and hasattr(args[0], "device")):
         return False
-    has_padding = (getattr(type(x), "stands_for_tensor", False) and x.has_padding() for x in (*args, *kwargs.values()))
-    return any(has_padding) or kwargs.get("src_key_padding_mask") is not None
+    has_padding = [x.has_padding() for x in (*args, *kwargs.values()) if getattr(type(x), "stands_for_tensor", False)]
+    if not any(has_padding) and kwargs.get("src_key_padding_mask") is None:
+        return False
+    return not devices.is_capturing(args[0].device)
 
 
 def _packed(packing: Packing, x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -92,8 +92,15 @@ def _outline(args: Any, kwargs: Any) -> tuple[Any, ...]:
     return is_step, *traits, *kwargs, torch.is_grad_enabled(), private.is_any_autocast_enabled(), *collected_outputs()
 
 
-def _is_still_refused(unit: Unit, args: Any, kwargs: Any) -> bool:
-    recording = unit.refusals.get(_outline(args, kwargs))
+def _is_plainly_refused(unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Quickly: it trains with no padding to skip, or was refused before and has not changed."""
+    if private.is_jit_tracing():
+        return False
+    trains = torch.is_grad_enabled() and args and type(x := args[0]) is Tensor and x.requires_grad and x.is_cpu
+    if trains and not packed.may_skip(module, args, kwargs):
+        unit.outcome = _NEEDS_GRADIENTS
+        return True
+    recording = unit.refusals.get(_outline(args, kwargs)) if unit.refusals else None
     if recording is None or not recording.guard.watched.is_untouched():
         return False
     unit.outcome = recording.refusal
@@ -264,11 +271,8 @@ def fused(base: Any) -> dict[str, Any]:
     @functools.wraps(base.forward)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and THREAD.recorder is None:
-            if (
-                (unit := unit_of(module)).refusals
-                and not private.is_jit_tracing()
-                and _is_still_refused(unit, args, kwargs)
-            ):
+            unit = unit_of(module)
+            if (unit.refusals or torch.is_grad_enabled()) and _is_plainly_refused(unit, module, args, kwargs):
                 launch_pending()
                 return base.forward(module, *args, **kwargs)
             try:

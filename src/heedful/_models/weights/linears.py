@@ -41,7 +41,10 @@ def on_our_products(owner: nn.Module, name: str, x: Any, bias: Tensor | None) ->
     if not (may_be_packed or _is_large(shape, size // max(min(shape), 1))):
         return None
     shape = shape[::-1] if is_conv1d(owner) else shape
-    question = shape, size, x.dtype, torch.is_grad_enabled(), private.is_any_autocast_enabled(), torch.get_num_threads()
+    trains = torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", False)
+    )
+    question = shape, size, x.dtype, trains, private.is_any_autocast_enabled(), torch.get_num_threads()
     if not may_be_packed and memory_of(owner).get("left to PyTorch") == question:
         return None
     if (dtype := products.computing_dtype(x, weight.dtype, shape, bias)) is None:
@@ -51,10 +54,8 @@ def on_our_products(owner: nn.Module, name: str, x: Any, bias: Tensor | None) ->
     if not is_packable(weight):
         return None
     weight, tokens = weight.T if is_conv1d(owner) else weight, size // shape[1]
-    trains = any(arrays.requires_gradient(each) for each in (x, weight, bias) if each is not None)
     if not (_is_large(shape, tokens) and products.products_are_faster(dtype, tokens, weight, trains)):
-        if not torch.is_grad_enabled():  # or else the answer also depends on what needs gradients
-            memory_of(owner)["left to PyTorch"] = question
+        memory_of(owner)["left to PyTorch"] = question
         return None
     if trains:
         return products.Linear.apply(x, weight, bias, dtype)
