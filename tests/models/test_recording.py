@@ -210,6 +210,23 @@ def test_a_branch_on_the_length_is_taken_in_each_call():
     assert compare(stock, fast, (*SHAPES, *SHAPES)).fused_share == 1
 
 
+class WithDistances(Block):
+    def forward(self, x, gain):
+        distances = (torch.arange(x.shape[1]) - x.shape[1]).abs().clamp(max=4)
+        return super().forward(x * (distances * gain)[:, None]), distances.to(gain)
+
+
+def test_what_depends_only_on_sizes_is_right_in_every_call():
+    stock, fast = pair(WithDistances)
+    for length in 3, 9, 3, 9, 3:
+        x, gain = torch.randn(2, length, 64), torch.randint(1, 5, ())
+        (out, distances), expected = fast(x, gain), stock(x, gain)
+        assert_same(out, expected[0])
+        assert torch.equal(distances, expected[1])
+        distances.zero_()
+    assert heedful.acceleration_report(fast).fused_share == 1
+
+
 class Conditioned(Block):
     """As a diffusion model's, with a vector for each sample and one for each token."""
 

@@ -1,5 +1,6 @@
 """Changing whole PyTorch models in place. PyTorch and Transformers are imported only when these are called."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -43,7 +44,8 @@ def accelerate(
     from heedful._models import survey
     from heedful._models.pipelines import whole_model
 
-    survey.accelerate(whole_model(model), quantize, attention, padding)
+    if not survey.accelerate(whole_model(model), quantize, attention, padding):
+        warnings.warn(f"accelerate found nothing to change: {acceleration_report(model)}", stacklevel=2)
     return model
 
 

@@ -1,7 +1,6 @@
 """Going through a model's modules: what can be accelerated, how, and what cannot."""
 
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -179,8 +178,8 @@ def units_in(module: nn.Module, name: str = "", is_part: bool = False) -> Iterat
         yield from units_in(child, f"{name}.{child_name}".lstrip("."), is_part or is_unit or stands_alone)
 
 
-def accelerate(model: nn.Module, quantize: str | None, attention: str | None, padding_choice: str | None) -> None:
-    """Layers are patched whatever their state, since each call decides anew: a hook or an adapter may go again."""
+def accelerate(model: nn.Module, quantize: str | None, attention: str | None, padding_choice: str | None) -> bool:
+    """Whether there was anything to change. Layers are patched whatever their state, since each call decides anew."""
     checked_model(model)
     padding.check_choice(padding_choice)
     check_precision("attention", attention)
@@ -192,10 +191,6 @@ def accelerate(model: nn.Module, quantize: str | None, attention: str | None, pa
         findings = [finding_for(module, for_report=False) for module in model.modules()]
         findings += [fusion_finding(module) for module in dict.fromkeys(layers + parts)]
         wanted = [finding for finding in findings if finding and finding.change]
-        if not wanted:
-            from heedful._models.report import report
-
-            warnings.warn(f"accelerate found nothing to change: {report(model)}", stacklevel=3)
         for _, change, is_made in wanted:
             if change and not is_made:
                 change(changes)
@@ -214,6 +209,7 @@ def accelerate(model: nn.Module, quantize: str | None, attention: str | None, pa
             ):
                 changes.set(module, module, PRECISION, attention)
                 forget(module)
+    return bool(wanted)
 
 
 def restore(model: nn.Module) -> None:

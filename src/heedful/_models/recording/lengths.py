@@ -15,7 +15,13 @@ import torch
 BATCH, TOKENS, KEYS, ENCODED, PAST = PRIMES = 4099, 100003, 100019, 100043, 100049
 UNKNOWN = 100057  # a size that follows those in some other way than as a multiple
 Sizes = Mapping[int, int]  # each prime's true value
-_AS_PRIMES = {prime: prime for prime in PRIMES}
+
+
+class _AsPrimes(dict[int, int]):
+    """Each size is its prime. The keys are those that have been asked for."""
+
+    def __missing__(self, prime: int) -> int:
+        return self.setdefault(prime, prime)
 
 
 class _Thread(threading.local):
@@ -48,7 +54,8 @@ class Length(torch.SymInt):
     """It may go into shapes and comparisons. PyTorch's parser takes a SymInt without asking for its value."""
 
     def __init__(self, value_in: Callable[[Sizes], int]) -> None:
-        self.value_in, self.encoded = value_in, value_in(_AS_PRIMES)
+        asked = _AsPrimes()
+        self.value_in, self.encoded, self.primes = value_in, value_in(asked), frozenset(asked)
 
     def _as_number(self, *arguments: Any) -> NoReturn:
         raise Unrecordable("uses the size of its input as a number")

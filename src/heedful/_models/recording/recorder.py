@@ -156,7 +156,8 @@ class Recorder(TorchFunctionMode):
             number = len(self.weights)
             self.weights.append(value)
             view = torch.empty(value.shape, dtype=value.dtype, device="meta") if is_packed else value.detach()
-            known = {"side": Side(lambda scope: scope.weights[number]), "view_of_weight": View(number, view)}
+            known: Any = {"side": Side(lambda scope: scope.weights[number]), "view_of_weight": View(number, view)}
+            known["side"].primes = frozenset() if id(value) in self.constants else None
             self._symbols[id(value)] = symbol(value.shape, value.dtype, is_given=True, **known)
         return self._symbols[id(value)]
 

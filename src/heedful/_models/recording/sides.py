@@ -16,6 +16,7 @@ from heedful._models.recording.lengths import PRIMES, UNKNOWN, Length, Sizes, Un
 
 # Two examples show which of a result's sizes follow the call's.
 EXAMPLES = [dict(zip(PRIMES, sizes, strict=True)) for sizes in ((2, 3, 7, 5, 4), (3, 5, 11, 13, 6))]
+_REMEMBERED_BYTES, _TENSOR_BYTES = 1 << 19, 512  # for each side; and what a tensor costs beside its values
 _PRODUCTS_OF_PRIMES = [math.prod(primes) for count in range(3) for primes in itertools.combinations(PRIMES, count)]
 
 
@@ -69,6 +70,7 @@ class Side:
         self.compute, self.shape = compute, shape
         self.example: Callable[[Scope], Tensor] | None = None
         self.argument: int | None = None  # its place among the call's, if it is just that
+        self.primes: frozenset[int] | None = None  # if it depends on nothing but these sizes
 
 
 def given(compute: Callable[[Scope], Any], like: Tensor) -> Side:
@@ -114,6 +116,10 @@ def _resolver(value: Any) -> Callable[[Scope], Any]:
 
 def repeating(function: Callable[..., Any], args: Any, kwargs: Any, is_in_place: bool) -> Side:
     """The arguments hold sides and lengths. An operation in place works on a copy, which is its result."""
+    given = [x for x in leaves((args, kwargs)) if type(x) in (Side, Length)]
+    is_of_sizes = all(x.primes is not None for x in given)
+    if not is_of_sizes:
+        args, kwargs = mapped(lambda x: _remembered(x) if type(x) is Side else x, (args, kwargs))
     positional, named = _resolver(args), _resolver(kwargs)
 
     def compute(scope: Scope) -> Any:
@@ -123,7 +129,28 @@ def repeating(function: Callable[..., Any], args: Any, kwargs: Any, is_in_place:
         function(target := arguments[0].clone(), *arguments[1:], **keywords)
         return target
 
-    return Side(compute)
+    side = Side(compute)
+    side.primes = frozenset[int]().union(*(x.primes for x in given)) if is_of_sizes else None
+    return side
+
+
+def _remembered(side: Side) -> Side:
+    """Every generation passes through the same sizes, and so through the same tables of distances or angles."""
+    if not side.primes or side.shape is None:
+        return side
+    primes, known, room = tuple(side.primes), dict[Any, Tensor](), [_REMEMBERED_BYTES]
+
+    def compute(scope: Scope) -> Tensor:
+        if (found := known.get(key := tuple([scope.sizes[prime] for prime in primes]))) is not None:
+            return found.clone()  # the model may get it, and change it
+        found = scope.value(side)
+        if found.is_cpu and found.is_contiguous() and (size := found.nbytes + _TENSOR_BYTES) <= room[0]:
+            known[key], room[0] = found.clone(), room[0] - size
+        return found
+
+    quick = Side(compute)
+    quick.example = lambda scope: scope.value(side)
+    return quick
 
 
 def part_of(whole: Side, index: int, count: int) -> Side:
