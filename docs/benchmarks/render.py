@@ -144,16 +144,6 @@ def _machine() -> Iterator[str]:
     return _table(" | ".join(facts), "<<<<", [facts.values()])
 
 
-def _sweep() -> Iterator[str]:
-    points = _stored("sweep")["points"]
-    kinds = list(points[0]["kinds"])
-    rows = (
-        [f"{x['length']:,}", *(duration(x["kinds"][kind]["seconds"]) if kind in x["kinds"] else "" for kind in kinds)]
-        for x in points
-    )
-    return _table(" | ".join(["L", *kinds]), ">" * (1 + len(kinds)), rows)
-
-
 def _break_evens() -> Iterator[str]:
     rows = (
         [entry["kind"], entry["rival"], "never" if entry["length"] is None else f"{entry['length']:,}"]
@@ -182,7 +172,6 @@ _TABLES: dict[str, Callable[..., Iterator[str]]] = {
     "cases": _cases,
     "cosines": _cosines,
     "machine": _machine,
-    "sweep": _sweep,
     "break-evens": _break_evens,
     "headlines": _headlines,
 }

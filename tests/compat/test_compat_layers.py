@@ -55,6 +55,24 @@ def test_flash_attns_norms(kind, load):
     )
 
 
+def test_flash_attns_norms_under_their_newer_names(load):
+    ops, (x, other, residual), (weight, bias) = (
+        load("flash_attn.ops.triton.layer_norm"),
+        torch.randn(3, 2, 50, 8),
+        torch.randn(2, 8),
+    )
+    options = {"dropout_p": 0.25, "prenorm": True, "return_dropout_mask": True}
+    first, second, total, mask, other_mask = ops.layer_norm_fn(x, weight, bias, residual, other, bias, **options)
+    assert_close(total, (x * mask + other * other_mask) / 0.75 + residual)
+    assert_close(
+        (first, second), (F.layer_norm(total, (8,), weight, bias, 1e-6), F.layer_norm(total, (8,), bias, eps=1e-6))
+    )
+
+    layer = randomised(ops.RMSNorm(8, dropout_p=0.5, zero_centered_weight=True)).eval()
+    assert list(layer.state_dict()) == ["weight"]
+    assert_close(layer(x, residual, True), (F.rms_norm(x + residual, (8,), layer.weight + 1, 1e-5), x + residual))
+
+
 def test_flash_attns_dense_layers(load):
     ops, x = load("flash_attn.ops.fused_dense"), torch.randn(3, 8)
     mlp, dense = ops.FusedMLP(8, activation="sqrelu", return_residual=True), ops.FusedDense(8, 5)

@@ -23,6 +23,7 @@ _FLASH_ATTN = {
     "flash_attn.ops": (),
     **{f"flash_attn.ops.{name}": (f"flash_attn.ops.{name}",) for name in _FLASH_ATTN_OPS},
     "flash_attn.ops.triton": (),
+    "flash_attn.ops.triton.layer_norm": ("flash_attn.ops.triton_layer_norm",),
     "flash_attn.ops.triton.rotary": ("flash_attn.layers.rotary",),
 }
 _XFORMERS_KERNELS = "ck", "ck_decoder", "ck_splitk", "cutlass", "flash", "flash3", "triton_splitk"

@@ -15,19 +15,24 @@ __all__ = [
 ]
 
 
+def dropped_sum(branches: list[Any], residual: Any, dropout_p: float) -> tuple[Tensor, list[Tensor | None]]:
+    """Of the residual and the branches after dropout; and what each branch has kept."""
+    total, masks = residual, list[Tensor | None]()
+    for x in branches:
+        is_dropped = x is not None and dropout_p > 0
+        masks.append(torch.rand_like(x, dtype=torch.float32) >= dropout_p if is_dropped else None)
+        if x is not None:
+            total = added(x if masks[-1] is None else added(x, None) * masks[-1] / (1 - dropout_p), total)
+    return total, masks
+
+
 def dropout_add_norm(
     branches: list[Tensor | None], residual: Tensor | None, affines: list[tuple[Any, Any]], dropout_p: float,
     epsilon: float, prenorm: bool, residual_in_fp32: bool, return_dropout_mask: bool, is_rms: bool,
 ) -> Any:  # fmt: skip
     """A norm of their sum for each (weight, bias); then if wanted the sum, and each branch's mask."""
-    first, total, masks = branches[0], residual, []
+    first, (total, masks) = branches[0], dropped_sum(branches, residual, dropout_p)
     assert first is not None
-    for x in branches:
-        is_dropped = x is not None and dropout_p > 0
-        masks.append(torch.rand_like(first, dtype=torch.float32) >= dropout_p if is_dropped else None)
-        if x is not None:
-            total = added(x if masks[-1] is None else added(x, None) * masks[-1] / (1 - dropout_p), total)
-    assert total is not None
     found = [None if each[0] is None else normalized(total, *each, epsilon, is_rms).to(first.dtype) for each in affines]
     found += [next_residual(total, first, residual, residual_in_fp32)] * prenorm
     if return_dropout_mask:
