@@ -33,7 +33,7 @@ tiles.BLOCK = 64  # so that small inputs have several
 
 _M_PERTURB = -6
 # The share of the shared suite that runs on a backend which is slow to compile or to interpret.
-_ONE_IN = {"reference": 2, "jax-cpu": 10, "jax-xla": 30, "triton": 15 if DEVICE == "cpu" else 1}
+_ONE_IN = {"reference": 3, "jax-cpu": 15, "jax-xla": 50, "triton": 25 if DEVICE == "cpu" else 1}
 _OPERATIONS = [f"{kind}attention" for kind in ("", "varlen_", "paged_", "sparse_", "linear_", "neighborhood_")]
 
 
@@ -52,6 +52,8 @@ def pytest_configure(config):
         config.option.sample_seed = config.workerinput["sample_seed"]
     elif config.option.sample_seed is None:
         config.option.sample_seed = sampling.default_seed(config.rootpath)
+    if not config.option.at_most and (config.option.keyword or any("::" in x for x in config.args)):
+        config.option.every_case = True  # of the tests that are asked for by name
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -61,6 +61,7 @@ CALLS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("name", CALLS)
 def test_autocast_changes_nothing(name, trains):

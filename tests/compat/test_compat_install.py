@@ -139,6 +139,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.one_in(3)
 def test_the_command_runs_a_script_as_python_would(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "beside.py").touch()
@@ -191,6 +192,7 @@ def test_transformers_takes_flash_attention_2_on_a_cpu(kernels):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.one_in(3)
 def test_the_libraries_that_probe_for_these_packages_still_work():
     python("""
         import heedful

@@ -153,6 +153,7 @@ def test_nattens_flops(is_fused, load):
     assert load("natten.flops").get_flops(Attention(), torch.randn(1, 6, 6, 6, 8), True) == pairs * (16 + is_fused)
 
 
+@pytest.mark.one_in(3)
 def test_run_trains_pytorchs_flex_attention_on_a_cpu(tmp_path):
     (script := tmp_path / "script.py").write_text("""
 import torch

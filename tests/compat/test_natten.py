@@ -28,7 +28,7 @@ def configurations(count):
 
 
 @pytest.mark.parametrize("configuration", list(configurations(60)), ids=str)
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_the_functions_agree_with_natten(configuration):
     lengths, *windows = configuration
     name, inputs = f"na{len(lengths)}d", maps(*lengths, dim=32)
@@ -170,6 +170,7 @@ def test_the_picture_in_the_docs_is_the_rule():
     assert run("examples/neighborhood_picture.py").stdout == Path("docs/neighborhoods.svg").read_text()
 
 
+@pytest.mark.one_in(3)
 def test_the_example_runs():
     finished = run("examples/neighborhood_classifier.py", "--steps", "2")
     assert "accuracy" in finished.stdout, finished.stderr

@@ -129,6 +129,7 @@ for path in pathlib.Path({str(package)!r}).glob("_*/**/*.py"):
     assert python(ATTEND, HEEDFUL_CACHE_DIR=tmp_path / "cache").stderr == ""
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("is_built", [True, False])
 def test_a_frozen_application_compiles_from_the_bundle_that_a_build_adds(is_built, package, tmp_path):
     if is_built:

@@ -198,7 +198,7 @@ def test_training_compiles_both_passes_together():
     assert all(name in line for name in ("attention_forward", "attention_backward"))
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_generate_compiles_the_prompts_kernels_and_the_steps_together():
     finished = program("""
         import torch

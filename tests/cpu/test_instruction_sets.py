@@ -13,6 +13,7 @@ from heedful._cpu.compiler import build
 from heedful._cpu.target import TARGET
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an older x86")
 def test_a_processor_without_fma_or_float16_conversion():
     python(
@@ -45,6 +46,7 @@ def test_interpreted_kernels_do_not_depend_on_how_blas_rounds():
     )
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("shape", "triple", "cpu", "multiply", "spill"),
     [

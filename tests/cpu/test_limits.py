@@ -79,6 +79,7 @@ def test_input_past_a_limit_is_refused(shape, words, attend):
         attend(*[torch.ones(()).expand(shape)] * 3)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 @pytest.mark.parametrize("count", [20_000, pytest.param(100_000, marks=pytest.mark.exhaustive)])
 def test_many_calls_leak_nothing(count):

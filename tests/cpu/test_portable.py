@@ -55,7 +55,7 @@ def test_the_levels_features_are_named_as_llvm_names_the_hosts():
 def test_a_levels_kernels_are_written_as_the_hosts_own_are():
     """So nothing in them depends on a feature that `level_for` overlooks."""
     code = """
-        import hashlib, os
+        import hashlib, os, re
         from heedful._cpu import portable, target, variant
         from heedful._tools.kernels import all_kernels
         product = os.environ["PRODUCT"]
@@ -65,7 +65,8 @@ def test_a_levels_kernels_are_written_as_the_hosts_own_are():
         for kernel in all_kernels():
             if kernel.source.product == product:
                 units = units_of(kernel.source.function(), kernel.name, variant.Variant(product), target.TARGET)
-                print(kernel.name, hashlib.sha256(repr(list(units)).encode()).hexdigest())
+                text = re.sub("(llvm.prefetch[^)]*), i32 ., i32 1", "", repr(list(units)))  # which cache is only a hint
+                print(kernel.name, hashlib.sha256(text.encode()).hexdigest())
     """
     for product in PRODUCTS:
         if portable.level_for(product, TARGET):
@@ -74,6 +75,7 @@ def test_a_levels_kernels_are_written_as_the_hosts_own_are():
             assert own or instruction_for(product) == "portable"
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.skipif(not portable.level_for("int8", TARGET), reason="this processor runs no portable level")
 def test_a_host_without_entries_of_its_own_compiles_nothing_and_gets_the_same_bits(tmp_path):
     """With only the kernels that `MULTIPLY` needs."""

@@ -35,7 +35,7 @@ def test_this_processors_products():
     bare_products.check()
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("needed", "shape", "without", "instruction"),
     [

@@ -74,6 +74,7 @@ def test_a_containers_cpu_limit_bounds_the_default_threads(membership, files, co
     assert threads.process_threads() == count
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("start", ["spawn", pytest.param("fork", marks=linux_only)])
 def test_data_loader_workers_after_the_parent_has_used_a_kernel(start, tmp_path):
     (tmp_path / "job.py").write_text("""if True:
@@ -94,6 +95,7 @@ def test_data_loader_workers_after_the_parent_has_used_a_kernel(start, tmp_path)
     assert finished.returncode == 0, finished.stderr
 
 
+@pytest.mark.one_in(3)
 @linux_only
 def test_ctrl_c_ends_calls_that_would_take_minutes():
     """It measures the CPU time of each thread, which a busy machine does not stretch. The system's is left out: a

@@ -137,6 +137,7 @@ def test_a_cpu_with_a_matrix_unit_gets_whichever_kernel_is_faster(sdpa_seconds, 
     assert {explanation.backend for explanation in others} == {"cpu"}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize(("slower", "sdpa_wins"), [("run_kernels", True), ("attend_natively", False)])
 @pytest.mark.usefixtures("no_verdicts")

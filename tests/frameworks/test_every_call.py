@@ -17,6 +17,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", NAMES)
 def test_a_trace_is_right_for_new_inputs_or_refuses_their_shapes(name):

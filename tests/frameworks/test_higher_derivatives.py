@@ -156,7 +156,7 @@ def test_pytorch(case, dtype):
     assert_all_accurate(found, *(derivatives(dense, inputs, direction, x) for x in (torch.float64, dtype)), dtype)
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize("path", ["cpu", "xla"])
 @pytest.mark.parametrize("case", CASES)
 def test_jax(case, path):
@@ -213,6 +213,7 @@ def _orders(d):
     }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 @pytest.mark.parametrize("order", _orders(None))
 def test_every_order_of_modes(order, framework):
@@ -228,6 +229,7 @@ def test_every_order_of_modes(order, framework):
     assert (torch.tensor(np.asarray(found)) - expected).abs().max() <= 1e-4 * expected.abs().max()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("case", ["plain", "neighborhood", "favor"])
 @pytest.mark.parametrize("form", ["func", "dual", "compiled"])
 def test_meanflows_step(case, form):

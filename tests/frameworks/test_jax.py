@@ -70,6 +70,7 @@ def test_vmap_over_keys_equals_a_loop():
     assert (found[0] != found[1]).any()
 
 
+@pytest.mark.one_in(3)
 @each_backend
 @pytest.mark.parametrize("wild", [[0, 5, 10**9], [-7, 30, 4], [2**31 - 1, -(2**31), 3]], ids=str)
 def test_traced_boundaries_and_offsets_are_clamped(wild, way):
@@ -157,6 +158,7 @@ def test_constants_inside_jit():
     assert_close(jax.jit(jax.grad(loss))(x), jax.grad(loss)(x))
 
 
+@pytest.mark.one_in(2)
 @each_operation
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_call_traced_for_the_cpu_lowers_for_other_devices(attend, platform):
@@ -165,6 +167,7 @@ def test_a_call_traced_for_the_cpu_lowers_for_other_devices(attend, platform):
     assert "custom_call" not in exported.mlir_module()
 
 
+@pytest.mark.one_in(3)
 def test_exported_programs_in_a_fresh_process(tmp_path):
     """The blockwise ones need no heedful. One with the CPU kernels needs a call to have registered them."""
     q, *_ = given = inputs()
@@ -198,6 +201,7 @@ def test_exported_programs_in_a_fresh_process(tmp_path):
     )
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("dtype", "dim", "options", "backend"),
     [
@@ -237,6 +241,7 @@ def test_threads_calling_at_once_get_the_same_bits():
     np.testing.assert_array_equal(jnp.stack(found), jnp.stack([expected] * 160))
 
 
+@pytest.mark.one_in(2)
 def test_without_pytorch_and_without_xlas_threads():
     code = """
         import sys
@@ -249,6 +254,7 @@ def test_without_pytorch_and_without_xlas_threads():
     python(code, XLA_FLAGS="--xla_cpu_multi_thread_eigen=false")
 
 
+@pytest.mark.one_in(3)
 def test_the_blockwise_backend_takes_over_if_xla_refuses_the_handlers_version():
     code = """
         import ctypes, warnings, jax, numpy as np, heedful

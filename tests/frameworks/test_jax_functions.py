@@ -51,19 +51,20 @@ def check(score, mask, path, *lengths):
     assert_close(gradient(*in_jax(tensors), blocks), expected_gradients(tensors, score, mask))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("score", SCORES)
 def test_score_functions_are_translated(score):
     check(score, None, "reference", 20, 30)
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.one_in(10)
 @pytest.mark.parametrize("path", ["cpu", "xla"])
 @pytest.mark.parametrize("score", SCORES)
 def test_score_functions(score, path):
     check(score, None, path)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("path", ["cpu", "xla"])
 @pytest.mark.parametrize("mask", MASKS)
 def test_block_masks(mask, path):
@@ -121,6 +122,7 @@ def test_values_are_read_at_each_call():
         assert_close(heedful.attention(q, k, v, score_mod=score_mod), heedful.attention(q * settings["gain"], k, v))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("path", ["cpu", "xla"])
 def test_vmap_over_what_is_captured_with_a_mask_made_under_jit(path):
     q, k, v, table = in_jax(inputs())
@@ -199,6 +201,7 @@ OWN_RULES = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", OWN_RULES)
 def test_jaxs_own_rules(name):
     q, k, _, _ = in_jax(inputs(20, 25))

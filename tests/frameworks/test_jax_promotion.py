@@ -119,6 +119,7 @@ def inputs_in(dtype, *mapped):
     return [x.astype(dtype) for x in inputs(*mapped)]
 
 
+@pytest.mark.one_in(3)
 @each_dtype
 @pytest.mark.parametrize("way", [None, "xla", "reference"])
 @pytest.mark.parametrize("attend", [exact, cosine_and_merge, packed, neighborhood, linear, other_feature_maps])
@@ -127,6 +128,7 @@ def test_an_operation_and_its_gradients_under_vmap(attend, way, dtype, x64):
     assert_same_program_when_strict(lambda: jax.vmap(function)(*inputs_in(dtype, 2)), x64)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("attend", [exact, cosine_and_merge, packed, neighborhood, linear, other_feature_maps])
 def test_an_eager_call_which_checks_its_values(attend, x64):

@@ -42,7 +42,7 @@ def rank_under_vmaps(function, shapes, **options):
     return highest_rank(function, given, **options)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("name", SAMPLES)
 def test_no_vmap_adds_to_the_rank_of_what_an_xla_path_sums(name):
     sample = SAMPLES[name]

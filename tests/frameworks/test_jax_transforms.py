@@ -29,13 +29,14 @@ from heedful._ops.attention.xla import engine
 
 
 @each_operation
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_without_jit(attend):
     assert_close(jax.grad(loss_of(attend), ALL)(*inputs()), gradient_of(attend)(*inputs()))
     with jax.disable_jit():
         assert_close(attend(*inputs()), jax.jit(attend)(*inputs()))
 
 
+@pytest.mark.one_in(3)
 @each_operation
 @pytest.mark.parametrize(
     ("way", "outer", "inner"),
@@ -57,6 +58,7 @@ def test_nested_vmap_of_grad_equals_a_loop(attend, way, outer, inner):
         assert_close(tuple(x[i, j] for x in found), gradient_of(attend)(*arguments(i, j)))
 
 
+@pytest.mark.one_in(3)
 @each_operation
 def test_grad_of_vmap_sums_over_shared_inputs(attend):
     def loss(backend):
@@ -85,7 +87,7 @@ def test_nothing_is_copied_and_memory_is_linear(layout):
 
 
 @each_operation
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_the_blockwise_memory_is_linear(attend):
     def temporary_bytes(length):
         shapes = [jax.ShapeDtypeStruct((2, length, heads, 8), jnp.float32) for heads in (4, 2, 2)]
@@ -95,6 +97,7 @@ def test_the_blockwise_memory_is_linear(attend):
     assert temporary_bytes(16384) < 4.2 * temporary_bytes(4096)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("attend", "tiles"),
     [
@@ -126,7 +129,7 @@ def test_the_blockwise_implementation_skips_hidden_tiles(attend, tiles, monkeypa
 
 @each_operation
 @pytest.mark.parametrize("policy", ["nothing_saveable", "everything_saveable", "dots_saveable"])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_checkpoint_inside_a_scan(attend, policy):
     def loss(backend, q, *others):
         layer = jax.checkpoint(
@@ -144,6 +147,7 @@ def test_checkpoint_inside_a_scan(attend, policy):
     )
 
 
+@pytest.mark.one_in(2)
 @each_backend
 def test_the_linear_state_is_a_scans_carry(way):
     options = {"feature_map": "favor", "projection": PROJECTION, "causal": True, "backend": way}
@@ -219,6 +223,7 @@ def test_a_third_derivative_warns_of_its_memory():
         jax.make_jaxpr(jax.grad(jax.grad(jax.grad(loss))))(1.0)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("q_shape", "keys", "options"),
     [

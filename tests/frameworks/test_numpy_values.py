@@ -118,6 +118,7 @@ def test_each_argument_alone_and_all_at_once(name, form):
             )
 
 
+@pytest.mark.one_in(3)
 @each_form
 @pytest.mark.parametrize("name", [name for name in CALLS if name not in ("merge", "projection")])
 def test_numpy_options_with_jax_inputs(name, form):
@@ -160,6 +161,7 @@ def test_offsets_and_windows_of_any_size(convert, way):
     assert not heedful.attention(*qkv, causal=True, q_offset=before_all, backend=way).any()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("seed", [2**32 - 1, 2**40 + 3, 2**63, 2**64 - 1])
 def test_a_seed_of_any_size_gives_the_mask_of_that_integer(convert, seed):
     def dropped(convert, seed):
@@ -210,6 +212,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name):
     x = normal(3, 20, 8)

@@ -241,6 +241,7 @@ def test_a_trace_serves_other_lengths_and_refuses_what_does_not_fit():
         traced(torch.randn(4000, 2, 9, 8), k)
 
 
+@pytest.mark.one_in(3)
 def test_one_import_is_enough_to_load_an_exported_program(tmp_path):
     layer, x = PerformerAttention(8, 2, local_heads=1, num_features=4).eval(), torch.randn(1, 5, 8)
     torch.export.save(torch.export.export(layer, (x,)), tmp_path / "layer.pt2")

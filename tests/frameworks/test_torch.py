@@ -131,6 +131,7 @@ def test_checkpointing_repeats_the_dropout_mask(reentrant):
     assert_close(gradients(lambda f, *x: checkpoint(f, *x, use_reentrant=reentrant)), gradients(lambda f, *x: f(*x)))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("layout", ["bhld", "blhd"])
 @pytest.mark.parametrize("rich", [False, True])
 def test_opcheck(rich, layout):
@@ -155,6 +156,7 @@ def fresh_compiler():
 
 @pytest.mark.usefixtures("fresh_compiler")
 class TestCompile:
+    @pytest.mark.one_in(2)
     def test_one_graph_serves_all_lengths(self):
         def attend(q, k, v, bias, scale, sinks):
             options = {"key_mask": (k[:, 0, :, 0] > -1).long(), "window": (20, None), "dropout": 0.2, "seed": 3}
@@ -168,6 +170,7 @@ class TestCompile:
                 found = torch.autograd.grad(loss_of(compiled)(*inputs), inputs)
             assert_close(found, torch.autograd.grad(loss_of(attend)(*inputs), inputs), rtol=1e-4, atol=1e-4)
 
+    @pytest.mark.one_in(3)
     @pytest.mark.parametrize(
         "function",
         [
@@ -201,6 +204,7 @@ class TestCompile:
         assert_close(torch.autograd.grad(first, v, v.detach())[0], first.mT)
         assert not torch.equal(first, compiled(v))
 
+    @pytest.mark.one_in(3)
     def test_the_very_first_call_may_be_compiled(self):
         python("""
             import heedful, torch

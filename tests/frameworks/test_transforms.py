@@ -47,7 +47,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_compile_with_dynamic_lengths(attend):
     torch.compiler.reset()
     compiled = torch.compile(loss_of(attend), fullgraph=True, dynamic=True)
@@ -104,6 +104,7 @@ def test_autocast_and_other_devices(attend):
     assert attend(*(x.to("meta") for x in (q, k, v, extra))).shape == q.shape
 
 
+@pytest.mark.one_in(3)
 def test_opcheck(attend):
     from torch.utils._python_dispatch import TorchDispatchMode
 

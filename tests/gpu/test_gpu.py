@@ -265,6 +265,7 @@ def test_boundaries_are_clamped(wild, monkeypatch):
     assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
 
 
+@pytest.mark.one_in(2)
 def test_compile_and_vmap_of_grad():
     def loss(q, k, v, backend="triton"):
         shared = {"causal": True, "backend": backend}

@@ -43,18 +43,19 @@ def assert_fast(target, *calls):
             assert {"wgmma", "cp.async"} <= set(kernel["uses"]), kernel
 
 
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(32)
+@pytest.mark.parametrize("part", range(4))
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(
     "target", ["sm_80", "sm_86", "sm_90", "gfx942", pytest.param("sm_100", marks=pytest.mark.exhaustive)]
 )
-def test_the_shipped_tilings(target, dim):
+def test_the_shipped_tilings(target, dim, part):
     from heedful._ops.attention.triton.tilings import _HALF_PRECISION
 
     plain, capped = (_HALF_PRECISION[TARGETS[target][1], options, dim] for options in (0, 1))
     kinds = SOFTMAX + ["causal"] * (plain != capped) + ["map"] * (target == "sm_80")
     linear = [] if (target, dim) == ("sm_100", 128) else LINEAR[dim]  # there, one sweep spills two words
-    assert_fast(target, *calls_of(kinds, dim), *linear)
+    assert_fast(target, *[*calls_of(kinds, dim), *linear][part::4])
 
 
 @pytest.mark.exhaustive

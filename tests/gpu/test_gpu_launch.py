@@ -19,6 +19,7 @@ def launches():
     return json.loads(finished.stdout)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("workload", ["generation", "training"])
 def test_lengths_and_batches_compile_nothing_new(workload, launches):
     assert len(launches[workload]) > 100

@@ -319,16 +319,15 @@ def join(folder, rank, size, seconds):
     return timeout
 
 
-def run_scenarios(folder, rank):
-    timeout, _schedule.LEAST_PART = join(folder, rank, 4, 300), 8  # so that short spans have several parts
-    # A group's ranks are not the world's.
-    groups = {size: dist.new_group(list(range(4 - size, 4)), timeout) for size in (2, 3, 4)}
+def run_scenarios(folder, rank, size):
+    size, world = int(size), min(int(size) + 1, 4)
+    timeout, _schedule.LEAST_PART = join(folder, rank, world, 300), 8  # so that short spans have several parts
+    group = dist.new_group(list(range(world - size, world)), timeout)  # its ranks are not the world's
     for name, (scenario, sizes) in SCENARIOS.items():
-        for size in sizes:
-            torch.manual_seed(0)
-            if rank >= 4 - size:
-                scenario(groups[size])
-                print(f"passed {name} with {size}", flush=True)
+        torch.manual_seed(0)
+        if size in sizes and rank >= world - size:
+            scenario(group)
+            print(f"passed {name}", flush=True)
     dist.destroy_process_group()
 
 
@@ -345,4 +344,4 @@ def die_midway(folder, rank):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2], int(sys.argv[3]))
+    globals()[sys.argv[1]](sys.argv[2], int(sys.argv[3]), *sys.argv[4:])

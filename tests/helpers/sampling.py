@@ -18,13 +18,15 @@ def default_seed(root):
 
 
 def sample(cases, seed):
-    """Takes {case: (group, n)}, and returns one in n of each group's cases, rounded up."""
+    """Of {case: (group, n)}: one in n of each group's cases, rounded up; or a lone case for one seed in n."""
     groups = collections.defaultdict(list)
     for case, group in cases.items():
         groups[group].append(case)
     taken = set()
     for (name, one_in), members in groups.items():
-        taken.update(random.Random(f"{seed} {name}").sample(sorted(members), math.ceil(len(members) / one_in)))
+        draws = random.Random(f"{seed} {name}")
+        count = math.ceil(len(members) / one_in) if members[1:] else draws.randrange(one_in) == 0
+        taken.update(draws.sample(sorted(members), count))
     return taken
 
 

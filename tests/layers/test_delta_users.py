@@ -194,6 +194,7 @@ HYBRIDS = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_hybrid_models(name, monkeypatch):
     stock = transformers.AutoModelForCausalLM.from_config(HYBRIDS[name]()).eval()

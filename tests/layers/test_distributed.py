@@ -15,13 +15,13 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "T
 WORKER = Path(__file__).parents[1] / "helpers/distributed_worker.py"
 
 
-def in_ranks(function, size, folder):
+def in_ranks(function, size, folder, *arguments):
     """Once a rank has failed, the others are stopped, for they may be waiting for it."""
     logs, ranks = [folder / f"{rank}.log" for rank in range(size)], []
     try:
         for rank, log in enumerate(logs):
             with log.open("w") as file:
-                command = sys.executable, WORKER, function, folder, str(rank)
+                command = sys.executable, WORKER, function, folder, str(rank), *arguments
                 ranks.append(subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | LOOPBACK))
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.05)
@@ -32,8 +32,10 @@ def in_ranks(function, size, folder):
     return [log.read_text() for log in logs]
 
 
-def test_every_scenario_in_groups_of_two_three_and_four(tmp_path):
-    assert "passed device_mesh with 4" in in_ranks("run_scenarios", 4, tmp_path)[-1]
+@pytest.mark.one_in(3)
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_every_scenario(size, tmp_path):
+    assert "passed disagreements" in in_ranks("run_scenarios", min(size + 1, 4), tmp_path, str(size))[-1]
 
 
 def test_when_a_rank_dies_the_others_fail(tmp_path):

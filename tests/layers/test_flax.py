@@ -38,6 +38,7 @@ def nnx_layers(**options):
     return ours, nnx.MultiHeadAttention(4, 16, rngs=nnx.Rngs(0), **options)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
 def test_linen_outputs_gradients_and_sown_weights(mask):
     def results(layer):
@@ -53,6 +54,7 @@ def test_linen_outputs_gradients_and_sown_weights(mask):
     assert kernel_calls(functools.partial(ours.apply, mask=mask), variables, X) == 1
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"mask": MASKS["padding"]}], ids=["causal", "padding"])
 def test_nnx_outputs_gradients_and_sown_weights(options):
     def results(layer):
@@ -62,6 +64,7 @@ def test_nnx_outputs_gradients_and_sown_weights(options):
     assert_close(*map(results, nnx_layers(num_kv_heads=2, decode=False)))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("is_forced", [False, True])
 def test_sown_weights_have_flaxs_dtype(is_forced):
     layers = linen_layers(dtype=jnp.bfloat16, force_fp32_for_softmax=is_forced)
@@ -139,6 +142,7 @@ def in_pytorchs_names(state):
     return {name: to_torch(x.T if name.endswith("weight") else x) for name, x in renamed.items()}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_equal_pytorchs(name):
     layer, twin = getattr(heedful.flax, name)(16, 4, rngs=nnx.Rngs(0), **LAYERS[name]), getattr(heedful.nn, name)

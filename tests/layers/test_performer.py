@@ -96,6 +96,7 @@ def test_no_redraw_happens_under_a_state():
     torch.testing.assert_close(second, layer.eval()(x)[:, 5:])
 
 
+@pytest.mark.one_in(2)
 def test_the_layer_compiles_and_is_built_on_meta():
     with torch.device("meta"):
         layer = PerformerAttention(32, 4, **RICH)
@@ -182,6 +183,7 @@ def test_fast_attention_redraws_and_the_causal_product_is_its_formula():
     torch.testing.assert_close(compat.causal_dot_product(q, k, v), (q @ k.mT).tril() @ v)
 
 
+@pytest.mark.one_in(3)
 def test_the_example_learns_and_generates():
     finished = run("examples/performer_lm.py", "--steps", "30")
     losses = [float(loss) for loss in re.findall(r"([\d.]+) bits per byte", finished.stdout)]

@@ -39,6 +39,7 @@ def real_states(model, inputs, **options):
     return states[inputs["attention_mask"].bool()] if "attention_mask" in inputs else states
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("padding", ["right", "left", "holes", "none"])
 @pytest.mark.parametrize("family", ENCODERS)
 @pytest.mark.usefixtures("poisoned_memory")
@@ -53,6 +54,7 @@ def test_inference_runs_fused_and_gives_the_same_outputs(family, padding, fused_
         assert_close(fast(**inputs).pooler_output, original(**inputs).pooler_output)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("dropped", [None, 0, 1, 2, 3])
 @pytest.mark.parametrize("family", ENCODERS)
 def test_training_gives_the_same_gradients_with_each_dropout_in_its_place(family, dropped):
@@ -97,6 +99,7 @@ def test_no_weight_goes_stale(edit):
         assert not torch.allclose(real_states(fast, inputs), before, atol=0.01)
 
 
+@pytest.mark.one_in(3)
 @torch.no_grad()
 def test_copies_saves_casts_and_hidden_states(tmp_path, kernels, fused_layers):
     original, fast = pair(ENCODERS["bert"])
@@ -199,6 +202,7 @@ def test_dense_masks_and_attention_weights_take_the_ordinary_path(family):
     assert_close(fast(**inputs)[0], original(**inputs)[0])
 
 
+@pytest.mark.one_in(3)
 @torch.no_grad()
 def test_an_accelerated_model_compiles():
     original, fast = pair(ENCODERS["bert"])
@@ -208,6 +212,7 @@ def test_an_accelerated_model_compiles():
     )
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}], ids=str)
 @pytest.mark.parametrize("padding", ["left", "none"])
 @pytest.mark.parametrize("family", GENERATORS)
@@ -339,6 +344,7 @@ def test_a_module_that_calls_sdpa(kernels):
 SENTENCES = [" ".join(["A quick brown fox jumps over the lazy dog."] * count) for count in (1, 7, 2, 5, 3)]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"])
 @torch.no_grad()

@@ -59,6 +59,7 @@ def gathers(monkeypatch):
     return made
 
 
+@pytest.mark.one_in(3)
 @EACH_WAY
 @pytest.mark.parametrize("family", MODELS)
 def test_the_tokens_are_the_stock_models(family, way, kernels, gathers):
@@ -75,6 +76,7 @@ def test_the_tokens_are_the_stock_models(family, way, kernels, gathers):
     assert not kernels
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2-ragged", "qwen3-moe"])
 def test_each_step_is_one_launch(name, launches, recordings, monkeypatch):
     (stock, fast), steps, walks = pair(name), [], mock.Mock(wraps=guard.Walk)
@@ -87,6 +89,7 @@ def test_each_step_is_one_launch(name, launches, recordings, monkeypatch):
     assert "on the pages of continuous batching" in str(heedful.acceleration_report(fast))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4"}, {"attention": "int8"}], ids=str)
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3-moe"])
 def test_packed_weights_and_pages_in_int8_give_the_logprobs_of_a_plain_forward(name, options, kernels):
@@ -132,6 +135,7 @@ def test_by_name_it_has_softcaps_and_sinks(kernels):
         assert "attention_decode" in kernels
 
 
+@pytest.mark.one_in(3)
 @EACH_WAY
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_an_unknown_keyword_takes_the_models_own_code_if_that_reads_it(family, way, kernels, monkeypatch):

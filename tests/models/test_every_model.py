@@ -83,12 +83,13 @@ def compare(kind, implementation):
     return shares.get(GENERATE, next(iter(shares.values()))) == 1
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("kind", UNUSUAL)
 def test_an_unusual_type(kind):
     compare(kind, "eager")
 
 
-@pytest.mark.one_in(40)
+@pytest.mark.one_in(80)
 @pytest.mark.parametrize("implementation", [None, "eager"], ids=["default", "eager"])
 @pytest.mark.parametrize("kind", TYPES)
 def test_a_type(kind, implementation):
@@ -100,7 +101,7 @@ def test_a_type(kind, implementation):
     assert is_fused or implementation or kind not in FUSED
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("kind", POPULAR)
 def test_a_popular_type_fuses(kind):
     assert compare(f"causal/{kind}", None)

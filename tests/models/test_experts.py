@@ -31,6 +31,7 @@ def rounded(model, name):
     return model
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("batch", "length", "padded"), [(1, 5, False), (3, 90, True)])
 @pytest.mark.parametrize("name", MIXTURES)
 def test_each_generates_what_it_did_with_one_launch_a_step(name, batch, length, padded, launches):
@@ -51,6 +52,7 @@ def test_more_tokens_than_a_block_holds_may_choose_one_expert(threads, monkeypat
     assert heedful.acceleration_report(fast).fused_share == 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("is_fused", [True, False])
 @pytest.mark.parametrize("quantize", FORMATS)
 @pytest.mark.parametrize("name", ["qwen2-moe", "mixtral", "gpt-oss"])

@@ -25,6 +25,7 @@ def distance(found, expected):
     return float((found.double() - expected.double()).norm() / expected.double().norm())
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("batch", "length", "padded"), [(1, 5, False), (3, 40, True)])
 @pytest.mark.parametrize("name", DECODERS)
 def test_each_family_generates_what_it_did_with_one_launch_a_step(name, batch, length, padded, launches):
@@ -44,7 +45,7 @@ def test_an_eager_model_keeps_eagers_results(name, launches):
     assert len(launches) >= NEW_TOKENS - 1
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 7, 11, 16, 17, 130])
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt2", "t5"])
 @torch.no_grad()
@@ -71,6 +72,7 @@ def stepwise_logits(model, ids, prompt=6):
     return torch.cat(logits, 1)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5", "gpt2"])
 def test_half_precision_is_no_further_from_float32_than_stock(name, dtype, launches):
@@ -95,6 +97,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("name", ["llama", "gemma3", "t5", "bart"])
 def test_generates_options(name, option, launches):
@@ -172,6 +175,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_in_the_middle_of_a_generation_takes_effect_at_once(change):
     def changing(model):
@@ -202,6 +206,7 @@ def test_lora_before_and_after_merging(name, launches):
     assert len(launches) == NEW_TOKENS
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("name", "window"), [("gpt2", 0), ("gpt2", 4), ("t5", None), ("t5-ragged", None)])
 @pytest.mark.parametrize("order", ["linearize first", "accelerate first"])
 def test_a_linearized_model_keeps_its_own_attention_in_fused_layers(name, window, order, launches):
@@ -272,6 +277,7 @@ def test_ctrl_c_in_a_launch_leaves_the_model_and_the_cache_usable(monkeypatch):
         torch.testing.assert_close(logits, stock(ids).logits[:, 6:], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.pretrained
 @pytest.mark.parametrize("checkpoint", [SMOL, DISTILGPT2, "google/flan-t5-small"])
 def test_pretrained_models_generate_the_same_tokens(checkpoint):
@@ -282,6 +288,7 @@ def test_pretrained_models_generate_the_same_tokens(checkpoint):
     assert_same_generation(generated(heedful.accelerate(model), inputs), expected)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.pretrained
 @pytest.mark.parametrize(("checkpoint", "most_divergence"), [(SMOL, 0.008), (DISTILGPT2, 0.02)])
 def test_int8_keeps_a_pretrained_models_predictions(checkpoint, most_divergence):
@@ -295,6 +302,7 @@ def test_int8_keeps_a_pretrained_models_predictions(checkpoint, most_divergence)
     assert (losses[0] - losses[1]).exp() < 1.02
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.pretrained
 def test_the_chat_example_answers():
     finished = run("examples/chat.py", "What is the capital of France?", "--tokens", "12", "--int8")

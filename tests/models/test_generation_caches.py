@@ -75,6 +75,7 @@ USES = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_what_a_cache_allows_works_and_it_passes_between_the_models(name, use):

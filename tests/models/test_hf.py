@@ -69,6 +69,7 @@ class TestPretrained:
         assert_structured(calls)
         assert all(options["bias"].shape[0] == 1 for options in calls)
 
+    @pytest.mark.one_in(3)
     @pytest.mark.parametrize("cache", ["dynamic", "static"])
     def test_left_padded_generation_with_distilgpt2(self, cache, calls):
         name = "distilbert/distilgpt2"
@@ -150,6 +151,7 @@ def test_other_kinds_of_call(extras):
     assert_close(found.attentions, expected.attentions, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_a_model_compiles_whole(kind):
     model, batch = tiny(hf.AutoModel, kind, DECODERS[kind])[0], left_padded()

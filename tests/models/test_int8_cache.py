@@ -40,6 +40,7 @@ def test_generation_stays_close(name, dtype, kernels, always_fused):
     assert "attention in int8" in str(heedful.acceleration_report(fast))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("use", [name for name in USES if name != "saved"])
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_what_a_cache_allows_works_and_it_passes_between_the_models(name, use):

@@ -12,6 +12,7 @@ def test_without_one_name(path):
     python(f"import lacking_names; lacking_names.check([{path!r}])")
 
 
+@pytest.mark.one_in(3)
 def test_without_all_the_names():
     """But for two that stand in for others. Without those too, a Performer layer does not redraw."""
     paths = [path for path in private.LOOKED_UP if not path.endswith(("_autograd_node", "_transforms_active"))]

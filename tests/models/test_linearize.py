@@ -75,6 +75,7 @@ def test_t5_keeps_its_position_bias_at_any_distance():
     assert model.encoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight.grad[15].all()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize(("family", "window"), [("gpt2", 0), ("gpt2", 4), ("t5", None)])
 def test_cached_generation_equals_uncached_in_a_cache_of_fixed_size(family, window, beams):

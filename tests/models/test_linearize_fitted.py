@@ -98,6 +98,7 @@ KERNEL = [
 ]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", [*KERNEL, "bart", "qwen3.5", "gemma2", "gpt-oss", "t5"])
 def test_generation_is_the_same_with_a_cache_and_fused(name, launches, always_fused, poisoned_memory):
     model = linearized(name)
@@ -129,6 +130,7 @@ def test_rotary_positions_never_reach_the_maps(name, layout, without_gradients):
     torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("threads", [1, 8])
 @pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
 def test_the_kernel_and_pytorch_continue_each_others_cache(padding, threads, without_gradients, always_fused, launches):

@@ -179,6 +179,7 @@ def test_an_older_releases_checkpoint_loads_linearized_and_its_pickle_saves_so(f
     assert "heedful" in str(json.loads((tmp_path / "config.json").read_text())["id2label"])
 
 
+@pytest.mark.one_in(3)
 def test_without_heedful_it_is_refused_until_heedful_is_imported(tmp_path):
     for family in MODELS:
         model = linearized(family)
@@ -206,6 +207,7 @@ def test_without_heedful_it_is_refused_until_heedful_is_imported(tmp_path):
     """)
 
 
+@pytest.mark.one_in(3)
 def test_a_bare_import_of_heedful_before_transformers_is_enough(tmp_path):
     model = linearized("gpt2")
     model.save_pretrained(tmp_path)

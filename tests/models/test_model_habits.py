@@ -97,13 +97,16 @@ def test_the_config_names_heedful_and_survives_copies(own):
     assert type(fast)(fast.config)(torch.tensor([[3, 4]])).logits.shape == (1, 2, 99)
 
 
-def test_a_hook_on_an_eager_attention_gets_its_weights():
-    seen, models = [], pair(GENERATORS["llama"], "eager")
-    inputs = inputs_for(models[0])
+def assert_a_hook_sees_the_same_weights(models, name):
+    seen, inputs = [], inputs_for(models[0])
     for model in models:
-        model.model.layers[0].self_attn.register_forward_hook(lambda module, arguments, out: seen.append(out[1]))
+        model.get_submodule(name).register_forward_hook(lambda module, arguments, out: seen.append(out[1]))
         model(**inputs)
     assert_close(*seen)
+
+
+def test_a_hook_on_an_eager_attention_gets_its_weights():
+    assert_a_hook_sees_the_same_weights(pair(GENERATORS["llama"], "eager"), "model.layers.0.self_attn")
 
 
 def doubled(function):
@@ -311,6 +314,7 @@ TRACERS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_tracers_see_the_models_own_code(tracer, kernels):
     original, fast = pair(Whole, padding="keep")
@@ -337,6 +341,7 @@ def test_torchscript_and_fx(convert):
     assert_same(fast(x), original(x))
 
 
+@pytest.mark.one_in(3)
 @OWN
 def test_a_whole_model_compiles(own, kernels):
     original = build(Whole)
@@ -452,12 +457,8 @@ def test_a_users_own_forward_in_an_eager_model(how):
 
 @torch.no_grad()
 def test_a_hook_on_the_parent_of_an_eager_attention_gets_its_weights():
-    seen, models = [], pair(ENCODERS["bert"], "eager")
-    inputs = inputs_for(models[0])
-    for model in models:
-        model.encoder.layer[0].attention.register_forward_hook(lambda module, arguments, out: seen.append(out[1]))
-        model(**inputs)
-    assert_close(*seen)
+    models = pair(ENCODERS["bert"], "eager")
+    assert_a_hook_sees_the_same_weights(models, "encoder.layer.0.attention")
     assert "runs fused" in heedful.acceleration_report(models[1]).changed["encoder.layer.1"]
 
 

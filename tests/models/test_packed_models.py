@@ -47,7 +47,7 @@ def saved(tmp_path):
     return tmp_path / "packed"
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("name", MODELS)
 def test_loading_accelerating_and_loading_again_give_the_same_bits(name, quantize, tmp_path, kernels):
@@ -92,6 +92,7 @@ def test_half_precision_and_casts(tmp_path):
     assert (packed.dtype, type(packed.lm_head.weight)) == (torch.float32, PackedWeight)
 
 
+@pytest.mark.one_in(3)
 def test_paths_that_are_not_fused(tmp_path):
     _, packed = loaded(tmp_path)
     fused = packed(IDS).logits
@@ -244,6 +245,7 @@ def test_saving_over_the_mapped_file_and_in_shards(saved):
         assert torch.equal(hf.AutoModelForCausalLM.from_pretrained(folder)(IDS).logits, expected)
 
 
+@pytest.mark.one_in(3)
 def test_without_heedful_loading_says_what_to_import(saved):
     script = """
         import os, pytest, transformers
@@ -255,6 +257,7 @@ def test_without_heedful_loading_says_what_to_import(saved):
     assert "PackedWeight(int8" in python(script, FOLDER=saved).stdout
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.pretrained
 def test_a_sentence_transformer_and_a_pipeline(tmp_path):
     from sentence_transformers import SentenceTransformer

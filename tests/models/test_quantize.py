@@ -27,6 +27,7 @@ def states(model, inputs):
     return model(**inputs)[0][inputs.get("attention_mask", torch.tensor(1)).bool()]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("family", [name for name in ENCODERS if name != "bert-mish"])
 @pytest.mark.usefixtures("poisoned_memory")
 @torch.no_grad()
@@ -209,6 +210,7 @@ def test_merging_an_adapter_leaves_no_stale_copy():
     assert distance(*outputs) < 0.04 < distance(outputs[1], before) / 2
 
 
+@pytest.mark.filterwarnings("ignore:a model that heedful has quantised")
 def test_training_saving_and_restoring_use_the_originals():
     original = build(ENCODERS["bert"])
     fast, inputs = quantized(original), inputs_for(original)

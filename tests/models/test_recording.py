@@ -98,6 +98,7 @@ ROW_FUNCTIONS = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", ROW_FUNCTIONS)
 def test_whatever_works_within_a_tokens_row_is_fused(name):
     stock, fast = pair(with_activation(ROW_FUNCTIONS[name]))

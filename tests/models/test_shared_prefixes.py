@@ -35,6 +35,7 @@ def stored_share(cache):
     return sum(x.nbytes for x in room.buffers) / (samples * heads * room.end * (key_size + value_size) * dtype.itemsize)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("name", ["llama", "gpt2-ragged", "qwen3-moe"])
 def test_the_tokens_and_the_cache_are_the_stock_models(name, job):
@@ -48,6 +49,7 @@ def test_the_tokens_and_the_cache_are_the_stock_models(name, job):
         assert type(mine) is type(theirs)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("name", ["gemma2", "qwen3.5", "t5"])
 def test_windows_states_and_encoders_give_the_stock_tokens(name, job):

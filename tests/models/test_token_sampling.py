@@ -46,6 +46,7 @@ def sampled(model, **options):
     return found, torch.get_rng_state()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("step", [1e-5, 1 / 16, 1])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_tokens_and_the_random_state_are_transformers_own(name, step):

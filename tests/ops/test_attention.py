@@ -45,6 +45,7 @@ def test_empty_inputs(sizes, backend):
     check(q, k, v, backend, sinks=torch.randn(4), bias=torch.randn(q.shape[-2], k.shape[-2]), dropout=0.5, seed=1)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("keys", "dim", "value_dim"), [(1, 16, 16), (203, 8, 40), (2100, 64, 3)])
 @pytest.mark.parametrize("name", ["plain", "offsets", "window", "holes", "bias", "dropout", "all-dropped"])

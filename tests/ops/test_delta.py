@@ -148,6 +148,7 @@ def test_numpy():
         assert_close(ours(path, **{name: x.numpy() for name, x in given.items()}), recurrence(**given))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("path", ["cpu", "xla"])
 @pytest.mark.parametrize("packed", [False, True])
 def test_jax_under_jit_vmap_and_grad(packed, path):

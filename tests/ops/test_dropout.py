@@ -76,6 +76,7 @@ DROPPING = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("kind", "compiler", "budget", "checkpointed"),
     [

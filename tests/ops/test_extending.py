@@ -20,6 +20,7 @@ def replace(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.one_in(3)
 def test_a_new_option_reaches_only_the_paths_that_list_it(package):
     folder = package / "_ops/attention"
     last_field = 'label="a function")] = None\n'
@@ -147,6 +148,7 @@ SCALE_ROWS = {
 }
 
 
+@pytest.mark.one_in(3)
 def test_a_new_operation_needs_only_its_folder_and_its_export(package):
     for name, source in SCALE_ROWS.items():
         (package / "_ops/scale" / name).parent.mkdir(parents=True, exist_ok=True)

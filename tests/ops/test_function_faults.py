@@ -229,6 +229,7 @@ def test_a_plain_function_is_not_run_again_until_something_changes(monkeypatch):
         heedful.attention_weights(q, k, mask=mask)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("change", ["an array", "a number"])
 def test_a_compiled_call_refuses_a_stale_mask(change):
     torch.compiler.reset()

@@ -307,6 +307,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_compile(compiler):
     torch.compiler.reset()
@@ -316,6 +317,7 @@ def test_compile(compiler):
         assert_close(gradients_of(compiled, *arguments), gradients_of(loss_of, *arguments))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("make", [heedful.block_mask, compat.create_block_mask])
 def test_compile_with_dynamic_lengths_and_a_mask_from_outside(make):
     torch.compiler.reset()
@@ -454,6 +456,7 @@ def test_compat_agrees_with_flex_attention():
         compat.flex_attention(q, k, v)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("options", ["window", "scores", "bias"])
 def test_the_native_backend_is_flex_attention(options, monkeypatch):

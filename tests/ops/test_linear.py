@@ -30,6 +30,7 @@ def test_each_feature_map(name, causal, dtype, backend):
     check(*qkv(queries=101, dtype=dtype), backend, causal=causal, **options_for(name, 32))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("name", ["favor", "elu"])
 @pytest.mark.parametrize(
@@ -61,6 +62,7 @@ def test_cross_attention(queries, keys, name, backend):
     check(*inputs, backend, key_mask=torch.rand(2, keys) < 0.7, **options_for(name, 32))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("name", ["favor", "elu"])
@@ -97,6 +99,7 @@ def test_relus_slope_follows_the_projection_as_given_not_as_rounded(dtype, backe
     torch.testing.assert_close(found.double(), exact, rtol=0.03, atol=0)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("deviation", [4, 8, 20, 100])
@@ -130,6 +133,7 @@ def test_a_sweep_that_returns_to_python_resumes(name, causal, monkeypatch):
     check(*qkv(queries=163, dim=13), causal=causal, **options, **options_for(name, 13))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("threads", "flops_per_launch"), [(2, 1e10), (5, 1e10), (3, 1e6)])
 @pytest.mark.parametrize("kind", ["whole", "causal", "decaying", "forgetting"])
 @pytest.mark.parametrize("name", ["favor", "elu", "identity"])

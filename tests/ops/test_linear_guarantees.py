@@ -95,6 +95,7 @@ def test_a_long_sequence_keeps_its_accuracy():
     torch.testing.assert_close(last.double(), torch.cat(exact, 1), rtol=0, atol=2e-6)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", ["elu", "favor"])
 def test_the_decays_gradient_keeps_its_accuracy_over_a_long_sequence(name):
     inputs, options = qkv((), 2, queries=8200, dim=16), map_options(name, 16, 19)

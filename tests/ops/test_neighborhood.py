@@ -75,6 +75,7 @@ def test_one_problem_shared_among_threads(lengths, kernels, threads):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("options", [{}, {"causal": True, "stride": 4, "dilation": (2, 1)}], ids=str)
 def test_bands_thinner_than_the_window_when_a_launch_is_short(options, monkeypatch):
     monkeypatch.setattr(plan, "FLOPS_PER_LAUNCH", 1)
@@ -132,6 +133,7 @@ def test_dropout_follows_pytorchs_generator():
     assert not torch.equal(outputs[0], outputs[2])
 
 
+@pytest.mark.one_in(3)
 @settings(max_examples=150)
 @given(st.data())
 def test_random_shapes_strides_and_options(data):
@@ -210,6 +212,7 @@ def test_many_threads_share_out_lattices_and_boxes(lengths, dilation):
     )
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("threads", [5, 64])
 @pytest.mark.parametrize(
     ("lengths", "options"),

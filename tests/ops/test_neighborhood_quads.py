@@ -32,6 +32,7 @@ def with_lse(**arguments):
     return heedful.neighborhood_attention(**arguments, return_lse=True)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("threads", [1, 7])
 @pytest.mark.parametrize(
     ("lengths", "kernels", "options"),

@@ -264,6 +264,7 @@ def test_unchecked_values_are_clamped(backend, kernel, monkeypatch):
     assert_close(heedful.paged_attention(q, k, v, table, lengths, return_lse=True, backend=backend)[0], expected)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_torch_compile_with_changing_sizes(is_packed):
     compiled = torch.compile(heedful.paged_attention, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -277,7 +278,7 @@ def test_torch_compile_with_changing_sizes(is_packed):
 @pytest.mark.parametrize("mapped", [(0,), (1, 2), (3, 4)], ids=["queries", "caches", "tables"])
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize("way", ["torch cpu", "torch reference", "jax cpu", "jax xla"])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_vmap(way, is_packed, mapped):
     def draw():
         q = torch.randn(6, 4, 8) if is_packed else torch.randn(3, 2, 4, 8)

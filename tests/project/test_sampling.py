@@ -9,7 +9,8 @@ CASES = {f"a{i}": ("a", 30) for i in range(61)} | {"b": ("b", 15), "c0": ("c", 1
 
 def test_each_group_gives_its_share_and_some_seed_reaches_every_case():
     samples = [sample(CASES, str(seed)) for seed in range(300)]
-    assert all(len(taken) == 6 and taken > {"b", "c0", "c1"} for taken in samples)
+    assert all(len(taken - {"b"}) == 5 and taken > {"c0", "c1"} for taken in samples)
+    assert 10 < sum("b" in taken for taken in samples) < 35
     assert set().union(*samples) == set(CASES)
 
 

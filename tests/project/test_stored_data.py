@@ -147,15 +147,21 @@ def test_files_open_in_a_process_that_has_imported_nothing_for_them():
     """)
 
 
+def program_at(path):
+    """As a function of its inputs, on the kind of device that it was made for."""
+    device = DEVICE if path.name.startswith("triton") else "cpu"
+    if path.name.startswith("triton") and device == "cpu":
+        prepare_interpreter()
+    program = move_to_device_pass(cases.load_program(path), device).module()
+    return torch.no_grad()(lambda inputs: program(*(x.to(device) for x in inputs)))
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_an_exported_program(name):
-    record, device = load(f"programs/{name}.pt"), DEVICE if name.startswith("triton") else "cpu"
-    if name.startswith("triton") and device == "cpu":
-        prepare_interpreter()
-    program = move_to_device_pass(cases.load_program(V1 / f"programs/{name}.pt2.gz"), device).module()
-    with torch.no_grad():
-        for expected in record["outputs"]:
-            assert_close(program(*(x.to(device) for x in record["inputs"])), expected)
+    record = load(f"programs/{name}.pt")
+    run = program_at(V1 / f"programs/{name}.pt2.gz")
+    for expected in record["outputs"]:
+        assert_close(run(record["inputs"]), expected)
 
 
 def test_the_programs_call_every_operator_and_each_still_takes_its_old_arguments():

@@ -10,11 +10,9 @@ import pytest
 import torch
 import transformers
 from flax import nnx
-from gpu_bridge import DEVICE, prepare_interpreter
 from processes import python
-from project.test_stored_data import assert_close
+from project.test_stored_data import assert_close, program_at
 from stored import cases, cases_v2
-from torch.export.passes import move_to_device_pass
 
 import heedful
 
@@ -130,12 +128,8 @@ def test_a_linearized_and_accelerated_models_pickle_checkpoint_and_cache(name):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_an_exported_program(name):
-    record, device = load(f"programs/{name}.pt"), DEVICE if name.startswith("triton") else "cpu"
-    if name.startswith("triton") and device == "cpu":
-        prepare_interpreter()
-    program = move_to_device_pass(cases.load_program(V2 / f"programs/{name}.pt2.gz"), device).module()
-    with torch.no_grad():
-        assert_close(program(*(x.to(device) for x in record["inputs"])), record["outputs"][0])
+    record = load(f"programs/{name}.pt")
+    assert_close(program_at(V2 / f"programs/{name}.pt2.gz")(record["inputs"]), record["outputs"][0])
 
 
 def test_the_programs_of_both_versions_call_every_operator_and_each_still_takes_its_old_arguments():

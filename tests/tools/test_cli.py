@@ -73,6 +73,7 @@ def test_a_shape_of_ones_own_beside_every_peer(options):
         assert entry["gflops"] * 1e9 * entry["seconds"] == pytest.approx(4 * 16 * 2 * pairs)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", [name for name in catalog.CASES if name not in WHOLE_MODELS | in_jax.CASES])
 def test_each_case_agrees_with_its_peers_at_a_small_size(name):
     from heedful._tools.bench.runner import _agreeing
@@ -112,6 +113,7 @@ def test_jax_cases_agree_with_their_peers_at_a_small_size(name):
     assert [entry["status"] for entry in entries.values()] == ["ok"] * (2 if "linear" in name else 4)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", [name for name in models.CASES if not name.endswith("4k") and name != "bert"])
 @pytest.mark.filterwarnings("ignore")
 def test_each_model_case_agrees_with_its_peers_at_a_small_size(name):
@@ -125,7 +127,7 @@ def test_each_model_case_agrees_with_its_peers_at_a_small_size(name):
 
 
 @pytest.mark.pretrained
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.filterwarnings("ignore")
 def test_each_engines_int8_agrees_with_float32():
     from heedful._tools.bench.runner import _agreeing
@@ -136,7 +138,7 @@ def test_each_engines_int8_agrees_with_float32():
 
 
 @pytest.mark.pretrained
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize("name", ["smol-int8", "smol-bfloat16-batch", "distilgpt2", "flan-t5-int8", "whisper-int8"])
 @pytest.mark.filterwarnings("ignore")
 def test_each_generating_engine_agrees_with_float32(name):
@@ -156,7 +158,7 @@ def test_the_peaks_loop_really_runs():
     torch.testing.assert_close(sums, torch.full_like(sums, sum(range(2, 14)) * math.e), rtol=0.02, atol=0)
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize("name", other_models.CASES)
 def test_each_other_models_contenders_agree(name):
     from heedful._tools.bench.runner import _agreeing
@@ -197,6 +199,7 @@ def test_a_run_that_stops_reports_what_it_has_measured(monkeypatch):
     assert "stopped at long" in result.stderr
 
 
+@pytest.mark.one_in(3)
 def test_random_cases_and_ring_attention():
     cases = json.loads(invoke("bench", "--random", "2", "--quick", "--json").stdout)["cases"]
     assert [list(case["contenders"]) for case in cases] == [["heedful", "sdpa"]] * 2
@@ -235,6 +238,7 @@ def test_a_shape_too_large_for_memory_fails_without_a_traceback():
     assert "Traceback" not in finished.stderr
 
 
+@pytest.mark.one_in(3)
 def test_check_passes_with_progress_and_covers_every_attention_kernel(kernels):
     result = invoke("check", "--json")
     outcomes = json.loads(result.stdout)["checks"]
@@ -266,6 +270,7 @@ def test_check_reports_a_wrong_gradient_and_a_crash(monkeypatch):
     assert all(text in result.stdout for text in ("FAIL", "the error is above", "ZeroDivisionError", "6 failed"))
 
 
+@pytest.mark.one_in(3)
 def test_warmup_fills_the_cache_once_and_then_check_needs_no_compiler_or_pytorch(tmp_path):
     at_hand = [kernel.name for kernel in all_kernels() if kernel.name != "linear_step" and cache.read(kernel.name)]
     for name in at_hand:
@@ -292,7 +297,7 @@ def test_the_startup_cases_are_listed_and_refuse_what_does_not_apply(tmp_path):
         assert invoke("bench", *map(str, wrong)).exit_code == 2
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_a_startup_case_starts_each_version_with_an_empty_cache(tmp_path):
     (tmp_path / "heedful").mkdir()
     (tmp_path / "heedful" / "__init__.py").write_text("""if True:

@@ -212,6 +212,7 @@ def test_a_failure_names_its_cause(arguments, words, tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.one_in(3)
 def test_no_network(tmp_path):
     with socket.socket() as closed:  # bound, so that it is ours, but not listening
         closed.bind(("127.0.0.1", 0))

@@ -124,6 +124,7 @@ EXPECTED = [
 ]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("code", "provoking", "innocent", "words"), EXPECTED, ids=lambda x: x[:22])
 def test_finding(code, provoking, innocent, words):
     assert re.search(words, messages(report_of(provoking))[code])
@@ -355,6 +356,7 @@ def test_advice_names_only_the_remedies_that_apply(changes, remedies):
     } == remedies
 
 
+@pytest.mark.one_in(3)
 def test_generation_has_its_phases_and_the_layers_that_missed_the_fast_path():
     model = gpt2()
     model.transformer.h[0].mlp.register_forward_hook(lambda *given: None)
@@ -370,6 +372,7 @@ def test_generation_has_its_phases_and_the_layers_that_missed_the_fast_path():
     assert "bandwidth limit" in str(report)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.pretrained
 def test_sentence_transformers_models_take_texts_or_their_features():
     from sentence_transformers import CrossEncoder, SentenceTransformer

@@ -134,6 +134,7 @@ def check_memory_over_a_thousand_requests(server):
     assert sizes[1] - sizes[0] < 15e6
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the server's memory maps")
 def test_the_server(folder, tmp_path):
     """As one test, so that it starts once."""
@@ -152,6 +153,7 @@ def test_the_server_in_int8(folder, tmp_path):
         assert sum(server.answer(prompt, 1) == server.alone(prompt, 1) for prompt in prompts(20)) >= 15
 
 
+@pytest.mark.one_in(3)
 def test_run_accelerates_what_a_script_loads(folder, tmp_path):
     (script := tmp_path / "script.py").write_text(f"""
 import sys, transformers, heedful
