@@ -48,12 +48,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--own-pool"):
         memory.openmp_parallel = lambda: None
+    if config.option.sample_seed is None and (config.option.keyword or any("::" in x for x in config.args)):
+        config.option.every_case = True  # of the tests that are asked for by name
     if hasattr(config, "workerinput"):
         config.option.sample_seed = config.workerinput["sample_seed"]
     elif config.option.sample_seed is None:
         config.option.sample_seed = sampling.default_seed(config.rootpath)
-    if not config.option.at_most and (config.option.keyword or any("::" in x for x in config.args)):
-        config.option.every_case = True  # of the tests that are asked for by name
 
 
 @pytest.hookimpl(optionalhook=True)

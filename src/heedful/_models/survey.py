@@ -159,9 +159,9 @@ def _may_fuse(module: nn.Module) -> bool:
     is_changeable = not kind.__module__.startswith(("torch._dynamo", "torch.nn.utils", "torch.nn.parallel"))
     if kind.forward is nn.Module.forward or is_heedfuls(kind.__module__) or not is_changeable:
         return False
-    if kind.__module__.startswith("transformers.") and release_refusal():
+    if not _is_composite(module) or (kind.__module__.startswith("transformers.") and release_refusal()):
         return False
-    return _is_composite(module) and not any(_is_stack(part) or is_pretrained(part) for part in module.modules())
+    return not any(_is_stack(part) or is_pretrained(part) for part in module.modules())
 
 
 def fusion_finding(module: nn.Module) -> Finding:

@@ -42,7 +42,7 @@ _ALWAYS_READ = {
     *private.NAMES_OF_A_CALL,
 }
 _CONTAINERS = dict, list, tuple, set, frozenset, deque, OrderedDict
-_LIBRARIES = {"torch", "transformers", "heedful", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "transformers", "kernels", "heedful", "numpy", *sys.stdlib_module_names}
 _CACHED_FUNCTION = type(functools.cache(len))
 _MOST_MEMBERS = 1024
 _IS_MUTABLE_TYPE = 1 << 9  # CPython's flag for one on the heap
