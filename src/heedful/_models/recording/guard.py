@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from heedful._frameworks.torch import private
 from heedful._models.recording import words
 from heedful._models.recording.walk import Reads, Walk
+from heedful._models.weights.tensors import PackedWeight
 
 _code_of, _defaults_of = map(operator.attrgetter, ("__code__", "__defaults__"))
 
@@ -50,6 +51,11 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
+def _place_of(x: Tensor) -> tuple[Any, ...]:
+    address = None if type(x) is PackedWeight else private.address_to_read(x)
+    return id(x.untyped_storage()), address, x.dtype, x.shape, x.stride()
+
+
 def _call_each(functions: Iterable[Callable[[], None]], reference: Any) -> None:
     for function in functions:
         function()
@@ -81,9 +87,7 @@ class _Watched:
         return list(map(operator.getitem, self._holders, self._keys))
 
     def _current_places(self) -> list[Any]:
-        return [
-            (id(x.untyped_storage()), private.address_to_read(x), x.dtype, x.shape, x.stride()) for x in self.weights()
-        ]
+        return list(map(_place_of, self.weights()))
 
     def _current_members(self) -> list[Any]:
         return gc.get_referents(*self._containers) + self._reads.values_of_variables()
