@@ -15,6 +15,7 @@ jobs:
       matrix:
         command:
           - make test ARGS=--every-case
+          - make test VENV=.venv/newest TORCH=torch
           - make test-versions test-processors
           - .venv/bin/python tests/helpers/census.py && git diff --exit-code
           - .venv/bin/python tests/helpers/fuzz.py $((GITHUB_RUN_NUMBER * 10000)) 10000 cpu jax-cpu

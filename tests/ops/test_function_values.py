@@ -197,7 +197,9 @@ DIFFERENTIATED |= {
     for name, f in (SMOOTH_OF_TWO | {"maximum": torch.maximum, "remainder": torch.remainder}).items()
     for side in ("first", "second")
 }
-DIFFERENTIATED |= {"abs": torch.abs, "clamp": lambda x: x.clamp(-1, 1), "float64": lambda x: x.double().sin().float()}
+# At a bound, the whole gradient goes to the input. PyTorch's releases differ there, so that is written out.
+DIFFERENTIATED["clamp"] = lambda x: x.where(x.abs() <= 1, x.sign()) if torch.is_tensor(x) else x.clamp(-1, 1)
+DIFFERENTIATED |= {"abs": torch.abs, "float64": lambda x: x.double().sin().float()}
 
 
 @pytest.mark.parametrize("name", DIFFERENTIATED)
