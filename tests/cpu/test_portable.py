@@ -55,7 +55,7 @@ def test_the_levels_features_are_named_as_llvm_names_the_hosts():
 def test_a_levels_kernels_are_written_as_the_hosts_own_are():
     """So nothing in them depends on a feature that `level_for` overlooks."""
     code = """
-        import hashlib, os, re
+        import hashlib, os
         from heedful._cpu import portable, target, variant
         from heedful._tools.kernels import all_kernels
         product = os.environ["PRODUCT"]
@@ -65,8 +65,7 @@ def test_a_levels_kernels_are_written_as_the_hosts_own_are():
         for kernel in all_kernels():
             if kernel.source.product == product:
                 units = units_of(kernel.source.function(), kernel.name, variant.Variant(product), target.TARGET)
-                text = re.sub("(llvm.prefetch[^)]*), i32 ., i32 1", "", repr(list(units)))  # which cache is only a hint
-                print(kernel.name, hashlib.sha256(text.encode()).hexdigest())
+                print(kernel.name, hashlib.sha256(repr(list(units)).encode()).hexdigest())
     """
     for product in PRODUCTS:
         if portable.level_for(product, TARGET):

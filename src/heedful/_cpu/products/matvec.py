@@ -13,7 +13,7 @@ from heedful._cpu.products.unpacking import RUN_WORDS, unpacked
 from heedful._cpu.products.views import Rows, Stored
 from heedful._cpu.runtime.jobs import BFLOAT16, FLOAT16, FLOAT32
 from heedful._cpu.simd.dtypes import element_bytes, read_vector
-from heedful._cpu.simd.memory import CACHE_LINE, Floats, prefetch, prefetch_once
+from heedful._cpu.simd.memory import CACHE_LINE, Floats, prefetch
 from heedful._cpu.simd.vectors import Vec, bits_of, fma, load, signed_to_floats, smaller, splat, store, store_sums
 from heedful._cpu.target import LANES
 
@@ -118,13 +118,13 @@ def _tile(sums: Floats, weights: Stored, x: Rows, extent: Extent, cursor: int, p
     zeros = _Four(splat(0.0), splat(0.0), splat(0.0), splat(0.0))
     tile = _Tile(zeros, zeros, zeros, zeros)
     for start in range(0, words, _stride_words()):
-        prefetch_once(cursor)
+        prefetch(cursor)
         if lines > 1:
-            prefetch_once(cursor + CACHE_LINE)
+            prefetch(cursor + CACHE_LINE)
         if lines > 2:
-            prefetch_once(cursor + 2 * CACHE_LINE)
+            prefetch(cursor + 2 * CACHE_LINE)
         if lines > 3:
-            prefetch_once(cursor + 3 * CACHE_LINE)
+            prefetch(cursor + 3 * CACHE_LINE)
         at, given = (first + offset, second + offset, third + offset, fourth + offset), Rows(x.start + start, x.stride)
         tile = _advanced(tile, weights, at, given, 0)
         if _stride_words() > LANES:

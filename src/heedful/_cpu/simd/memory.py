@@ -17,7 +17,6 @@ from heedful._cpu.compiler.language import (
     primitive,
 )
 from heedful._cpu.compiler.types import define
-from heedful._cpu.target import TARGET
 
 T = TypeVar("T")
 CACHE_LINE = 64
@@ -94,20 +93,14 @@ def address_of(b: Builder, pointer: Floats) -> int:
     return b.ptrtoint(pointer, I64)
 
 
-def emit_prefetch(b: Builder, address: Any, locality: int = 2) -> None:
+def emit_prefetch(b: Builder, address: Any) -> None:
     """Start moving a line to the second-level cache, which can wait for more at once. Any address is safe."""
-    intrinsic(b, "llvm.prefetch.p0", ir.VOID, b.inttoptr(address, _BYTES), I32(0), I32(locality), I32(1))
+    intrinsic(b, "llvm.prefetch.p0", ir.VOID, b.inttoptr(address, _BYTES), I32(0), I32(2), I32(1))
 
 
 @primitive
 def prefetch(b: Builder, address: int) -> None:
     emit_prefetch(b, address)
-
-
-@primitive
-def prefetch_once(b: Builder, address: int) -> None:
-    """For what is read just once. Zen 5 streams faster if that bypasses the larger caches."""
-    emit_prefetch(b, address, locality=0 if TARGET.cpu == "znver5" else 2)
 
 
 @primitive

@@ -14,7 +14,7 @@ from heedful._models.recording.rows import Axes, NotRows, Row, new_row
 from heedful._models.recording.sides import Scope, Side
 from heedful._ops.transformer.spec import PAUSE, Cells, Pause
 
-# With more, the layer's own code is about as fast.
+# Each costs more Python than it does in the layer's own code.
 _MOST_OPERATIONS, MOST_PAUSES = 32, 4
 # Whether these share their input's memory depends on strides, which a spilled tensor does not keep.
 MAY_SHARE = "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"

@@ -186,15 +186,14 @@ class Stack:
             batch,
             Division(rounded(packing.tokens), TENSORS.threads(), self.product, self._is_few),
         )
-        stops = any(map(any, [bound.in_python for bound in self._bounds]))
-        if stops := stops or bool(pauses):
-            launches = (
-                with_pauses(image, pauses, scope, scratch, packing.length)
-                if pauses
-                else self._with_python(image, scratch)
-            )
-        if stops or private.is_profiling():
-            launches = launches if stops else self._stage_by_stage(image)
+        stops, launches = bool(pauses) or any(map(any, [bound.in_python for bound in self._bounds])), None
+        if pauses:
+            launches = with_pauses(image, pauses, scope, scratch, packing.length)
+        elif stops:
+            launches = self._with_python(image, scratch)
+        elif private.is_profiling():
+            launches = self._stage_by_stage(image)
+        if launches:
             image = copy.copy(image)
             image.launches = launches  # type: ignore[assignment]
         frame = array.array("q", (packing.tokens, *TENSORS.place_of(tokens), *TENSORS.place_of(bounds))) + self._frame
